@@ -1,0 +1,83 @@
+"""Files and folders that appear whole or not at all: write aside, flush to disk, rename."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lmloom.base.errors import UserError
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        aside.write_text(text, encoding="utf-8")
+        _flush(aside)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, format_version: int | None = None) -> Any:
+    """Reads a file of ours, refusing one from a release whose format is newer than `format_version`."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it, or delete it and run again.") from None
+    if format_version is not None and value["format_version"] > format_version:
+        raise UserError(
+            f"{path} has format version {value['format_version']}, and this lmloom reads up to "
+            f"{format_version}. Upgrade lmloom."
+        )
+    return value
+
+
+def aside(folder: Path) -> Path:
+    """Where `folder` is built. The name is fixed, so a crashed attempt's leftovers are replaced."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def commit(folder: Path) -> None:
+    """Moves what was built at `aside(folder)` into place."""
+    for path in aside(folder).rglob("*"):
+        _flush(path)
+    remove(folder)
+    aside(folder).rename(folder)
+    _flush(folder.parent)
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes `folder` if the block succeeds."""
+    partial = aside(folder)
+    remove(partial)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        commit(folder)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,75 @@
+"""Failures that lmloom explains. A message gives the place, the cause and the fix."""
+
+import errno
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from lmloom.base.secrets import redact
+
+
+class LmloomError(Exception):
+    """A failure that neither a retry nor a known change will mend."""
+
+    exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class UserError(LmloomError):
+    """The user must change something."""
+
+    exit_status = 2
+
+
+class TransientError(LmloomError):
+    """A fault that can pass, such as a lost connection or a killed process. Only these are retried."""
+
+
+class Interrupted(LmloomError):
+    """Someone asked the run to stop."""
+
+
+_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, TransientError, Interrupted)}
+_FIXES = {
+    errno.ENOSPC: "Free some disk space and run again.",
+    errno.EDQUOT: "Free some disk space and run again.",
+    errno.EACCES: "Check its owner and permissions.",
+    errno.EPERM: "Check its owner and permissions.",
+    errno.EROFS: "Use a folder that can be written to.",
+    errno.ENOTDIR: "A file stands where a folder is needed: move it, or use another path.",
+    errno.EEXIST: "A file stands where a folder is needed: move it, or use another path.",
+}
+
+
+def restore_error(kind: str, message: str) -> LmloomError:
+    """The error that another process recorded as an event."""
+    return _BY_NAME.get(kind, LmloomError)(message)
+
+
+def explain(error: BaseException, log: object = None) -> LmloomError:
+    """Any exception as one of ours. `log` is where the caller has put the traceback."""
+    if isinstance(error, LmloomError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted("Interrupted.")
+    if isinstance(error, OSError) and error.errno in _FIXES:
+        place = f"{error.filename}: " if error.filename else ""
+        return UserError(f"{place}{error.strerror}. {_FIXES[error.errno]}")
+    where = f" The traceback is in {log}." if log else ""
+    kind = TransientError if isinstance(error, ConnectionError | TimeoutError) else LmloomError
+    return kind(f"{type(error).__name__}: {first_line(error)}{where}")
+
+
+def first_line(error: BaseException) -> str:
+    """The start of a library's message, ending as a sentence does."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:400].rstrip(".: ") + "."
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or all of them if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    if near := get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean `{by_lower[near[0]]}`?"
+    return f"Known: {', '.join(by_lower.values())}." if by_lower else "There are none."

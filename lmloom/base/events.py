@@ -1,0 +1,100 @@
+"""The append-only `events.jsonl` through which processes report progress and typed failures.
+
+DVC turns every failure into exit status 255, and torchrun buries a rank's error under its own.
+So whoever needs to know what happened reads this file, and not an exit status.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmloom.base.errors import LmloomError, restore_error
+from lmloom.base.secrets import redact
+
+FORMAT_VERSION = 1
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Events:
+    """Writes the events of one stage. Several processes may append at once."""
+
+    path: Path
+    stage: str
+
+    def emit(self, kind: str, message: str = "", **fields: Any) -> None:
+        event = {
+            "format_version": FORMAT_VERSION,
+            "time": round(time.time(), 3),
+            "stage": self.stage,
+            "kind": kind,
+            "message": redact(message),
+            **fields,
+        }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab", buffering=0) as file:
+            file.write(json.dumps(event).encode() + b"\n")
+
+    def info(self, message: str) -> None:
+        self.emit("info", message)
+
+    def warn(self, message: str) -> None:
+        self.emit("warning", message)
+
+    def error(self, kind: str, error: LmloomError) -> None:
+        self.emit(kind, str(error), error=type(error).__name__)
+
+
+class EventReader:
+    """Reads the events that are written after it was made."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
+
+    def read(self) -> list[Event]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                whole_lines, newline, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return []
+        self._offset += len(whole_lines) + len(newline)
+        events = []
+        for line in whole_lines.splitlines():
+            try:
+                events.append(json.loads(line))
+            except ValueError:
+                continue  # A full disk can cut a line short.
+        return events
+
+
+def first_error(events: list[Event], kind: str) -> LmloomError | None:
+    found = (restore_error(event["error"], event["message"]) for event in events if event["kind"] == kind)
+    return next(found, None)
+
+
+@contextmanager
+def following(path: Path, handle: Callable[[Event], None]) -> Iterator[None]:
+    """Calls `handle`, from another thread, for every event written during the block."""
+    reader, done = EventReader(path), threading.Event()
+
+    def follow() -> None:
+        finished = False
+        while not finished:
+            finished = done.wait(0.1)
+            for event in reader.read():
+                handle(event)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

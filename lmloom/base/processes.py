@@ -1,0 +1,105 @@
+"""Child processes that find our programs, send no telemetry and do not outlive their parent."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_LIFELINE = "LMLOOM_LIFELINE"
+_QUIET_DEFAULTS = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+
+def quiet_libraries() -> None:
+    """Turns telemetry and library chatter off, unless the user has chosen. Call before importing them."""
+    for name, value in _QUIET_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", module, *arguments]
+
+
+def child_environment() -> dict[str, str]:
+    """Finds `lmloom` and `ninja` when the virtual environment is not activated.
+
+    PYTHONSAFEPATH keeps a project's own `random.py` or `tokenize.py` from shadowing a library.
+    """
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    return {**_QUIET_DEFAULTS, **os.environ, "PATH": path, "PYTHONSAFEPATH": "1"}
+
+
+@contextmanager
+def supervised(
+    command: Sequence[str], cwd: Path, log: Path, environment: Mapping[str, str] | None = None, grace: float = 5
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs the command in a process group of its own, and ends that group when the block ends.
+
+    The group gets SIGINT, because SIGTERM makes DVC orphan its stage, and SIGKILL `grace` seconds later.
+    Descendants that leave the group, as torchrun's ranks do, call `watch_parent`.
+    """
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(prefix="lmloom-lifeline-") as lifeline, log.open("ab") as output:
+        fcntl.flock(lifeline, fcntl.LOCK_EX)
+        process = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env={**child_environment(), **(environment or {}), _LIFELINE: lifeline.name},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            try:
+                if process.poll() is None:
+                    _signal_group(process, signal.SIGINT)
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(grace)
+            finally:
+                _signal_group(process, signal.SIGKILL)
+                process.wait()
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+
+
+def watch_parent(on_death: Callable[[], None]) -> None:
+    """Calls `on_death` from a thread once the `supervised` block above this process is gone.
+
+    The supervisor holds a lock that the kernel frees however it dies, so nothing polls a process id.
+    """
+    path = os.environ.pop(_LIFELINE, None)
+    if path is None:
+        return
+
+    def wait() -> None:
+        with suppress(FileNotFoundError), Path(path).open() as lifeline:
+            fcntl.flock(lifeline, fcntl.LOCK_SH)
+        on_death()
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def interrupt_on_signals() -> None:
+    """Makes SIGINT and SIGTERM raise KeyboardInterrupt, also where the shell left SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,0 +1,20 @@
+"""Keeps secrets out of every message, event and log."""
+
+import os
+import re
+
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]+@")
+_known: set[str] = set()
+
+
+def read_secret(variable: str) -> str:
+    """The variable's value, or "". From now on `redact` hides it."""
+    value = os.environ.get(variable, "").strip()
+    _known.update(part for part in (value, *value.split()) if len(part) >= 8)
+    return value
+
+
+def redact(text: str) -> str:
+    for secret in sorted(_known, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return _URL_PASSWORD.sub(r"\1***@", text)

@@ -1,0 +1,124 @@
+"""Reads params.yaml as DVC does (YAML 1.2, UTF-8), and applies overrides."""
+
+import copy
+import datetime
+import io
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dotenv import load_dotenv
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from lmloom.base.errors import UserError, first_line
+from lmloom.params.schema import Params
+from lmloom.params.validate import Key, validate
+
+
+def load(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Params, dict[str, Any]]:
+    """The validated params, and the file's own content with the overrides applied."""
+    text = _read(path)
+    raw = parse(text, str(path))
+    if not isinstance(raw, dict):
+        raise UserError(f"{path}: expected a mapping with `sources` and `model`. See docs/params.md.")
+    for dotted, value in (overrides or {}).items():
+        _assign(raw, dotted, copy.deepcopy(value))
+
+    def place(key: Key) -> str:
+        dotted = ".".join(map(str, key)) + "."
+        if any(dotted.startswith(f"{each}.") or (key and each.startswith(dotted)) for each in overrides or ()):
+            return "override"
+        return f"{path}{_line_of(text, key)}"
+
+    _refuse_unstorable(raw, (), place)
+    return validate(Params, raw, place), raw
+
+
+def load_environment(project: Path) -> None:
+    """Reads `.env`. A variable that is already set wins, and a `$` in a password stays a `$`."""
+    try:
+        load_dotenv(project / ".env", interpolate=False, encoding="utf-8-sig")
+    except ValueError:
+        raise UserError(f"{project / '.env'} is not UTF-8. Save it as UTF-8.") from None
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` strings, with each value read as YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise UserError(f"--set {assignment}: expected KEY=VALUE, such as train.learning_rate=1e-4.")
+        overrides[key.strip()] = parse(value, f"--set {key}")
+    return overrides
+
+
+def parse(text: str, place: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem).partition(" with value ")[0]
+        raise UserError(
+            f"{place}{line}: not valid YAML: {problem}. Give each key once, indent with spaces, and quote "
+            "text that holds `:` or starts with `*`."
+        ) from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{place}: not valid YAML: {first_line(error)} Correct it, or quote the value.") from None
+
+
+def dump(raw: Mapping[str, Any]) -> str:
+    stream = io.StringIO()
+    YAML().dump(raw, stream)
+    return stream.getvalue()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (FileNotFoundError, IsADirectoryError):
+        raise UserError(
+            f"{path}: no such file. Go to your project's folder, or start one with `lmloom init`."
+        ) from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8, which DVC requires. Save it as UTF-8.") from None
+
+
+def _assign(raw: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, last = dotted.split(".")
+    section = raw
+    for depth, name in enumerate(parents, 1):
+        if not isinstance(section.get(name), dict | None):
+            raise UserError(
+                f"override: {dotted}: `{'.'.join(parents[:depth])}` is a value and has no keys. Set it whole."
+            )
+        section[name] = dict(section.get(name) or {})  # A copy, since YAML anchors share their mappings.
+        section = section[name]
+    section[last] = value
+
+
+def _refuse_unstorable(value: Any, key: Key, place: Any) -> None:
+    """DVC crashes on anything in params that JSON could not hold, and a bare date is an easy slip."""
+    where = ".".join(map(str, key))
+    if isinstance(value, datetime.date):
+        raise UserError(
+            f"{place(key)}: {where}: DVC cannot read a bare date. Quote it, or in a MongoDB query write "
+            f'{{$date: "{value:%Y-%m-%d}T00:00:00Z"}}.'
+        )
+    if len(key) > 50 or not isinstance(value, dict | list | str | int | float | None):
+        raise UserError(f"{place(key)}: {where[:200]}: use only text, numbers, lists and mappings.")
+    if isinstance(value, dict | list):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_unstorable(each, (*key, name), place)
+
+
+def _line_of(text: str, key: Key) -> str:
+    """`:LINE` of the deepest part of the key that the file has."""
+    line = ""
+    with suppress(KeyError, TypeError, AttributeError, YAMLError):
+        node = YAML().load(text)
+        for name in key:
+            line, node = f":{node.lc.key(name)[0] + 1}", node[name]
+    return line

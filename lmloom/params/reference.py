@@ -1,0 +1,49 @@
+"""Prints docs/params.md: `python -m lmloom.params.reference`."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import MISSING, Field, fields
+from typing import Any
+
+from lmloom.params.schema import Params
+from lmloom.params.validate import describe, section_of
+
+_HEAD = """\
+# params.yaml
+
+<!-- Generated: python -m lmloom.params.reference > docs/params.md -->
+
+Only `sources` and `model` are required. The file is YAML 1.2 in UTF-8, so `5e-5` is a number. Paths are
+relative to the project folder. Secrets never go here: a key that ends in `_env` names an environment
+variable, which may be set in the project's `.env`.
+
+A change to an operational key, marked *op*, reruns nothing.
+
+| Key | Takes | Default | Meaning |
+|---|---|---|---|"""
+
+
+def markdown() -> str:
+    return "\n".join([_HEAD, *_rows(Params, "", operational=False)]) + "\n"
+
+
+def _rows(section: Any, prefix: str, operational: bool) -> Iterator[str]:
+    for entry in fields(section):
+        key, op = prefix + entry.name, operational or entry.metadata["operational"]
+        inner, by_name = section_of(entry.type)
+        takes = "" if inner and not by_name else describe(entry)
+        cells = f"`{key}`{' *op*' if op else ''}", takes, _default(entry, inner), entry.metadata["description"]
+        yield f"| {' | '.join(cells)} |"
+        if inner:
+            yield from _rows(inner, f"{key}.NAME." if by_name else f"{key}.", op)
+
+
+def _default(entry: Field[Any], inner: Any) -> str:
+    value = entry.default if entry.default_factory is MISSING else entry.default_factory()
+    if value is MISSING:
+        return "required"
+    return "" if inner or value is None else "`" + json.dumps(value).replace('"', "") + "`"
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")

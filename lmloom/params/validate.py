@@ -1,0 +1,130 @@
+"""Checks plain data against the schema, and says where each mistake is and how to mend it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, Field, fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from lmloom.base.errors import UserError, did_you_mean
+
+T = TypeVar("T")
+Key = tuple[Any, ...]
+_NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+def validate(section: type[T], data: Any, place: Callable[[Key], str] = lambda key: "") -> T:
+    """Builds the dataclass, or raises one error that lists every mistake. `place` locates a key."""
+    problems: list[tuple[Key, str]] = []
+    built = _build(section, data, (), problems)
+    if problems:
+        lines = ([place(key), ".".join(map(str, key)), text] for key, text in problems)
+        raise UserError("\n".join(": ".join(filter(None, line)) for line in lines))
+    return built
+
+
+def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:
+    """Walks the sections itself, and leaves each value to pydantic, whose errors on unions name no one cause."""
+    known = {entry.name: entry for entry in fields(section)}
+    if not isinstance(data, dict):
+        problems.append((key, f"expected a mapping with keys such as `{next(iter(known))}`."))
+        return None
+    before, values = len(problems), {}
+    for name, value in data.items():
+        if name not in known:
+            problems.append(((*key, name), f"unknown key. {did_you_mean(str(name), known)}"))
+        elif value is not None:  # An empty key means its default.
+            values[name] = _build_field(known[name], value, (*key, name), problems)
+    if len(problems) == before:  # After a misspelt key, "missing" would only repeat the mistake.
+        for name, entry in known.items():
+            if name not in values and entry.default is MISSING and entry.default_factory is MISSING:
+                problems.append(((*key, name), f"this key is required. {entry.metadata['description']}"))
+    if len(problems) > before:
+        return None
+    try:
+        return section(**values)
+    except ValueError as error:
+        problems.append((key, f"{error}."))
+        return None
+
+
+def _build_field(entry: Field[Any], value: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:
+    section, by_name = section_of(entry.type)
+    if section and not by_name:
+        return _build(section, value, key, problems)
+    try:
+        if not section:
+            return _checked(entry, value)
+        if not isinstance(value, dict) or (not value and entry.metadata.get("min_length")):
+            raise ValueError
+    except ValueError:
+        problems.append((key, f"expected {describe(entry)}{_got(key, value)}."))
+        return None
+    allowed = get_args(get_args(entry.type)[0])
+    for name in value:
+        if allowed and name not in allowed:
+            problems.append(((*key, name), f"unknown key. {did_you_mean(str(name), allowed)}"))
+    return {str(name): _build(section, each or {}, (*key, name), problems) for name, each in value.items()}
+
+
+def _checked(entry: Field[Any], value: Any) -> Any:
+    if isinstance(value, bool) and entry.type is not bool:
+        raise ValueError
+    annotation: Any = entry.type
+    config: Any = {"allow_inf_nan": False, "coerce_numbers_to_str": True}
+    try:
+        value = TypeAdapter(annotation, config=config).validate_python(value)
+    except ValidationError:
+        raise ValueError from None
+    bounds = entry.metadata
+    if isinstance(value, int | float):
+        low, high = bounds.get("ge", value), bounds.get("le", value)
+        if not (low <= value <= high and bounds.get("gt", value - 1) < value < bounds.get("lt", value + 1)):
+            raise ValueError
+    elif len(value) < bounds.get("min_length", 0):
+        raise ValueError
+    return value
+
+
+def _got(key: Key, value: Any) -> str:
+    return "" if str(key[-1]).endswith("_env") else f", not {repr(value)[:80]}"
+
+
+def section_of(annotation: Any) -> tuple[Any, bool]:
+    """The dataclass that a field holds, if any, and whether it holds several by name."""
+    for option in _options(annotation):
+        if is_dataclass(option):
+            return option, False
+        if get_origin(option) is dict and is_dataclass(get_args(option)[1]):
+            return get_args(option)[1], True
+    return None, False
+
+
+def describe(entry: Field[Any]) -> str:
+    """The values that a setting takes, in words."""
+    limits = " and ".join(
+        f"{words} {entry.metadata[bound]}" for bound, words in _BOUNDS.items() if bound in entry.metadata
+    )
+    return _describe(entry.type, f" ({limits})" if limits else "")
+
+
+def _describe(annotation: Any, limits: str = "") -> str:
+    words: list[str] = []
+    for option in _options(annotation):
+        origin, arguments = get_origin(option), get_args(option)
+        if origin is Literal:
+            words += [f"`{each}`" for each in arguments]
+        elif origin is list:
+            words.append(f"a list of {_describe(arguments[0])}")
+        elif origin is dict:
+            words.append(f"a mapping from {_describe(arguments[0])}" if get_args(arguments[0]) else "a mapping")
+        else:
+            words.append(_NOUNS.get(option, "a mapping") + (limits if option in (int, float) else ""))
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _options(annotation: Any) -> Iterator[Any]:
+    is_union = get_origin(annotation) in (Union, UnionType)
+    return (each for each in (get_args(annotation) if is_union else (annotation,)) if each is not type(None))
