@@ -1,0 +1,81 @@
+"""Which rows a step trains on, how ranks share them, and the tensors that they become."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lmloom.trainer.packing import Rows
+from lmloom.trainer.shards import Shard
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    """Restart at 0 with each piece. transformers reads the bounds of attention from that."""
+    target_positions: torch.Tensor
+    """Flat indices of the positions whose next token is a target."""
+    target_ids: torch.Tensor
+
+    def inputs(self, device: torch.device) -> dict[str, torch.Tensor]:
+        return {name: tensor.to(device, non_blocking=True) for name, tensor in vars(self).items()}
+
+
+def targets_of(shards: Sequence[Shard], piece: np.void) -> np.ndarray:
+    """The offsets in the piece of its target tokens."""
+    shard, _, start, length, context = piece.item()
+    return context + np.flatnonzero(shards[shard].mask[start + context : start + length])
+
+
+def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray]) -> Batch:
+    """Targets are chosen by position and never by id, so the padding's id does not matter.
+
+    No rows give a batch with no targets, with which an idle rank still joins every collective.
+    """
+    width = max((int(row["length"].sum()) for row in rows), default=2)
+    input_ids = np.zeros((max(len(rows), 1), width), np.int64)
+    position_ids = np.zeros_like(input_ids)
+    targets = [np.empty(0, np.int64)]
+    for number, row in enumerate(rows):
+        at = 0
+        for piece in row:
+            shard, _, start, length, _ = piece.item()
+            input_ids[number, at : at + length] = shards[shard].tokens[start : start + length]
+            position_ids[number, at : at + length] = np.arange(length)
+            targets.append(number * width + at + targets_of(shards, piece))
+            at += length
+        position_ids[number, at:] = np.arange(width - at)
+    flat = np.concatenate(targets)
+    return Batch(*map(torch.from_numpy, (input_ids, position_ids, flat - 1, input_ids.reshape(-1)[flat])))
+
+
+def local_batches(
+    shards: Sequence[Shard], rows: Sequence[np.ndarray], rank: int, world_size: int, micro_batch_size: int
+) -> Iterator[tuple[Batch, bool]]:
+    """This rank's share of the rows, each batch with whether it is the last. Every rank gets as many."""
+    mine = rows[rank::world_size]
+    starts = range(0, math.ceil(len(rows) / world_size), micro_batch_size)
+    for start in starts:
+        yield collate(shards, mine[start : start + micro_batch_size]), start == starts[-1]
+
+
+class StepOrder:
+    """The rows of each step: a function of the seed and the step alone.
+
+    An epoch holds every row once, so its last step may be short.
+    """
+
+    def __init__(self, rows: Rows, global_batch_size: int, seed: int) -> None:
+        self.steps_per_epoch = math.ceil(len(rows) / global_batch_size)
+        self._rows, self._size, self._seed = rows, global_batch_size, seed
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def rows(self, step: int) -> list[np.ndarray]:
+        """`step` counts from 1."""
+        epoch, within = divmod(step - 1, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._order = (epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._rows)))
+        return [self._rows[row] for row in self._order[within * self._size : (within + 1) * self._size]]

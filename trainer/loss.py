@@ -1,0 +1,100 @@
+"""The loss of the output layer, on target positions only and without ever holding all logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Logits in one chunk. In fp32 this is 128 MB, and 667 positions of GPT-2's vocabulary: enough rows
+# for the matmuls to run at full speed.
+CHUNK_ELEMENTS = 1 << 25
+
+
+class LossModel(nn.Module):
+    """Wraps a causal language model, so that the loss is computed inside whatever wraps this.
+
+    Outside that wrapper, DDP would skip its gradient sync in silence and ZeRO-3 would not gather the
+    output layer.
+    """
+
+    def __init__(self, model: Any, *, chunked: bool = True) -> None:
+        super().__init__()
+        self.model = model
+        self.config = model.config
+        self.chunked = chunked
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor, target_positions: Tensor, target_ids: Tensor) -> Tensor:
+        """The summed loss of the targets or, where gradients are off, the loss of each."""
+        # With a cache or an attention mask, packed documents would see each other.
+        inputs = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False}
+        if not self.chunked:
+            logits = self.model(**inputs).logits.flatten(0, 1)[target_positions]
+            losses = functional.cross_entropy(logits.float(), target_ids, reduction="none")
+            return losses.sum() if torch.is_grad_enabled() else losses
+
+        hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)[target_positions]
+        head = self.model.get_output_embeddings()
+        if torch.is_grad_enabled():
+            return _ChunkedLoss.apply(hidden, head.weight, head.bias, target_ids)
+        return _losses_and_gradients(hidden, head.weight, head.bias, target_ids, (False, False, False))[0]
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+        losses, ctx.gradients = _losses_and_gradients(hidden, weight, bias, targets, ctx.needs_input_grad[:3])
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None)
+
+
+def _losses_and_gradients(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, wanted: tuple[bool, ...]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each target's loss, and the gradients of their sum for those of hidden, weight and bias that are wanted.
+
+    Matmuls run in the autocast dtype. The softmax and all sums are fp32.
+    """
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    count, vocab_size = len(targets), len(weight)
+    size = max(1, min(count, CHUNK_ELEMENTS // vocab_size))
+    with torch.autocast(device, enabled=False):
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        losses = hidden.new_empty(count, dtype=torch.float32)
+        d_hidden, d_weight, d_bias = (
+            hidden.new_zeros(shape, dtype=torch.float32) if want else None
+            for want, shape in zip(wanted, (hidden.shape, weight.shape, (vocab_size,)), strict=True)
+        )
+        buffer = hidden.new_empty(size, vocab_size)
+        for start in range(0, count, size):
+            chunk = slice(start, start + size)
+            states, ids = hidden[chunk], targets[chunk, None]
+            logits = torch.mm(states, weight.T, out=buffer[: len(states)]).float()
+            if bias is not None:
+                logits += bias
+            logits -= logits.amax(1, keepdim=True)
+            chosen = logits.gather(1, ids)
+            totals = logits.exp_().sum(1, keepdim=True)
+            losses[chunk] = (totals.log() - chosen).squeeze(1)
+            if not any(wanted):
+                continue
+
+            # The gradient of the loss by the logits is the softmax, less one at the target.
+            d_logits = logits.div_(totals).scatter_add_(1, ids, torch.full_like(chosen, -1.0))
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+            d_logits = d_logits.to(dtype)
+            if d_hidden is not None:
+                d_hidden[chunk] = d_logits @ weight
+            if d_weight is not None and dtype == torch.float32:
+                d_weight.addmm_(d_logits.T, states)
+            elif d_weight is not None:
+                d_weight += d_logits.T @ states
+    return losses, [d_hidden, d_weight, d_bias]
