@@ -1,0 +1,1 @@
+"""From sources to records, and from records to tokens."""

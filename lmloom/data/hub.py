@@ -1,0 +1,45 @@
+"""Explains what went wrong on the way to the Hugging Face Hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lmloom.base.errors import LmloomError, TransientError, UserError, first_line
+
+_OFFLINE_EXAMPLE = (
+    "The example `offline` trains a tiny model from scratch and needs no download: "
+    "`lmloom init DIR --example offline`, or in a clone `scripts/run --params examples/offline/params.yaml`."
+)
+
+
+@contextmanager
+def reaching_hub(key: str, repository: str) -> Iterator[None]:
+    """`key` is the setting that names the repository."""
+    from huggingface_hub import constants, errors
+    from huggingface_hub.utils import httpx
+
+    try:
+        yield
+    except errors.HFValidationError:
+        raise UserError(f"{key}: `{repository}` is neither a folder nor a Hub id. Check the path.") from None
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ConnectionError, httpx.HTTPError) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if isinstance(cause, errors.GatedRepoError):
+            raise UserError(
+                f"{key}: `{repository}` is gated. Accept its terms on the Hub, and set HF_TOKEN in .env."
+            ) from None
+        if isinstance(cause, errors.RemoteEntryNotFoundError):
+            raise UserError(
+                f"{key}: `{repository}` on the Hub is not a whole transformers model. Name one that is."
+            ) from None
+        if status in (401, 403, 404):
+            raise UserError(
+                f"{key}: there is no folder `{repository}`, and the Hub does not offer it (HTTP {status}). "
+                f"Check the spelling or, if it is private, set HF_TOKEN in .env. {_OFFLINE_EXAMPLE}"
+            ) from None
+        kind: type[LmloomError] = UserError if constants.HF_HUB_OFFLINE else TransientError
+        why = "HF_HUB_OFFLINE is set." if constants.HF_HUB_OFFLINE else first_line(error.__cause__ or error)
+        raise kind(
+            f"{key}: the Hugging Face Hub cannot be reached for `{repository}`: {why} Restore the "
+            f"connection, or name a local folder. {_OFFLINE_EXAMPLE}"
+        ) from None

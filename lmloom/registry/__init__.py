@@ -1,0 +1,1 @@
+"""Numbered, immutable versions of a model, and the pointer to the one in production."""

@@ -1,0 +1,37 @@
+"""Stage 5: test perplexity of the exported model, loaded afresh, and of its base."""
+
+import pyarrow.parquet as pq
+
+from lmloom.base import atomic
+from lmloom.params.schema import EvaluateSettings
+from lmloom.params.validate import validate
+from lmloom.tasks import models
+from lmloom.tasks.scoring import Protocol, score, score_once, summarize
+from lmloom.tasks.stage import Context
+from lmloom.trainer.shards import Tokens
+
+
+def run(context: Context) -> str:
+    workspace, pinned = context.workspace, context.pinned()
+    settings, base = validate(EvaluateSettings, pinned["evaluate"]), pinned["base"]
+    model = workspace.artifacts / "model"
+    window = settings.max_length or Tokens(workspace.artifacts / "tokens").max_length
+    if (limit := models.length_limit(model)) and window > limit:
+        context.events.warn(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
+        window = limit
+    protocol = Protocol(window, min(settings.stride or window // 2, window))
+
+    scores = {"model": score(model, protocol, context)}
+    if base:
+        scores["base"] = score_once(base, lambda: models.fetch(base, workspace), protocol, context)
+    with atomic.building(workspace.artifacts / "scores") as folder:
+        for name, table in scores.items():
+            pq.write_table(table, folder / f"{name}.parquet")
+
+    figures, base_figures = summarize(scores["model"]), summarize(scores["base"]) if base else None
+    if unread := len(scores["model"]) - figures["documents"]:
+        context.events.warn(f"Test records that the chat template refuses, and that are not scored: {unread:,}.")
+    context.write_metrics({**figures, "base": base_figures, "protocol": protocol._asdict()})
+    if figures["perplexity"] is None:
+        return "nothing to score" if not figures["scored_tokens"] else "the model's loss is not finite"
+    return f"test perplexity {figures['perplexity']:,.2f} on {figures['scored_tokens']:,} tokens"

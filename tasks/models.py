@@ -1,0 +1,87 @@
+"""Pins a MODEL (a folder, a Hub id or `registry:NAME[@VERSION]`), and later finds its files."""
+
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError, did_you_mean
+from lmloom.base.hashing import hash_file, hash_value
+from lmloom.base.workspace import Workspace
+from lmloom.data.hub import reaching_hub
+from lmloom.params.load import load
+from lmloom.registry.pointer import production
+from lmloom.registry.versions import Versions
+
+Pin = dict[str, str]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
+
+def pin(reference: str, workspace: Workspace, key: str = "model.base") -> Pin:
+    """Names the exact files. `key` says, in errors, where the reference came from."""
+    if reference.startswith("registry:"):
+        versions, version = _in_registry(reference, workspace, key)
+        return {"reference": f"registry:{versions.name}@{version}", "identity": versions.manifest(version)["identity"]}
+    folder = workspace.resolve(reference)
+    if folder.exists():
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{key}: {folder} has no config.json. Name a folder that `save_pretrained` wrote.")
+        files = {path.name: hash_file(path) for path in folder.iterdir() if path.is_file() and path.name[0] != "."}
+        return {"reference": reference, "sha256": hash_value(files)}
+    from huggingface_hub import hf_hub_download
+
+    with reaching_hub(key, reference):  # With no network, this gives the cached revision.
+        return {"reference": reference, "revision": Path(hf_hub_download(reference, "config.json")).parent.name}
+
+
+def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights: bool = True) -> Path:
+    """A local folder with the pinned model, or with all of it but the weights."""
+    reference = pinned["reference"]
+    if "revision" in pinned:
+        return _download(reference, pinned["revision"], key, weights)
+    if pin(reference, workspace, key) != pinned:
+        raise UserError(
+            f"{key}: {reference} has changed since the snapshot. Run again without --resume, for a new one."
+        )
+    if "identity" in pinned:
+        versions, version = _in_registry(reference, workspace, key)
+        return versions.folder(version) / "model"
+    return workspace.resolve(reference)
+
+
+def length_limit(folder: Path) -> int | None:
+    """The most tokens that the model reads at once, if it has a limit."""
+    config: dict[str, Any] = atomic.read_json(folder / "config.json")
+    config = config.get("text_config") or config
+    return next((config[name] for name in _LIMIT_KEYS if isinstance(config.get(name), int) and config[name] > 0), None)
+
+
+def _download(repository: str, revision: str, key: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def download(patterns: list[str]) -> Path:
+        with reaching_hub(key, repository):
+            return Path(
+                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            )
+
+    folder = download(_SMALL_FILES + (["model*.safetensors"] if weights else []))
+    if weights and not any(folder.glob("model*.safetensors")):
+        download(["pytorch_model*.bin"])
+    return folder
+
+
+def _in_registry(reference: str, workspace: Workspace, key: str) -> tuple[Versions, int]:
+    registry = workspace.resolve(load(workspace.params_file)[0].registry)
+    name, _, wanted = reference.removeprefix("registry:").partition("@")
+    known = sorted(path.parent.name for path in registry.glob("*/versions"))
+    if name not in known:
+        raise UserError(f"{key}: {registry} has no model `{name}`. {did_you_mean(name, known)}")
+    versions = Versions(registry, name)
+    wanted = wanted or str((production(versions) or {}).get("version", ""))
+    if wanted not in map(str, versions.numbers()):
+        raise UserError(
+            f"{key}: `{name}` has no {f'version {wanted}' if wanted else 'version in production'}. "
+            f"Write registry:{name}@N, where N is one of {', '.join(map(str, versions.numbers()))}."
+        )
+    return versions, int(wanted)

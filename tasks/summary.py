@@ -1,0 +1,63 @@
+"""What a run has produced, as data and in words."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.events import Event
+from lmloom.base.workspace import STAGES, Workspace
+from lmloom.params.schema import Params
+from lmloom.registry.versions import Versions
+
+
+@dataclass(frozen=True)
+class RunResult:
+    name: str
+    """The model's name in the registry."""
+    workspace: Path
+    metrics: dict[str, dict[str, Any]]
+    """The content of `metrics/STAGE.json`, for each stage that the run reached."""
+    model: Path | None
+    """The folder that transformers loads: the registry's copy once published, and None before training."""
+
+    @classmethod
+    def of(cls, workspace: Workspace, params: Params, until: str) -> "RunResult":
+        metrics = {stage: atomic.read_json(workspace.metrics(stage)) for stage in STAGES[1 : STAGES.index(until) + 1]}
+        model = workspace.artifacts / "model" if "train" in metrics else None
+        if "publish" in metrics:
+            versions = Versions(workspace.resolve(params.registry), params.name)
+            model = versions.folder(metrics["publish"]["version"]) / "model"
+        return cls(params.name, workspace.root, metrics, model)
+
+    def lines(self) -> list[str]:
+        rows = {}
+        if scores := self.metrics.get("evaluate"):
+            base = f"{_figure(scores['base']['perplexity'])} base -> " if scores["base"] else ""
+            size = f"{scores['scored_tokens']:,} tokens in {scores['documents']:,} documents"
+            measured = f"{base}{_figure(scores['perplexity'])} new ({size})"
+            rows["Test perplexity"] = measured if scores["scored_tokens"] else "not measured: there is no test record"
+        if published := self.metrics.get("publish"):
+            state = "in production" if published["promoted"] else "not promoted"
+            rows["Version"] = f"{self.name} {published['version']}, {state}: {published['reason']}"
+        if self.model:
+            rows["Model"] = nearby(self.model)
+        rows["Artifacts"] = nearby(self.workspace / "artifacts")
+        return [f"{label:<17}{text}" for label, text in rows.items()]
+
+
+def nearby(path: Path) -> str:
+    """Relative to the current folder, if it lies below that."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def progress_line(event: Event) -> str:
+    return (
+        f"step {event['step']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
+        f"{event['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(event['seconds_left']))} left"
+    )
+
+
+def _figure(perplexity: float | None) -> str:
+    return "not finite" if perplexity is None else f"{perplexity:,.2f}" if perplexity < 1e9 else f"{perplexity:.2e}"
