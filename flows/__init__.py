@@ -1,0 +1,1 @@
+"""The Prefect flow, which asks DVC for one stage at a time."""

@@ -1,0 +1,101 @@
+"""Chooses and prepares the workspace of a run."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_value
+from lmloom.base.locks import locked
+from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
+from lmloom.flows import dvc
+from lmloom.params.load import dump, load, load_environment
+from lmloom.params.schema import NAME, Params
+from lmloom.tasks.stage import check_name, has_finished
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run that has been checked, and has written nothing yet."""
+
+    workspace: Workspace
+    params: Params
+    raw_params: dict[str, Any]
+    stages: tuple[str, ...]
+
+    def lock(self) -> AbstractContextManager[None]:
+        def refuse() -> None:
+            raise UserError(
+                f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
+            )
+
+        return locked(self.workspace.artifacts / ".lock", refuse)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Takes the workspace for this run. One under `runs/` gets this run's params and the project's cache."""
+        root, project = self.workspace.root, self.workspace.project
+        with self.lock():
+            if root != project:
+                marker = {"format_version": MARKER_VERSION, "project": os.path.relpath(project, root)}
+                atomic.write_json(root / MARKER, marker)
+                atomic.write_text(root / "params.yaml", dump(self.raw_params))
+                atomic.write_text(root / "dvc.yaml", (project / "dvc.yaml").read_text(encoding="utf-8"))
+                dvc.share_cache(self.workspace)
+            yield
+
+
+def plan_run(
+    project: Path,
+    *,
+    name: str | None = None,
+    params_file: Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    until: str = "publish",
+    resume: bool = False,
+) -> Plan:
+    check_name(until)
+    here, overrides = Workspace.at(project), dict(overrides or {})
+    if here.root != here.project:
+        raise UserError(f"{here.root} is a run's workspace. Run from {here.project}, with --name {here.root.name}.")
+    project = here.project
+    if name is None and (overrides or params_file):
+        name = _name_for(project, params_file, overrides)
+    if name is not None and not NAME.fullmatch(name):
+        raise UserError(f"--name: `{name}` may hold only letters, digits, `_`, `.` and `-`.")
+    workspace = Workspace(project / "runs" / name, project) if name else here
+
+    source = project / (params_file or "params.yaml")
+    if resume:
+        if not has_finished(workspace, "snapshot"):
+            raise UserError(
+                f"--resume: {workspace.root} has no snapshot to go on with. Check --name, or run without --resume."
+            )
+        source = workspace.params_file
+    if overrides and not _sets_promote(overrides):
+        overrides["publish.promote"] = "never"
+    params, raw = load(source, overrides)
+    if not ((project / "dvc.yaml").is_file() and (project / ".dvc").is_dir()):
+        raise UserError(f"{project} is not set up for DVC. Run `lmloom init` there: it keeps your params.yaml.")
+    load_environment(project)
+    return Plan(workspace, params, raw, STAGES[int(resume) : STAGES.index(until) + 1])
+
+
+def _sets_promote(overrides: Mapping[str, Any]) -> bool:
+    section = overrides.get("publish")
+    return bool(overrides.get("publish.promote") or (isinstance(section, dict) and section.get("promote")))
+
+
+def _name_for(project: Path, params_file: Path | None, overrides: Mapping[str, Any]) -> str:
+    """The same arguments give the same workspace, so repeating a command adds no folder and `--resume` finds it."""
+    file = os.path.relpath(project / params_file, project) if params_file else None
+    words = [key.rpartition(".")[2] for key in sorted(overrides)]
+    if file:
+        words.insert(0, Path(file).parent.name if Path(file).stem == "params" else Path(file).stem)
+    label = re.sub(r"\W+", "-", " ".join(words))[:40].strip("-") or "run"
+    return f"{label}-{hash_value([file, repr(sorted(overrides.items()))])[:6]}"

@@ -1,0 +1,70 @@
+"""The Python API. The command line is a thin layer over it."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lmloom.base.errors import UserError
+from lmloom.base.events import Event, following
+from lmloom.base.processes import quiet_libraries
+from lmloom.base.workspace import Workspace
+from lmloom.flows.server import prefect_api
+from lmloom.flows.workspace import plan_run
+from lmloom.params.load import load_environment
+from lmloom.tasks import models
+from lmloom.tasks.summary import RunResult
+
+
+def run(
+    project: str | Path = ".",
+    *,
+    name: str | None = None,
+    params_file: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    until: str = "publish",
+    resume: bool = False,
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> RunResult:
+    """Runs the pipeline as a Prefect flow, as `lmloom run` does. `on_event` is called from another thread."""
+    options: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "until": until, "resume": resume}
+    # A mistake should not have to wait for Prefect to start.
+    plan = plan_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
+    workspace = plan.workspace
+    with plan.lock():
+        quiet_libraries()
+    from lmloom.flows.pipeline import pipeline
+
+    with prefect_api(workspace.log("prefect")), following(workspace.events_file, on_event):
+        pipeline(project=str(workspace.project), params_file=str(params_file) if params_file else None, **options)
+    return RunResult.of(workspace, plan.params, until)
+
+
+def generate(
+    model: str | Path,
+    prompt: str,
+    *,
+    max_new_tokens: int = 80,
+    temperature: float = 0.7,
+    seed: int = 0,
+    raw: bool = False,
+    project: str | Path = ".",
+) -> str:
+    """The model's reply if it has a chat template and `raw` is off. Otherwise the prompt with its continuation."""
+    if not prompt.strip():
+        raise UserError("PROMPT is empty. Give a question, or some text to continue.")
+    quiet_libraries()
+    workspace = Workspace.at(Path(project))
+    load_environment(workspace.project)
+    folder = models.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
+    from lmloom.data.tokenizer import Encoder, load_tokenizer
+    from lmloom.trainer.sample import sample
+
+    tokenizer = load_tokenizer(folder)
+    as_chat = bool(tokenizer.chat_template) and not raw
+    ids = Encoder(tokenizer).prompt_ids(prompt, as_chat=as_chat)
+    if limit := models.length_limit(folder):
+        if len(ids) >= limit:
+            raise UserError(f"PROMPT is {len(ids):,} tokens long, and the model reads {limit:,} in all. Shorten it.")
+        max_new_tokens = min(max_new_tokens, limit - len(ids))
+    new_ids = sample(folder, ids, max_new_tokens, temperature, seed)
+    return tokenizer.decode(new_ids if as_chat else ids + new_ids, skip_special_tokens=True)

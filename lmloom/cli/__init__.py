@@ -1,0 +1,126 @@
+"""The `lmloom` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lmloom.base.errors import LmloomError, explain
+from lmloom.base.processes import interrupt_on_signals, quiet_libraries, watch_parent
+from lmloom.base.secrets import redact
+from lmloom.base.workspace import STAGES, Workspace
+
+app = typer.Typer(
+    help="Turns your text and conversations into a measured, versioned language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write the project.")] = Path(),
+    example: Annotated[str | None, typer.Option(metavar="NAME", help="quickstart (the default) or offline.")] = None,
+) -> None:
+    """Write a ready project, with Git and DVC set up. Existing files are kept."""
+    with _explaining():
+        from lmloom.cli.display import print_next_steps
+        from lmloom.project.init import init as write_project
+
+        print_next_steps(folder, write_project(folder, example=example))
+
+
+@app.command()
+def run(
+    name: Annotated[str | None, typer.Option(metavar="RUN", help="Work in runs/RUN/, beside other runs.")] = None,
+    params: Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of params.yaml.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as an experiment. Repeatable."),
+    ] = None,
+    until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "publish",
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run's old snapshot.")] = False,
+) -> None:
+    """Run the pipeline as a Prefect flow. It needs no server, and repeats nothing that is cached."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # The display says it better.
+    with _explaining():
+        from lmloom import api
+        from lmloom.cli.display import Display, print_summary
+        from lmloom.params.load import parse_overrides
+
+        overrides = parse_overrides(assignments or [])
+        with Display() as display:
+            result = api.run(
+                name=name, params_file=params, overrides=overrides, until=until, resume=resume, on_event=display.show
+            )
+        print_summary(result)
+
+
+@app.command()
+def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STAGES) + ".")]) -> None:
+    """Run one stage in this folder, without Prefect or DVC."""
+    watch_parent(lambda: os.kill(os.getpid(), signal.SIGINT))
+    with _explaining():
+        from lmloom.base.events import following
+        from lmloom.cli.display import Display
+        from lmloom.tasks.stage import run_stage
+
+        workspace = Workspace.at(Path.cwd())
+        with Display() as display, following(workspace.events_file, display.show):
+            run_stage(name, workspace)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub id or registry:NAME[@VERSION].")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 80,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.7,
+    seed: int = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
+) -> None:
+    """Continue a text, or reply in the chat template that the model was trained with."""
+    with _explaining():
+        from lmloom import api
+        from lmloom.cli.display import printable
+
+        print(
+            printable(
+                api.generate(model, prompt, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, raw=raw)
+            )
+        )
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    """Ends the command with a message and an exit status, and never with a traceback."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        from lmloom.cli.display import printable
+
+        explained = explain(error)
+        if type(explained) is LmloomError and explained is not error:
+            with tempfile.NamedTemporaryFile("w", prefix="lmloom-", suffix=".log", delete=False) as log:
+                log.write(redact(traceback.format_exc()))
+            explained = explain(error, log.name)
+        print(f"error: {printable(str(explained))}", file=sys.stderr)
+        raise typer.Exit(explained.exit_status) from None
+
+
+def main() -> None:
+    quiet_libraries()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    interrupt_on_signals()
+    app(prog_name="lmloom")
