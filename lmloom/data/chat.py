@@ -39,7 +39,8 @@ _PROBE = [
     for number, role in enumerate(["user", "assistant", "user", "assistant"])
 ]
 # Some templates print today's date, which would give other tokens every day.
-_FIXED_CLOCK = {"strftime_now": datetime(2025, 1, 1).strftime}
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = datetime(2025, 1, 1)
 
 
 def plain_template(with_bos: bool) -> str:
@@ -58,6 +59,7 @@ class Rendered:
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._source = _CLOCK_CALL.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
         self.omitted: Counter[str] = Counter()
         """How often the template left out a turn of each role, or tool calls."""
         added = tokenizer.added_tokens_decoder.values()
@@ -120,7 +122,7 @@ class ChatTemplate:
     def _apply(self, messages: list[Message], tools: Any = None, for_reply: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=for_reply, tokenize=False, **_FIXED_CLOCK
+                messages, tools=tools, chat_template=self._source, add_generation_prompt=for_reply, tokenize=False
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRecord(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None

@@ -1,5 +1,6 @@
 """Checks plain data against the schema, and says where each mistake is and how to mend it."""
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, fields, is_dataclass
 from types import UnionType
@@ -80,8 +81,7 @@ def _checked(entry: Field[Any], value: Any) -> Any:
         raise ValueError from None
     bounds = entry.metadata
     if isinstance(value, int | float):
-        low, high = bounds.get("ge", value), bounds.get("le", value)
-        if not (low <= value <= high and bounds.get("gt", value - 1) < value < bounds.get("lt", value + 1)):
+        if not all(getattr(operator, bound)(value, bounds[bound]) for bound in _BOUNDS if bound in bounds):
             raise ValueError
     elif len(value) < bounds.get("min_length", 0):
         raise ValueError

@@ -62,13 +62,14 @@ class Strategy(ABC):
     def device(self) -> torch.device:
         return self.accelerator.device
 
+    # Not Accelerate's figures: under DeepSpeed on CPU it takes every rank for the only one.
     @property
     def rank(self) -> int:
-        return self.accelerator.process_index
+        return distributed.get_rank() if distributed.is_initialized() else 0
 
     @property
     def world_size(self) -> int:
-        return self.accelerator.num_processes
+        return distributed.get_world_size() if distributed.is_initialized() else 1
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:

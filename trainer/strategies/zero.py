@@ -6,6 +6,7 @@ from typing import Any
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed.utils import safe_get_full_fp32_param
 from torch import Tensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from lmloom.trainer.batches import Batch
 from lmloom.trainer.loss import LossModel
@@ -23,6 +24,9 @@ class Zero(Strategy):
         super().__init__(settings)
         plugin = DeepSpeedPlugin(hf_ds_config=_config(settings), zero3_init_flag=False)
         self.accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision=self.mixed_precision)
+        # Or at stage 3 transformers would load each model as shards, and the start-up probes and
+        # the export need a whole one.
+        unset_hf_deepspeed_config()
         self.name = f"deepspeed stage {settings.deepspeed.stage}"
         offload = ", offload_optimizer" if settings.deepspeed.offload_optimizer else ""
         self.layout = f"{self.name}{offload}, processes_per_node {self.world_size}"

@@ -73,8 +73,8 @@ def _collection(key: str, mongo: MongoSettings) -> Iterator[Any]:
         )
     # The driver's message about a malformed string can quote the password, so it is not passed on.
     malformed = UserError(
-        f"{key}.uri_env: {mongo.uri_env} is not a usable connection string. Write it as "
-        "mongodb://USER:PASSWORD@HOST:PORT, with `@`, `:`, `/` and `%` in the password percent-encoded."
+        f"{key}.uri_env: {mongo.uri_env} is not a usable connection string. It starts with mongodb:// or "
+        "mongodb+srv://, and any `@`, `:`, `/` or `%` in its password is percent-encoded."
     )
     if not uri.startswith(("mongodb://", "mongodb+srv://")):
         raise malformed
@@ -82,7 +82,7 @@ def _collection(key: str, mongo: MongoSettings) -> Iterator[Any]:
     options = {option: value for option, value in defaults.items() if option.lower() not in uri.lower()}
     try:
         client: Any = pymongo.MongoClient(
-            uri, datetime_conversion="DATETIME_AUTO", unicode_decode_error_handler="surrogateescape", **options
+            uri, datetime_conversion="DATETIME_AUTO", unicode_decode_error_handler="replace", **options
         )
     except (errors.ConfigurationError, ValueError):
         raise malformed from None

@@ -1,0 +1,71 @@
+import errno
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from lmloom.base import atomic
+from lmloom.base.errors import TransientError, UserError, explain
+from lmloom.base.events import EventReader, Events, first_error
+from lmloom.base.secrets import read_secret
+from tests.projects import wait_until
+
+
+def test_a_folder_that_fails_half_way_leaves_the_old_one(tmp_path):
+    with atomic.building(tmp_path / "model") as folder:
+        (folder / "weights").write_text("old")
+    with pytest.raises(RuntimeError), atomic.building(tmp_path / "model") as folder:
+        (folder / "weights").write_text("new")
+        raise RuntimeError
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert (tmp_path / "model" / "weights").read_text() == "old"
+
+
+def test_a_file_from_a_newer_release_is_refused(tmp_path):
+    atomic.write_json(tmp_path / "index.json", {"format_version": 2})
+    with pytest.raises(UserError, match="Upgrade lmloom"):
+        atomic.read_json(tmp_path / "index.json", 1)
+
+
+def test_an_error_keeps_its_kind_between_processes_and_half_a_line_waits(tmp_path):
+    path = tmp_path / "events.jsonl"
+    Events(path, "train").info("before the reader")
+    reader = EventReader(path)
+    Events(path, "train").error("failed", TransientError("lost"))
+    with path.open("a") as file:
+        file.write('{"kind": ')
+    events = reader.read()
+    assert len(events) == 1
+    assert isinstance(first_error(events, "failed"), TransientError)
+    with path.open("a") as file:
+        file.write('"late"}\n')
+    assert reader.read() == [{"kind": "late"}]
+
+
+def test_secrets_reach_neither_errors_nor_events(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOOK", "slack://token-one json://127.0.0.1/token-two")
+    read_secret("HOOK")
+    text = "json://127.0.0.1/token-two and mongodb://me:p@ss@db/x"
+    Events(tmp_path / "events.jsonl", "snapshot").warn(text)
+    assert str(UserError(text)) == "*** and mongodb://me:***@db/x"
+    assert "*** and mongodb://me:***@db/x" in (tmp_path / "events.jsonl").read_text()
+
+
+def test_a_full_disk_is_the_users_to_fix_and_a_lost_connection_can_pass():
+    assert "Free some disk" in str(explain(OSError(errno.ENOSPC, "No space left on device", "x")))
+    assert isinstance(explain(ConnectionResetError()), TransientError)
+    assert not isinstance(explain(KeyError("x")), TransientError | UserError)
+
+
+def test_a_child_ends_when_its_supervisor_is_killed(tmp_path):
+    child = "import os, time; from lmloom.base.processes import *; watch_parent(lambda: os._exit(0)); time.sleep(300)"
+    parent = (
+        "import sys, time; from pathlib import Path; from lmloom.base.processes import supervised\n"
+        f"with supervised([sys.executable, '-c', {child!r}], Path(), Path('log')) as p:\n"
+        "    print(p.pid, flush=True); time.sleep(300)"
+    )
+    with subprocess.Popen([sys.executable, "-c", parent], cwd=tmp_path, stdout=subprocess.PIPE) as supervisor:
+        orphan = psutil.Process(int(supervisor.stdout.readline()))
+        supervisor.kill()
+    assert wait_until(lambda: not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE, 60)

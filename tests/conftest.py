@@ -1,0 +1,53 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from lmloom.base.processes import quiet_libraries
+
+# Set before any library is imported. Only tests that ask for it may reach the Hub.
+quiet_libraries()
+for name in [name for name in os.environ if name.startswith(("PREFECT_API", "PREFECT_PROFILE", "LMLOOM_", "MONGO_"))]:
+    del os.environ[name]
+_HOME = tempfile.TemporaryDirectory(prefix="lmloom-tests-")
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    CUDA_VISIBLE_DEVICES_FOR_GPU_TESTS=os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"),
+    CUDA_VISIBLE_DEVICES="",
+    DVC_SITE_CACHE_DIR=f"{_HOME.name}/dvc",
+    GIT_AUTHOR_EMAIL="tests@example.invalid",
+    GIT_AUTHOR_NAME="tests",
+    GIT_COMMITTER_EMAIL="tests@example.invalid",
+    GIT_COMMITTER_NAME="tests",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+    PREFECT_HOME=f"{_HOME.name}/prefect",
+    WANDB_MODE="offline",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+pytest_plugins = ["tests.servers"]
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    from tests.samples import save_model
+
+    return save_model("gpt2", tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.samples import save_model
+
+    return save_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def project(tmp_path, gpt2):
+    """Params for a tiny model on sixty texts. No Git and no DVC."""
+    from tests.projects import Project
+
+    return Project.create(tmp_path / "project", gpt2)

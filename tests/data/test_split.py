@@ -1,0 +1,31 @@
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmloom.data.records import Content
+from lmloom.data.split import split_of
+from lmloom.params.schema import SplitSettings
+
+
+def test_the_shares_are_met():
+    counts = Counter(split_of(str(n), SplitSettings(validation=0.1, test=0.2)) for n in range(20_000))
+    assert abs(counts["validation"] - 2000) < 150
+    assert abs(counts["test"] - 4000) < 200
+
+
+@given(st.text(), st.floats(0, 0.45), st.floats(0, 0.45), st.floats(0, 0.45))
+def test_one_share_does_not_move_the_other_split(key, fixed, first, second):
+    assert len({split_of(key, SplitSettings(test=fixed, validation=each)) == "test" for each in (first, second)}) == 1
+    assert (
+        len({split_of(key, SplitSettings(validation=fixed, test=each)) == "validation" for each in (first, second)})
+        == 1
+    )
+
+
+def test_the_hashes_never_change():
+    """Or an upgrade would move trained records into the test split. The values are from `sha256sum`."""
+    assert Content(text="warp").digest() == "293ccb43468fe8ea752b29232029b669"
+    # SHA-256 of "abc" starts with 0xba7816bf, which is 0.72840 of the range.
+    assert split_of("abc", SplitSettings(validation=0, test=0.7283)) == "train"
+    assert split_of("abc", SplitSettings(validation=0, test=0.7285)) == "test"

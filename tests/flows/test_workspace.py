@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+
+from lmloom.base.errors import UserError
+from lmloom.base.events import Events
+from lmloom.flows.notify import Notifier
+from lmloom.flows.workspace import plan_run
+from lmloom.params.schema import NotifySettings
+from tests.servers import serving
+
+
+@pytest.fixture
+def root(project):
+    (project.root / ".dvc").mkdir()
+    (project.root / "dvc.yaml").touch()
+    return project.set({"publish.promote": "always"}).root
+
+
+@pytest.mark.parametrize(
+    ("options", "own_workspace", "promote"),
+    [
+        ({}, False, "always"),
+        ({"name": "nightly"}, True, "always"),
+        ({"params_file": Path("params.yaml")}, True, "always"),
+        ({"overrides": {"seed": 1}}, True, "never"),
+        ({"overrides": {"seed": 1, "publish.promote": "gate"}}, True, "gate"),
+    ],
+)
+def test_an_experiment_promotes_only_if_it_says_so_itself(root, options, own_workspace, promote):
+    plan = plan_run(root, **options)
+    assert (plan.workspace.root.parent == root / "runs", plan.params.publish.promote) == (own_workspace, promote)
+    assert plan_run(root, **options).workspace == plan.workspace
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"name": "../out"}, "only letters"), ({"until": "trian"}, "`train`"), ({"resume": True}, "no snapshot")],
+)
+def test_a_bad_option_is_refused_before_anything_is_written(root, options, message):
+    with pytest.raises(UserError, match=message):
+        plan_run(root, **options)
+    assert not (root / "runs").exists()
+
+
+def test_a_typo_ends_the_command_with_status_two_and_starts_nothing(project):
+    output = project.call("lmloom", "run", "--set", "train.lerning_rate=1", status=2)
+    assert "Did you mean `learning_rate`" in output
+    assert not project.artifacts.exists()
+
+
+def test_a_failing_webhook_is_a_warning_without_its_token(project, monkeypatch):
+    with serving(lambda path, body: (500, {})) as port:
+        monkeypatch.setenv("LMLOOM_NOTIFY", f"nonsense-token json://127.0.0.1:{port}/token")
+        with Notifier(NotifySettings(), "loom", Events(project.artifacts / "events.jsonl", "notify")) as notifier:
+            notifier.send("finished", "Done.")
+    assert "URL 1 is not one that Apprise knows" in project.warnings()
+    assert "could not be delivered" in project.warnings()
+    assert "token" not in project.warnings()

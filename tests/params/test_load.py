@@ -1,0 +1,91 @@
+import pytest
+
+from lmloom.base.errors import UserError
+from lmloom.base.settings import shaping
+from lmloom.params.load import dump, load, parse, parse_overrides
+from lmloom.params.reference import markdown
+from tests.projects import CHECKOUT
+
+SOURCES = "sources:\n  notes: {path: notes.txt}\n"
+MINIMAL = SOURCES + "model: {base: some/model}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **overrides):
+        (tmp_path / "params.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load(tmp_path / "params.yaml", overrides)[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "train:\n  learnig_rate: 1", r"params.yaml:5: train.learnig_rate: unknown key.*`learning_rate`"),
+        (MINIMAL + "Train: {}", "Did you mean `train`"),
+        (MINIMAL + "stages: {trian: {retries: 1}}", "stages.trian: unknown key. Did you mean `train`"),
+        (MINIMAL + "train: {epochs: 0}", r"train.epochs: expected a number \(above 0\), not 0"),
+        (MINIMAL + "train: {epochs: true}", "expected a number"),
+        (MINIMAL + "train: {learning_rate: .nan}", "expected a number"),
+        (MINIMAL + "train: {micro_batch_size: 0}", r"a whole number \(at least 1\) or `auto`"),
+        (MINIMAL + "train: {strategy: zero}", "`auto`, `single`, `ddp` or `deepspeed`, not 'zero'"),
+        (MINIMAL + "train: {strategy: single, processes_per_node: 2}", "Use `ddp`"),
+        (MINIMAL + "train: 3", "train: expected a mapping"),
+        (MINIMAL + "split: {test: 0.5, validation: 0.5}", "nothing to train on"),
+        (MINIMAL + "name: ../up", "only letters"),
+        (MINIMAL + "seed: 1\nseed: 2", "params.yaml:5: not valid YAML: found duplicate key"),
+        (MINIMAL + "train:\n\tepochs: 1", "params.yaml:5: not valid YAML"),
+        (MINIMAL + "name: 2026-01-31", "params.yaml:4: name: DVC cannot read a bare date"),
+        (MINIMAL.encode("utf-16"), "not UTF-8"),
+        (SOURCES, "model: this key is required"),
+        (SOURCES + "model: {scratch: tiny, lora: {}}", "LoRA adapts a trained model"),
+        (SOURCES + "model: {base: 'scratch:huge'}", "no scratch size"),
+        ("model: {base: m}\nsources: {a: {path: x, dataset: y}}", "sources.a: give exactly one"),
+        ("model: {base: m}\nsources: {a: {path: {dev: x}}}", "`train`, `validation` or `test`"),
+        ("model: {base: m}\nsources: {}", "sources: expected a mapping"),
+        ("", "expected a mapping with `sources` and `model`"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(read, text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize("key", ["uri", "uri_env"])
+def test_a_secret_in_params_is_refused_and_not_repeated(read, key):
+    with pytest.raises(UserError) as refusal:
+        read(f"model: {{base: m}}\nsources: {{a: {{mongo: {{database: d, collection: c, {key}: 'x://hunter2'}}}}}}")
+    assert "uri_env" in str(refusal.value)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_numbers_are_yaml_1_2_also_from_windows(read):
+    text = (MINIMAL + "name: no\ntrain: {learning_rate: 5e-5}\nsplit:\n").replace("\n", "\r\n")
+    params = read(text.encode("utf-8-sig"))
+    assert (params.name, params.train.learning_rate, params.split.test) == ("no", 5e-5, 0.05)
+
+
+def test_overrides_make_sections_and_are_blamed_for_their_own_mistakes(read):
+    overrides = parse_overrides(["model.lora.r=4", "train.trackers=[wandb]"])
+    params = read(MINIMAL, **overrides)
+    assert (params.model.lora.r, params.train.trackers, params.train.learning_rate) == (4, ["wandb"], 2e-4)
+    assert parse(dump({"a": 1e-05, "b": "1e-5", "c": "2026-01-31"}), "") == {"a": 1e-05, "b": "1e-5", "c": "2026-01-31"}
+    with pytest.raises(UserError, match=r"^override: train\.epoch: unknown key"):
+        read(MINIMAL, **{"train.epoch": 2})
+    with pytest.raises(UserError, match="KEY=VALUE"):
+        parse_overrides(["train.epochs"])
+
+
+def test_both_spellings_of_scratch_agree(read):
+    assert read(SOURCES + "model: {base: 'scratch:tiny'}") == read(SOURCES + "model: {scratch: tiny}")
+
+
+def test_only_settings_that_shape_results_count_as_a_change(read):
+    plain = shaping(read(MINIMAL))
+    assert plain == shaping(read(MINIMAL + "name: b\ntrain: {epochs: 1, strategy: ddp, checkpoint: {steps: 1}}"))
+    assert plain != shaping(read(MINIMAL + "train: {epochs: 2}"))
+
+
+def test_the_reference_page_is_current():
+    assert (CHECKOUT / "docs" / "params.md").read_text() == markdown()

@@ -1,0 +1,103 @@
+"""A project folder under test, and the ways of running things in it."""
+
+import csv
+import json
+import os
+import subprocess
+import sysconfig
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from lmloom.base.workspace import STAGES, Workspace
+from lmloom.params.load import dump, load
+from lmloom.tasks.stage import run_stage
+from tests import samples
+
+CHECKOUT = Path(__file__).parent.parent
+BIN = Path(sysconfig.get_path("scripts"))
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+class Project:
+    def __init__(self, root):
+        self.root, self.artifacts = root, root / "artifacts"
+
+    @classmethod
+    def create(cls, root, base):
+        samples.write_jsonl(root / "data.jsonl", samples.texts(60))
+        params = {
+            "name": "loom",
+            "sources": {"notes": {"path": "data.jsonl"}},
+            "split": {"validation": 0.15, "test": 0.15},
+            "model": {"base": str(base), "max_length": 32, "dropout": 0.0},
+            "train": {"max_steps": 6, "global_batch_size": 5, "learning_rate": 0.003},
+        }
+        (root / "params.yaml").write_text(dump(params))
+        return cls(root)
+
+    def set(self, overrides):
+        (self.root / "params.yaml").write_text(dump(load(self.root / "params.yaml", overrides)[1]))
+        return self
+
+    def stages(self, until="publish", start="snapshot"):
+        """Runs them in this process."""
+        for stage in STAGES[STAGES.index(start) : STAGES.index(until) + 1]:
+            run_stage(stage, Workspace.at(self.root))
+        return self
+
+    def start(self, program, *arguments, **environment):
+        return subprocess.Popen(
+            [BIN / program, *map(str, arguments)],
+            cwd=self.root,
+            env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def call(self, program, *arguments, status=0, **environment):
+        with self.start(program, *arguments, **environment) as process:
+            try:
+                output = process.communicate(timeout=900)[0]
+            finally:
+                process.kill()
+        assert process.returncode == status, output
+        assert "Traceback" not in output, output
+        return output
+
+    def workspace(self, pattern):
+        (root,) = self.root.glob(f"runs/{pattern}")
+        return Project(root)
+
+    def metrics(self, stage):
+        return json.loads((self.artifacts / "metrics" / f"{stage}.json").read_text())
+
+    def steps(self):
+        with (self.artifacts / "metrics" / "steps.csv").open() as file:
+            return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
+    def records(self, split):
+        return pq.read_table(self.artifacts / "records" / split).to_pylist()
+
+    def events(self, kind):
+        path = self.artifacts / "events.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+    def warnings(self):
+        return "\n".join(event["message"] for event in self.events("warning"))
+
+    def stages_run_by(self, *command, **environment):
+        before = len(self.events("started"))
+        self.call(*command, **environment)
+        return [event["stage"] for event in self.events("started")[before:]]

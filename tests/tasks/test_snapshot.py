@@ -1,0 +1,57 @@
+import shutil
+
+import pytest
+
+from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_files
+from lmloom.tasks.fingerprint import modules_of
+
+
+def changed_by(project, change):
+    before = hash_files(project.stages("snapshot").artifacts / "snapshot")
+    change()
+    after = hash_files(project.stages("snapshot").artifacts / "snapshot")
+    return {name.removesuffix(".json") for name in after if after[name] != before[name]} - {"publish"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stages"),
+    [
+        ({"train.learning_rate": 0.1}, {"train"}),
+        ({"seed": 1, "model.lora": {}}, {"train"}),
+        ({"model.max_length": 16}, {"tokenize"}),
+        ({"split.test": 0.3}, {"ingest"}),
+        ({"evaluate.stride": 4}, {"evaluate"}),
+        ({"train.epochs": 1, "train.processes_per_node": 2, "train.checkpoint.steps": 1, "notify.events": []}, set()),
+    ],
+)
+def test_a_setting_reaches_only_the_stage_that_it_shapes(project, overrides, stages):
+    assert changed_by(project, lambda: project.set(overrides)) == stages
+
+
+def test_files_are_pinned_by_content(project, gpt2):
+    config = shutil.copytree(gpt2, project.root / "base") / "config.json"
+    project.set({"model.base": "base"})
+    assert changed_by(project, (project.root / "data.jsonl").touch) == set()
+    assert changed_by(project, lambda: config.write_text(config.read_text() + " ")) == {"tokenize", "train", "evaluate"}
+
+
+def test_a_stages_code_is_what_it_can_reach():
+    assert {"data.sources.mongo", "data.split", "data.prose"} <= modules_of("ingest").keys()
+    assert {"data.chat", "trainer.shards"} <= modules_of("tokenize").keys()
+    assert {"trainer.loop", "trainer.loss", "trainer.strategies.zero"} <= modules_of("train").keys()
+    assert "trainer.loss" in modules_of("evaluate")
+    assert "trainer.loop" not in modules_of("tokenize") | modules_of("ingest") | modules_of("evaluate")
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        ("./missing", "neither a folder nor a Hub id"),
+        (".", r"no config\.json"),
+        ("registry:loom", "has no model `loom`"),
+    ],
+)
+def test_a_model_that_is_not_there_is_named(project, base, message):
+    with pytest.raises(UserError, match=f"model.base: .*{message}"):
+        project.set({"model.base": base}).stages("snapshot")

@@ -1,0 +1,77 @@
+"""lmloom as its users get it: installed outside the checkout, in an environment that is not activated."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.projects import CHECKOUT, Project
+from tests.servers import unavailable
+
+pytestmark = pytest.mark.slow
+
+
+def committed_copy(folder):
+    """The working tree as a repository of its own, so that uncommitted work is tested too."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=CHECKOUT, text=True).split("\0")[:-1]:
+        if (CHECKOUT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
+    for command in (["init"], ["add", "."], ["commit", "--message", "Copy"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.mark.parametrize(("origin", "until"), [("wheel", "publish"), ("git", "ingest")])
+def test_init_and_run_work_when_installed(tmp_path, origin, until):
+    source, python = committed_copy(tmp_path / "source"), tmp_path / "env" / "bin" / "python"
+    requirement = f"git+file://{source}"
+    if origin == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True, capture_output=True)
+        (requirement,) = source.glob("dist/*.whl")
+    # The dependencies are borrowed. A folder that a .pth file names does not bring our editable install along.
+    venv.create(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    subprocess.run(
+        [python, "-m", "pip", "install", *options, requirement], cwd=tmp_path, check=True, capture_output=True
+    )
+    shutil.rmtree(source)
+    assert {path.name for path in packages.iterdir() if not path.suffix} == {"lmloom"}
+
+    lmloom, project = python.with_name("lmloom"), Project(tmp_path / "new")
+    Project(tmp_path).call(lmloom, "init", "new", "--example", "offline", PATH="/usr/bin:/bin")
+    for own in ("tasks.py", "flows.py", "random.py"):
+        (project.root / own).write_text("raise SystemExit('a file of the project was imported')")
+    output = project.call(lmloom, "run", "--set", "train.max_steps=10", "--until", until, PATH="/usr/bin:/bin")
+    run = project.workspace("*")
+    assert run.metrics("ingest")["train"] > 100
+    if until == "publish":
+        assert f"{lmloom} generate" in output
+        assert run.metrics("evaluate")["base"] is None
+        assert run.metrics("evaluate")["perplexity"] < run.metrics("tokenize")["vocab_size"] / 2
+
+
+def test_the_default_project_improves_distilgpt2(tmp_path):
+    """The README's run, cut to a few steps and a part of the test split."""
+    project = Project(tmp_path)
+    project.call("lmloom", "init")
+    project.set({"train.max_steps": 3, "train.global_batch_size": 2, "split": {"test": 0.01, "validation": 0}})
+    with project.start("dvc", "repro", HF_HUB_OFFLINE="0") as run:
+        output = run.communicate()[0]
+    if "cannot be reached" in output:
+        unavailable("distilgpt2 cannot be downloaded.")
+    assert run.returncode == 0, output
+    assert project.metrics("evaluate")["perplexity"] < project.metrics("evaluate")["base"]["perplexity"] < 100
+    assert project.metrics("publish")["promoted"]
+
+    folder = tmp_path / "registry" / "python-reference" / "versions" / "1" / "model"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert model.config.activation_function == "gelu_new"
+    assert model.generate(**tokenizer("A class is", return_tensors="pt"), max_new_tokens=2).shape == (1, 5)

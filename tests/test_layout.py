@@ -1,0 +1,28 @@
+"""Rules about imports that import-linter cannot state."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.projects import CHECKOUT
+
+TRAINER = {"torch", "transformers", "accelerate", "peft", "numpy", "pyarrow", "deepspeed"}
+
+
+@pytest.mark.parametrize(("folder", "allowed"), [("lmloom/base", set()), ("trainer", TRAINER)])
+def test_the_lowest_layers_import_only_what_a_bare_node_has(folder, allowed):
+    nodes = [node for path in (CHECKOUT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - allowed == {"lmloom"}
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["stage", "snapshot"]])
+def test_quick_commands_import_nothing_heavy(project, arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "lmloom", *arguments]
+    lines = subprocess.run(command, cwd=project.root, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "prefect", "dvc"}
