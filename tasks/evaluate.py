@@ -23,6 +23,7 @@ def run(context: Context) -> str:
 
     scores = {"model": score(model, protocol, context)}
     if base:
+        context.events.info(f"scoring the base, {base['reference']}")
         scores["base"] = score_once(base, lambda: models.fetch(base, workspace), protocol, context)
     with atomic.building(workspace.artifacts / "scores") as folder:
         for name, table in scores.items():

@@ -36,7 +36,7 @@ def score(folder: Path, protocol: Protocol, context: Context) -> pa.Table:
     from lmloom.trainer.score import Scorer
     from lmloom.trainer.shards import Document, Shard
 
-    encoder, scorer = Encoder(load_tokenizer(folder)), Scorer(folder, context.events.info)
+    encoder, scorer = Encoder(load_tokenizer(folder)), Scorer(folder, context.events)
     window = min(protocol.window, length_limit(folder) or protocol.window)
     tables = []
     for path in record_files(context.workspace.artifacts / "records" / "test"):

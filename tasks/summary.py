@@ -54,7 +54,7 @@ def nearby(path: Path) -> str:
 
 def progress_line(event: Event) -> str:
     return (
-        f"step {event['step']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
+        f"{event['unit']} {event['done']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
         f"{event['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(event['seconds_left']))} left"
     )
 

@@ -21,6 +21,7 @@ _INDEX = "checkpoint.json"
 class Progress:
     steps: list[dict[str, float]] = field(default_factory=list)
     """The rows of `steps.csv`."""
+    input_tokens: int = 0
     seconds: float = 0.0
 
 

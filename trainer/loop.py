@@ -78,6 +78,7 @@ def train(job: Job) -> None:
         strategy.set_learning_rate(rate)
 
         step_rows = order.rows(step)
+        input_tokens = sum(int(row["length"].sum()) for row in step_rows)
         global_targets = sum(len(targets_of(shards, piece)) for row in step_rows for piece in row)
         batches = local_batches(shards, step_rows, strategy.rank, strategy.world_size, micro_batch_size)
         local_loss = sum(strategy.backward(batch, global_targets, last) for batch, last in batches)
@@ -95,15 +96,17 @@ def train(job: Job) -> None:
             "loss": global_loss / global_targets,
             "learning_rate": rate,
             "grad_norm": grad_norm if math.isfinite(grad_norm) else 0.0,
-            "input_tokens": sum(int(row["length"].sum()) for row in step_rows),
+            "input_tokens": input_tokens,
             "target_tokens": global_targets,
         }
         progress.steps.append(figures)
+        progress.input_tokens += input_tokens
         progress.seconds += time.monotonic() - started
         trackers.log(figures, step)
         if main and (step == total_steps or time.monotonic() - shown_at > _PROGRESS_SECONDS):
             shown_at = time.monotonic()
-            _report_progress(job, progress, total_steps)
+            tokens_per_step = progress.input_tokens / step
+            job.events.progress("step", step, total_steps, figures["loss"], tokens_per_step, progress.seconds / step)
         if step < total_steps and (save or stop or step % settings.checkpoint.steps == 0):
             checkpoints.save(progress)
             saved_at = time.monotonic()
@@ -147,19 +150,6 @@ def _mean_loss(strategy: Strategy, shards: Sequence[Shard], rows: Rows, micro_ba
     return global_loss / global_targets if global_targets else None
 
 
-def _report_progress(job: Job, progress: Progress, total_steps: int) -> None:
-    done, recent = len(progress.steps), progress.steps[-50:]
-    seconds_per_step = progress.seconds / done
-    job.events.emit(
-        "progress",
-        step=done,
-        total=total_steps,
-        loss=recent[-1]["loss"],
-        tokens_per_second=sum(row["input_tokens"] for row in recent) / len(recent) / seconds_per_step,
-        seconds_left=seconds_per_step * (total_steps - done),
-    )
-
-
 def _write_metrics(
     job: Job, progress: Progress, strategy: Strategy, validation_loss: float | None, resumed_from: int
 ) -> None:
@@ -168,11 +158,10 @@ def _write_metrics(
     writer.writeheader()
     writer.writerows(progress.steps)
     atomic.write_text(job.output / "metrics" / "steps.csv", table.getvalue())
-    input_tokens = sum(row["input_tokens"] for row in progress.steps)
     metrics = {
         "steps": len(progress.steps),
-        "input_tokens": input_tokens,
-        "tokens_per_second": round(input_tokens / progress.seconds, 1),
+        "input_tokens": progress.input_tokens,
+        "tokens_per_second": round(progress.input_tokens / progress.seconds, 1),
         "validation_loss": validation_loss,
         "resumed_from_step": resumed_from,
         "strategy": strategy.name,

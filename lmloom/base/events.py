@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ class Events:
 
     def warn(self, message: str) -> None:
         self.emit("warning", message)
+
+    def progress(self, unit: str, done: int, total: int, loss: float, tokens: float, seconds: float) -> None:
+        """`tokens` and `seconds` are what one unit takes on average."""
+        figures = {"loss": loss, "tokens_per_second": tokens / seconds, "seconds_left": seconds * (total - done)}
+        self.emit("progress", unit=unit, done=done, total=total, **figures)
 
     def error(self, kind: str, error: LmloomError) -> None:
         self.emit(kind, str(error), error=type(error).__name__)
@@ -91,7 +97,8 @@ def following(path: Path, handle: Callable[[Event], None]) -> Iterator[None]:
             for event in reader.read():
                 handle(event)
 
-    thread = threading.Thread(target=follow, daemon=True)
+    # With the caller's context variables: without its settings there, Prefect starts a second server.
+    thread = threading.Thread(target=copy_context().run, args=[follow], daemon=True)
     thread.start()
     try:
         yield

@@ -55,7 +55,7 @@ class Display:
         if self._console.is_terminal and kind == "started":
             self._task = self._bar.add_task(stage, total=None, line="")
         elif kind == "progress" and self._task is not None:
-            self._bar.update(self._task, total=event["total"], completed=event["step"], line=progress_line(event))
+            self._bar.update(self._task, total=event["total"], completed=event["done"], line=progress_line(event))
         elif kind == "progress" and time.monotonic() - self._line_at > _PLAIN_PROGRESS_SECONDS:
             self._line_at = time.monotonic()
             self._print(stage, progress_line(event), "")

@@ -174,7 +174,7 @@ def test_a_stopped_or_killed_run_leaves_no_process_and_is_resumed(project):
             if stop == signal.SIGTERM:
                 assert "Another run is using" in project.call("lmloom", "run", status=2)
             run.send_signal(stop)
-            output = run.communicate()[0]
+            output = run.communicate(timeout=240)[0]
         assert run.returncode == (1 if stop == signal.SIGTERM else -stop), output
         assert "Traceback" not in output
         wait_until(lambda family=family: not any(each.is_running() and each.status() != "zombie" for each in family))
