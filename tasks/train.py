@@ -20,6 +20,10 @@ def run(context: Context) -> str:
     params, _ = load(workspace.params_file)
     model, train = validate(ModelSettings, pinned["model"]), replace(params.train, **pinned["train"])
     base, tokens = pinned["base"], workspace.artifacts / "tokens"
+    if shaping(params.train) != pinned["train"]:
+        context.events.warn("`train` has changed in params.yaml since the snapshot, whose settings still apply.")
+    if base:
+        context.events.info(f"loading {base['reference']}")
 
     # The code is no part of the key: a checkpoint outlives an upgrade.
     chosen = shaping({"model": model, "train": train}, keep_defaults=False)

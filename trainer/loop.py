@@ -124,6 +124,7 @@ def train(job: Job) -> None:
         trackers.log({"validation_loss": validation_loss}, total_steps)
     trackers.finish()
     weights = strategy.weights()
+    strategy.barrier()  # The other ranks leave now, and rank 0 must have their shares by then.
     if main:
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise _diverged(total_steps)

@@ -1,5 +1,6 @@
 """The `lmloom` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import os
 import signal
 import sys
@@ -123,4 +124,6 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     interrupt_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model can write what the locale cannot show.
     app(prog_name="lmloom")

@@ -114,7 +114,10 @@ class ChatTemplate:
                 end = len(text)
             else:
                 raise BadRecord(f"the chat template does not end one of its answers with {self.stop}")
-            if is_trained(turn):
+            # Without its tool call, a turn would teach the model to answer with nothing.
+            if any(call["function"]["name"] not in text[start:end] for call in turn.get("tool_calls", ())):
+                self.omitted["tool calls"] += 1
+            elif is_trained(turn):
                 answers.append((start, end))
         self._count_omissions(messages, text)
         return Rendered(text, answers, markers)
@@ -141,5 +144,3 @@ class ChatTemplate:
             content = message["content"].rpartition("</think>")[2].strip()  # Old reasoning is left out by design.
             if message["role"] != "tool" and content not in text:
                 self.omitted[f"{message['role']} turns"] += 1
-            if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
-                self.omitted["tool calls"] += 1

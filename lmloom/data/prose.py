@@ -7,8 +7,8 @@ from itertools import chain, pairwise
 
 from lmloom.data.records import Item
 
-_TITLE = re.compile(r" ?= [^=].* = ?\n?")
-_WIKITEXT_TITLE = re.compile(r" = [^=].* = \n?")
+_TITLE = re.compile(r" ?= [^=].* =\s*")
+_WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
 
 
 def is_wikitext(filled_lines: Sequence[str]) -> bool:

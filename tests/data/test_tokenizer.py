@@ -107,6 +107,15 @@ def test_a_template_that_leaves_out_or_refuses_a_turn_is_noticed():
     )
 
 
+def test_a_tool_call_is_trained_only_where_the_template_shows_it():
+    messages = chat("Fly", "", "Thanks", "Welcome")
+    messages[1]["tool_calls"] = [{"type": "function", "function": {"name": "rise", "arguments": {"by": 3}}}]
+    plain, own = (Encoder(samples.tokenizer(CHATML), template) for template in ("plain", "auto"))
+    assert trained(plain, encode(plain, messages))[0] == '{"name": "rise", "arguments": {"by": 3}}' + EOS
+    assert trained(own, encode(own, messages)) == [f"Welcome{END}"]
+    assert own.chat.omitted == {"tool calls": 1}
+
+
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day():
     encoder = Encoder(samples.tokenizer("{{ strftime_now('%Y-%m-%d') }}" + CHATML))
     assert encoder.tokenizer.decode(encode(encoder, TWO_EXCHANGES).tokens).startswith("2025-01-01")
