@@ -1,19 +1,16 @@
-# `prefect deploy --all`, run in this folder, registers the deployment `lmloom/python-reference`.
-# A worker starts each run in a temporary folder, so the deployment records where the project is.
+# `prefect deploy --all`, run in this folder, registers the deployment `lmloom/<name in params.yaml>`.
 build:
-  - prefect.deployments.steps.run_shell_script:
+  - lmloom.flows.deploy.describe_project:
       id: project
-      script: pwd
-      stream_output: false
 
 pull:
   - prefect.deployments.steps.set_working_directory:
-      directory: "{{ project.stdout }}"
+      directory: "{{ project.path }}"
 
 deployments:
-  - name: "python-reference"
+  - name: "{{ project.name }}"
     entrypoint: lmloom.flows.pipeline:pipeline
     parameters:
-      project: "{{ project.stdout }}"
+      project: "{{ project.path }}"
     work_pool:
       name: lmloom

@@ -79,19 +79,24 @@ def _run_stage_task(stage: str, plan: Plan, notifier: Notifier) -> None:
         notifier.send("stage_retried", f"{stage}: {message}")
         return True
 
+    def notify_finished(_task: Any, _task_run: Any, state: State[Any]) -> None:
+        notifier.send("stage_finished", f"{stage}: {state.name}")
+
+    def notify_failed(_task: Any, _task_run: Any, state: State[Any]) -> None:
+        notifier.send("stage_failed", f"{stage}: {state.result(raise_on_failure=False)}")
+
+    waits = [min(policy.retry_seconds * 2**attempt, _LONGEST_WAIT_SECONDS) for attempt in range(policy.retries)]
+
     @task(
         name=stage,
         task_run_name=stage,
         cache_policy=NO_CACHE,  # DVC is the one cache.
         retries=policy.retries,
-        retry_delay_seconds=[min(policy.retry_seconds * 2**n, _LONGEST_WAIT_SECONDS) for n in range(policy.retries)]
-        or None,
+        retry_delay_seconds=waits or None,
         retry_jitter_factor=0.25,
         retry_condition_fn=should_retry,
-        on_completion=[lambda _task, _run, state: notifier.send("stage_finished", f"{stage}: {state.name}")],
-        on_failure=[
-            lambda _task, _run, state: notifier.send("stage_failed", f"{stage}: {state.result(raise_on_failure=False)}")
-        ],
+        on_completion=[notify_finished],
+        on_failure=[notify_failed],
     )
     def reproduce() -> State[Any] | None:
         if dvc.reproduce(plan.workspace, stage):

@@ -15,6 +15,7 @@ from lmloom.base.locks import locked
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
 from lmloom.flows import dvc
 from lmloom.params.load import dump, load, load_environment
+from lmloom.params.overrides import flatten
 from lmloom.params.schema import NAME, Params
 from lmloom.tasks.stage import check_name, has_finished
 
@@ -60,7 +61,7 @@ def plan_run(
     resume: bool = False,
 ) -> Plan:
     check_name(until)
-    here, overrides = Workspace.at(project), dict(overrides or {})
+    here, overrides = Workspace.at(project), flatten(overrides)
     if here.root != here.project:
         raise UserError(f"{here.root} is a run's workspace. Run from {here.project}, with --name {here.root.name}.")
     project = here.project
@@ -77,18 +78,13 @@ def plan_run(
                 f"--resume: {workspace.root} has no snapshot to go on with. Check --name, or run without --resume."
             )
         source = workspace.params_file
-    if overrides and not _sets_promote(overrides):
+    if overrides and not overrides.get("publish.promote"):
         overrides["publish.promote"] = "never"
     params, raw = load(source, overrides)
     if not ((project / "dvc.yaml").is_file() and (project / ".dvc").is_dir()):
         raise UserError(f"{project} is not set up for DVC. Run `lmloom init` there: it keeps your params.yaml.")
     load_environment(project)
     return Plan(workspace, params, raw, STAGES[int(resume) : STAGES.index(until) + 1])
-
-
-def _sets_promote(overrides: Mapping[str, Any]) -> bool:
-    section = overrides.get("publish")
-    return bool(overrides.get("publish.promote") or (isinstance(section, dict) and section.get("promote")))
 
 
 def _name_for(project: Path, params_file: Path | None, overrides: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.flows.server import prefect_api
 from lmloom.flows.workspace import plan_run
 from lmloom.params.load import load_environment
+from lmloom.params.overrides import flatten
 from lmloom.tasks import models
 from lmloom.tasks.summary import RunResult
 
@@ -26,12 +27,13 @@ def run(
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> RunResult:
     """Runs the pipeline as a Prefect flow, as `lmloom run` does. `on_event` is called from another thread."""
-    options: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "until": until, "resume": resume}
+    options: dict[str, Any] = {"name": name, "overrides": flatten(overrides), "until": until, "resume": resume}
     # A mistake should not have to wait for Prefect to start.
     plan = plan_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
     workspace = plan.workspace
     with plan.lock():
-        quiet_libraries()
+        pass  # Refused now if the workspace is in use. The flow takes the lock for good.
+    quiet_libraries()
     from lmloom.flows.pipeline import pipeline
 
     with prefect_api(workspace.log("prefect")), following(workspace.events_file, on_event):

@@ -32,6 +32,7 @@ class _Tally:
     duplicate: int = 0
     rejected: int = 0
     first_rejection: str = ""
+    held_out_by_source: bool = False
     filtered: Counter[str] = field(default_factory=Counter)
     kept: Counter[str] = field(default_factory=Counter)
 
@@ -69,10 +70,12 @@ def run(context: Context) -> str:
         f"{totals[figure]:,} {figure}" for figure in totals if figure != "kept" and (totals[figure] or figure in SPLITS)
     )
     if not totals["train"]:
-        held_out = totals["test"] or totals["validation"]
-        fix = (
-            "Add records, or lower split.test and split.validation" if held_out else "Check each source's path or query"
-        )
+        if not totals["kept"]:
+            fix = "Check each source's path or query"
+        elif totals["duplicate"] or any(tally.held_out_by_source for tally in tallies.values()):
+            fix = "Give train records that are not in the test or validation data"
+        else:
+            fix = "Add records, or lower split.test and split.validation"
         raise UserError(f"sources: no record is left to train on ({counts}). {fix}.")
     if not totals["test"]:
         context.events.warn(
@@ -93,6 +96,7 @@ def _spool_source(
     rejected: TextIO,
 ) -> None:
     """Sorts one source's records into their splits, duplicates and all."""
+    tally.held_out_by_source = set(parts) != {"train"}
     shares = replace(shares, **{split: 0.0 for split in parts if split != "train"})
     writers = {bucket: RecordWriter(spool / bucket, name) for bucket in _BY_PRECEDENCE}
     for given, items in parts.items():

@@ -25,7 +25,10 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base") -> Pin:
     folder = workspace.resolve(reference)
     if folder.exists():
         if not (folder / "config.json").is_file():
-            raise UserError(f"{key}: {folder} has no config.json. Name a folder that `save_pretrained` wrote.")
+            wholes = (each for each in (folder / "model", folder.parent / "model") if (each / "config.json").is_file())
+            fix = next((f"Did you mean {each}?" for each in wholes), "Name the folder of a whole, merged model.")
+            cause = "is a LoRA adapter" if (folder / "adapter_config.json").is_file() else "has no config.json"
+            raise UserError(f"{key}: {folder} {cause}. {fix}")
         files = {path.name: hash_file(path) for path in folder.iterdir() if path.is_file() and path.name[0] != "."}
         return {"reference": reference, "sha256": hash_value(files)}
     from huggingface_hub import hf_hub_download

@@ -111,9 +111,10 @@ def train(job: Job) -> None:
             checkpoints.save(progress)
             saved_at = time.monotonic()
             if stop:
+                log(f"Saved step {step:,}. Run again to resume.")
                 trackers.finish()
                 strategy.barrier()  # Or torchrun would end rank 0 while it is still committing.
-                raise Interrupted(f"Stopped and saved at step {step:,}. Run again to resume.")
+                raise Interrupted("Interrupted.")
 
     held_out = tokens.split("validation")
     held_out_rows = Rows(cut(held_out, tokens.max_length), tokens.max_length, packed=packed)

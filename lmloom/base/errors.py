@@ -70,6 +70,7 @@ def first_line(error: BaseException) -> str:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or all of them if none is near."""
     by_lower = {name.lower(): name for name in known}
-    if near := get_close_matches(word.lower(), by_lower, n=1):
-        return f"Did you mean `{by_lower[near[0]]}`?"
+    endings = [name for name in by_lower if name.endswith(f"_{word.lower()}")]  # `batch_size` has two.
+    if near := endings[:3] or get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {' or '.join(f'`{by_lower[name]}`' for name in near)}?"
     return f"Known: {', '.join(by_lower.values())}." if by_lower else "There are none."

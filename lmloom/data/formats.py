@@ -35,10 +35,12 @@ def content_of(value: Any, settings: SourceSettings) -> Content:
     for shape in _SHAPES[settings.format]:
         if content := shape(value):
             return content
-    raise BadRecord(
-        f"no {'text or conversation' if settings.format == 'auto' else settings.format + ' record'} among the "
-        f"fields {', '.join(list(value)[:12]) or '(none)'}. Name its field in `fields.text` or `fields.messages`"
-    )
+    if len(value) == 1 and isinstance(inner := next(iter(value.values())), list) and len(inner) > 1:
+        fix = "If that list holds the records, save it as the whole file. If it holds turns, set `fields.messages`"
+    else:
+        fix = "Set `fields.text` or `fields.messages`, or rename a question and its answer to `prompt` and `completion`"
+    wanted = "text or conversation" if settings.format == "auto" else f"{settings.format} record"
+    raise BadRecord(f"no {wanted} among the fields {', '.join(list(value)[:12]) or '(none)'}. {fix}")
 
 
 def lookup(value: Any, path: str) -> Any:

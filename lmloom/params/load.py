@@ -1,9 +1,8 @@
 """Reads params.yaml as DVC does (YAML 1.2, UTF-8), and applies overrides."""
 
-import copy
 import datetime
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lmloom.base.errors import UserError, first_line
+from lmloom.params.overrides import apply, flatten
 from lmloom.params.schema import Params
 from lmloom.params.validate import Key, validate
 
@@ -23,12 +23,12 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Params
     raw = parse(text, str(path))
     if not isinstance(raw, dict):
         raise UserError(f"{path}: expected a mapping with `sources` and `model`. See docs/params.md.")
-    for dotted, value in (overrides or {}).items():
-        _assign(raw, dotted, copy.deepcopy(value))
+    overrides = flatten(overrides)
+    apply(raw, overrides)
 
     def place(key: Key) -> str:
         dotted = ".".join(map(str, key)) + "."
-        if any(dotted.startswith(f"{each}.") or (key and each.startswith(dotted)) for each in overrides or ()):
+        if any(dotted.startswith(f"{each}.") or (key and each.startswith(dotted)) for each in overrides):
             return "override"
         return f"{path}{_line_of(text, key)}"
 
@@ -86,20 +86,7 @@ def _read(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8, which DVC requires. Save it as UTF-8.") from None
 
 
-def _assign(raw: dict[str, Any], dotted: str, value: Any) -> None:
-    *parents, last = dotted.split(".")
-    section = raw
-    for depth, name in enumerate(parents, 1):
-        if not isinstance(section.get(name), dict | None):
-            raise UserError(
-                f"override: {dotted}: `{'.'.join(parents[:depth])}` is a value and has no keys. Set it whole."
-            )
-        section[name] = dict(section.get(name) or {})  # A copy, since YAML anchors share their mappings.
-        section = section[name]
-    section[last] = value
-
-
-def _refuse_unstorable(value: Any, key: Key, place: Any) -> None:
+def _refuse_unstorable(value: Any, key: Key, place: Callable[[Key], str]) -> None:
     """DVC crashes on anything in params that JSON could not hold, and a bare date is an easy slip."""
     where = ".".join(map(str, key))
     if isinstance(value, datetime.date):

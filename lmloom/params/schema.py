@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from lmloom.base.settings import setting
@@ -89,7 +90,11 @@ class TokenizeSettings:
 @dataclass(kw_only=True)
 class EvaluateSettings:
     max_length: int | None = setting(None, "The sliding window, in tokens. Absent: the length of a row.", ge=2)
-    stride: int | None = setting(None, "How far the window moves, at most its length. Absent: half of it.", ge=1)
+    stride: int | None = setting(None, "How far the window moves, capped at its length. Absent: half of it.", ge=1)
+
+    def __post_init__(self) -> None:
+        if self.max_length and self.stride and self.stride > self.max_length:
+            raise ValueError("a stride above `max_length` would skip tokens. Lower it", "stride")
 
 
 @dataclass(kw_only=True)
@@ -135,11 +140,13 @@ class Params:
     def __post_init__(self) -> None:
         # These names become file names.
         if not NAME.fullmatch(self.name):
-            raise ValueError(f"name: `{self.name}` may hold only letters, digits, `_`, `.` and `-`")
+            raise ValueError(f"`{self.name}` may hold only letters, digits, `_`, `.` and `-`", "name")
         for name in self.sources:
             if not NAME.fullmatch(name) or "." in name:
-                raise ValueError(f"sources: the name `{name}` may hold only letters, digits, `_` and `-`")
+                raise ValueError("a source's name may hold only letters, digits, `_` and `-`", "sources", name)
         if "://" in self.registry:
-            raise ValueError("registry: only a folder is supported. Give a path, such as `registry`")
+            raise ValueError("only a folder is supported. Give a path, such as `registry`", "registry")
+        if Path(self.registry).parts[:1] in [("artifacts",), ("runs",)]:
+            raise ValueError("runs replace what is in that folder. Give another, such as `registry`", "registry")
         if self.train.learning_rate is None:
             self.train.learning_rate = 6e-4 if self.model.scratch else 2e-4 if self.model.lora else 5e-5

@@ -47,7 +47,8 @@ def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -
     try:
         return section(**values)
     except ValueError as error:
-        problems.append((key, f"{error}."))
+        message, *inner_key = error.args  # A section may say which of its keys is at fault.
+        problems.append(((*key, *inner_key), f"{message}."))
         return None
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.flows import dvc
-from lmloom.params.load import load
 from lmloom.project import sample_text
 
 _HERE = Path(__file__).parent
@@ -36,8 +35,7 @@ def init(folder: str | Path = ".", *, example: str | None = None) -> list[str]:
         raise UserError(f"{folder / 'dvc.yaml'} describes another pipeline. Use a new folder: `lmloom init DIR`.")
     add("params.yaml", params)
     add("dvc.yaml", _template("dvc.yaml"))
-    if not (folder / "prefect.yaml").exists():
-        add("prefect.yaml", _template("prefect.yaml").replace("@NAME@", load(params_file)[0].name))
+    add("prefect.yaml", _template("prefect.yaml"))
     if sample_text.PATH.encode() in params_file.read_bytes() and not (folder / sample_text.PATH).exists():
         add(sample_text.PATH, sample_text.python_reference())
     written += [name for name in (".gitignore", ".dvcignore") if _extend(folder / name, _template(name[1:]))]

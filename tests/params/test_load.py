@@ -1,8 +1,12 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from lmloom.base.errors import UserError
 from lmloom.base.settings import shaping
 from lmloom.params.load import dump, load, parse, parse_overrides
+from lmloom.params.overrides import flatten
 from lmloom.params.reference import markdown
 from tests.projects import CHECKOUT
 
@@ -33,7 +37,10 @@ def read(tmp_path):
         (MINIMAL + "train: {strategy: single, processes_per_node: 2}", "Use `ddp`"),
         (MINIMAL + "train: 3", "train: expected a mapping"),
         (MINIMAL + "split: {test: 0.5, validation: 0.5}", "nothing to train on"),
-        (MINIMAL + "name: ../up", "only letters"),
+        (MINIMAL + "name: ../up", "params.yaml:4: name: .* only letters"),
+        (MINIMAL + "train: {batch_size: 4}", "`global_batch_size` or `micro_batch_size`"),
+        (MINIMAL + "registry: artifacts/model", "runs replace what is in that folder"),
+        (MINIMAL + "evaluate: {max_length: 16, stride: 32}", "evaluate.stride: .* would skip tokens"),
         (MINIMAL + "seed: 1\nseed: 2", "params.yaml:5: not valid YAML: found duplicate key"),
         (MINIMAL + "train:\n\tepochs: 1", "params.yaml:5: not valid YAML"),
         (MINIMAL + "name: 2026-01-31", "params.yaml:4: name: DVC cannot read a bare date"),
@@ -75,6 +82,14 @@ def test_overrides_make_sections_and_are_blamed_for_their_own_mistakes(read):
         read(MINIMAL, **{"train.epoch": 2})
     with pytest.raises(UserError, match="KEY=VALUE"):
         parse_overrides(["train.epochs"])
+
+
+def test_a_nested_override_keeps_the_rest_of_its_section_but_replaces_a_source(read):
+    nested = {"train": {"epochs": np.float64(2)}, "sources": {"other": {"path": Path("b.txt")}}, "model.lora": None}
+    params = read(SOURCES + "model: {base: m, lora: {}}\ntrain: {max_steps: 4}", **nested)
+    assert (params.train.epochs, params.train.max_steps, params.model.lora) == (2, 4, None)
+    assert {name: source.path for name, source in params.sources.items()} == {"other": "b.txt"}
+    assert dump(flatten({"train": {"epochs": np.float64(2)}})) == "train.epochs: 2.0\n"
 
 
 def test_both_spellings_of_scratch_agree(read):

@@ -25,7 +25,6 @@ def test_init_joins_a_repository_and_overwrites_nothing(project):
     params = (project.root / "params.yaml").read_text()
     assert ".git" not in lmloom.init(project.root)
     assert (project.root / ".gitignore").read_text().startswith("mine\n/.env\n")
-    assert 'name: "loom"' in (project.root / "prefect.yaml").read_text()
     with pytest.raises(lmloom.UserError, match="Use a new folder"):
         lmloom.init(project.root, example="offline")
     with pytest.raises(lmloom.UserError, match="Did you mean `offline`"):

@@ -88,6 +88,15 @@ def test_a_source_with_nothing_to_read_stops_the_run(project, path, message):
         project.set({"sources.notes.path": path}).stages("ingest")
 
 
+def test_a_wide_glob_leaves_out_what_runs_wrote(project):
+    for _ in range(2):
+        assert project.set({"sources.notes.path": "**/*.jsonl"}).stages("ingest").metrics("ingest")["read"] == 60
+    with pytest.raises(UserError, match="holds the whole project"):
+        project.set({"sources.notes.path": "."}).stages("snapshot")
+    with pytest.raises(UserError, match="not in the test or validation data"):
+        project.set({"sources.notes.path": {"train": "data.jsonl", "test": "data.jsonl"}}).stages("ingest")
+
+
 def test_a_stage_names_the_earlier_one_that_is_missing(project):
     with pytest.raises(UserError, match="Run `lmloom stage ingest` first"):
         project.stages("snapshot").stages("train", start="train")

@@ -36,6 +36,14 @@ def test_files_are_pinned_by_content(project, gpt2):
     assert changed_by(project, lambda: config.write_text(config.read_text() + " ")) == {"tokenize", "train", "evaluate"}
 
 
+def test_settings_that_would_be_ignored_or_fail_late_show_at_once(project):
+    project.set({"model.lora": None, "train.deepspeed.stage": 3}).stages("snapshot")
+    assert "lora: {}" in project.warnings()
+    assert "without `strategy: deepspeed`" in project.warnings()
+    with pytest.raises(UserError, match=r"registry: .* is not a folder"):
+        project.set({"registry": "data.jsonl/models"}).stages("snapshot")
+
+
 def test_a_stages_code_is_what_it_can_reach():
     assert {"data.sources.mongo", "data.split", "data.prose"} <= modules_of("ingest").keys()
     assert {"data.chat", "trainer.shards"} <= modules_of("tokenize").keys()

@@ -50,7 +50,7 @@ def test_a_model_without_its_tokenizer_is_refused(project, gpt2):
 
 
 def test_a_trained_tokenizer_and_its_shards_are_the_same_bytes_in_any_folder(project, tmp_path):
-    project.set({"model": {"scratch": "tiny"}})
+    project.set({"model.base": "scratch:tiny"})
     elsewhere = Project(shutil.copytree(project.root, tmp_path / "elsewhere"))
     for output in ("snapshot", "records", "tokens"):
         assert len({hash_folder(each.stages("tokenize").artifacts / output) for each in (project, elsewhere)}) == 1

@@ -49,18 +49,26 @@ def unchanged(file: Pin, workspace: Workspace) -> Path:
     return path
 
 
+def _own_output(match: str, pattern: str) -> bool:
+    """A pattern such as `**/*.jsonl` means the user's files, and not what earlier runs wrote."""
+    folder = Path(match).parts[0]
+    return folder in ("artifacts", "runs", "registry", "dvc_plots") and folder != Path(pattern).parts[0]
+
+
 def _expand(key: str, pattern: str, workspace: Workspace) -> list[Path]:
     if "://" in pattern:
         raise UserError(f"{key}: `{pattern}` is a URL, and only local files are read. Download it, and give its path.")
     literal = workspace.resolve(pattern)
+    if workspace.project.is_relative_to(literal.resolve()):
+        raise UserError(f"{key}: `{pattern}` holds the whole project. Name the folder or the files of your data.")
     matches = [literal]
     if not literal.exists():
         # The project's own folder is no pattern, whatever characters its name holds.
         relative = literal.relative_to(workspace.project) if literal.is_relative_to(workspace.project) else literal
         found = glob.glob(str(relative), root_dir=workspace.project, recursive=True)  # noqa: PTH207
-        matches = [workspace.project / each for each in sorted(found)]
+        matches = [workspace.project / each for each in sorted(found) if not _own_output(each, pattern)]
     files = [path for match in matches for path in (visible_files(match) if match.is_dir() else [match])]
-    if not files or not pattern.strip():
+    if not files:
         beside = [each.name for each in literal.parent.iterdir()] if literal.parent.is_dir() else []
         near = did_you_mean(literal.name, beside) if not literal.exists() else ""
         hint = near if near.startswith("Did") else f"Correct the path, which is relative to {workspace.project}."
