@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -18,7 +19,8 @@ class Notifier:
     def __init__(self, settings: NotifySettings, run: str, events: Events) -> None:
         self._settings, self._run, self._events = settings, run, events
         self._queue: SimpleQueue[tuple[Notice, str] | None] = SimpleQueue()
-        self._sender = Thread(target=self._deliver, args=[read_secret(settings.urls_env).split()], daemon=True)
+        self._sender = Thread(target=self._deliver, daemon=True)
+        read_secret(settings.urls_env)  # From now on no message can hold it.
 
     def __enter__(self) -> "Notifier":
         self._sender.start()
@@ -32,25 +34,30 @@ class Notifier:
         if notice in self._settings.events:
             self._queue.put((notice, as_plain_text(text)))
 
-    def _deliver(self, urls: list[str]) -> None:
-        if not urls:
-            return
-        import apprise
-
-        logging.getLogger("apprise").disabled = True  # Its log holds the webhook's token.
-        services: Any = apprise.Apprise()
-        for number, url in enumerate(urls, 1):
-            if not services.add(url.rstrip(",")):
-                self._events.warn(
-                    f"{self._settings.urls_env}: URL {number} is not one that Apprise knows, and is passed "
-                    "over. Write a plain webhook as json://HOST/PATH."
-                )
+    def _deliver(self) -> None:
+        services = services_for(self._settings.urls_env, self._events.warn)
         while services and (item := self._queue.get()):
             notice, text = item
             level = {"stage_failed": "failure", "stage_retried": "warning", "finished": "success"}.get(notice, "info")
             title = f"lmloom {self._run}: {notice.replace('_', ' ')}"
             if not services.notify(body=text, title=title, notify_type=level):
                 self._events.warn(f"{self._settings.urls_env}: the message `{notice}` could not be delivered.")
+
+
+def services_for(variable: str, complain: Callable[[str], None]) -> Any:
+    if not (urls := read_secret(variable).split()):
+        return []
+    import apprise
+
+    logging.getLogger("apprise").disabled = True  # Its log holds the webhook's token.
+    services: Any = apprise.Apprise()
+    for number, url in enumerate(urls, 1):
+        if not services.add(url.rstrip(",")):
+            complain(
+                f"{variable}: URL {number} is not one that Apprise knows, and is passed over. Write a plain "
+                "webhook as json://HOST/PATH."
+            )
+    return services
 
 
 def as_plain_text(text: str) -> str:

@@ -9,6 +9,8 @@ _HOMES = {
     "RunResult": "lmloom.tasks.summary",
     "generate": "lmloom.api",
     "init": "lmloom.project.init",
+    "check": "lmloom.project.check",
+    "preview": "lmloom.project.preview",
     "LmloomError": "lmloom.base.errors",
     "UserError": "lmloom.base.errors",
 }

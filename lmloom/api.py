@@ -58,7 +58,8 @@ def generate(
     workspace = Workspace.at(Path(project))
     load_environment(workspace.project)
     folder = models.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
-    from lmloom.data.tokenizer import Encoder, load_tokenizer
+    from lmloom.data.encoder import Encoder
+    from lmloom.data.tokenizer import load_tokenizer
     from lmloom.trainer.sample import sample
 
     tokenizer = load_tokenizer(folder)

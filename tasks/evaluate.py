@@ -3,6 +3,7 @@
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
+from lmloom.base.errors import UserError
 from lmloom.params.schema import EvaluateSettings
 from lmloom.params.validate import validate
 from lmloom.tasks import models
@@ -15,21 +16,24 @@ def run(context: Context) -> str:
     workspace, pinned = context.workspace, context.pinned()
     settings, base = validate(EvaluateSettings, pinned["evaluate"]), pinned["base"]
     model = workspace.artifacts / "model"
-    window = settings.max_length or Tokens(workspace.artifacts / "tokens").max_length
+    window = settings.max_length or Tokens.open(workspace.artifacts / "tokens").max_length
     if (limit := models.length_limit(model)) and window > limit:
         context.events.warn(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
         window = limit
-    protocol = Protocol(window, min(settings.stride or window // 2, window))
+    protocol = Protocol(window, min(settings.stride or window // 2, window), **pinned["targets"])
 
     scores = {"model": score(model, protocol, context)}
     if base:
         context.events.info(f"scoring the base, {base['reference']}")
-        scores["base"] = score_once(base, lambda: models.fetch(base, workspace), protocol, context)
+        try:
+            scores["base"] = score_once(base, lambda: models.fetch(base, workspace), protocol, context)
+        except UserError as error:  # It may lack a tokenizer or a usable template, and have been given others.
+            context.events.warn(f"The base is not scored: {error}")
     with atomic.building(workspace.artifacts / "scores") as folder:
         for name, table in scores.items():
             pq.write_table(table, folder / f"{name}.parquet")
 
-    figures, base_figures = summarize(scores["model"]), summarize(scores["base"]) if base else None
+    figures, base_figures = summarize(scores["model"]), summarize(scores["base"]) if "base" in scores else None
     if unread := len(scores["model"]) - figures["documents"]:
         context.events.warn(f"Test records that the chat template refuses, and that are not scored: {unread:,}.")
     context.write_metrics({**figures, "base": base_figures, "protocol": protocol._asdict()})

@@ -8,6 +8,7 @@ from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.hashing import hash_file, hash_value
 from lmloom.base.workspace import Workspace
 from lmloom.data.hub import reaching_hub
+from lmloom.data.pins import changed
 from lmloom.params.load import load
 from lmloom.registry.pointer import production
 from lmloom.registry.versions import Versions
@@ -17,12 +18,15 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
-def pin(reference: str, workspace: Workspace, key: str = "model.base") -> Pin:
+def pin(reference: str, workspace: Workspace, key: str = "model.base", *, tokenizer_only: bool = False) -> Pin:
     """Names the exact files. `key` says, in errors, where the reference came from."""
     if reference.startswith("registry:"):
         versions, version = _in_registry(reference, workspace, key)
         return {"reference": f"registry:{versions.name}@{version}", "identity": versions.manifest(version)["identity"]}
     folder = workspace.resolve(reference)
+    if folder.is_dir() and tokenizer_only:
+        small = {path.name: hash_file(path) for pattern in _SMALL_FILES for path in folder.glob(pattern)}
+        return {"reference": reference, "tokenizer_sha256": hash_value(small)}
     if folder.exists():
         if not (folder / "config.json").is_file():
             wholes = (each for each in (folder / "model", folder.parent / "model") if (each / "config.json").is_file())
@@ -31,10 +35,16 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base") -> Pin:
             raise UserError(f"{key}: {folder} {cause}. {fix}")
         files = {path.name: hash_file(path) for path in folder.iterdir() if path.is_file() and path.name[0] != "."}
         return {"reference": reference, "sha256": hash_value(files)}
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     with reaching_hub(key, reference):  # With no network, this gives the cached revision.
-        return {"reference": reference, "revision": Path(hf_hub_download(reference, "config.json")).parent.name}
+        try:
+            file = hf_hub_download(reference, "config.json")
+        except errors.EntryNotFoundError:
+            if not tokenizer_only:
+                raise
+            file = hf_hub_download(reference, "tokenizer_config.json")
+    return {"reference": reference, "revision": Path(file).parent.name}
 
 
 def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights: bool = True) -> Path:
@@ -42,10 +52,8 @@ def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights
     reference = pinned["reference"]
     if "revision" in pinned:
         return _download(reference, pinned["revision"], key, weights)
-    if pin(reference, workspace, key) != pinned:
-        raise UserError(
-            f"{key}: {reference} has changed since the snapshot. Run again without --resume, for a new one."
-        )
+    if pin(reference, workspace, key, tokenizer_only="tokenizer_sha256" in pinned) != pinned:
+        raise changed(f"{key}: {reference}")
     if "identity" in pinned:
         versions, version = _in_registry(reference, workspace, key)
         return versions.folder(version) / "model"

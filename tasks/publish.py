@@ -73,7 +73,7 @@ def _lineage(context: Context) -> dict[str, Any]:
     workspace, pinned = context.workspace, context.pinned()
     stages = ("ingest", "tokenize", "train", "evaluate")
     return {
-        **{name: pinned[name] for name in ("params", "base", "sources")},
+        **{name: pinned[name] for name in ("params", "base", "sources", "tokenizer")},
         "metrics": {stage: atomic.read_json(workspace.metrics(stage)) for stage in stages},
         "git_commit": _git(workspace, "rev-parse", "HEAD"),
         "libraries": {name: _installed(name) for name in _LIBRARIES},

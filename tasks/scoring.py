@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmloom.base.hashing import hash_folder, hash_value
-from lmloom.data.conversations import is_trained
+from lmloom.data.conversations import answer_text, trained_turns
 from lmloom.data.records import Record, read_file, record_files
 from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.models import length_limit
@@ -28,26 +28,28 @@ _SCHEMA = pa.schema(
 class Protocol(NamedTuple):
     window: int
     stride: int
+    turns: str
+    add_eos: bool
 
 
 def score(folder: Path, protocol: Protocol, context: Context) -> pa.Table:
     """A row for each test record. `loss` is its sum in nats, and `tokens` is 0 if the model could not read it."""
-    from lmloom.data.tokenizer import Encoder, load_tokenizer
+    from lmloom.data.encoder import Encoder
+    from lmloom.data.tokenizer import load_tokenizer
     from lmloom.trainer.score import Scorer
-    from lmloom.trainer.shards import Document, Shard
 
-    encoder, scorer = Encoder(load_tokenizer(folder)), Scorer(folder, context.events)
+    encoder = Encoder(load_tokenizer(folder), turns=protocol.turns, add_eos=protocol.add_eos)
+    scorer = Scorer(folder, context.events)
     window = min(protocol.window, length_limit(folder) or protocol.window)
     tables = []
     for path in record_files(context.workspace.artifacts / "records" / "test"):
         records = read_file(path)
-        shard = Shard.of(
-            (each for each in encoder.encode(records) if isinstance(each, Document)), len(encoder.tokenizer)
-        )
+        shard = encoder.encode(records).shard
         losses, tokens = np.zeros(len(records)), np.zeros(len(records), np.int64)
         losses[shard.records], tokens[shard.records] = scorer.score(shard, window, protocol.stride)
         ids, sources = [each.id for each in records], [each.source for each in records]
-        tables.append(pa.table([ids, sources, losses, tokens, list(map(_scored_bytes, records))], schema=_SCHEMA))
+        sizes = [_scored_bytes(each, protocol.turns) for each in records]
+        tables.append(pa.table([ids, sources, losses, tokens, sizes], schema=_SCHEMA))
     return pa.concat_tables(tables)
 
 
@@ -77,12 +79,8 @@ def summarize(scores: pa.Table) -> dict[str, Any]:
     }
 
 
-def _scored_bytes(record: Record) -> int:
+def _scored_bytes(record: Record, turns: str) -> int:
     """The same for every tokenizer, which is what lets bits per byte compare two models."""
     if record.messages is None:
         return len((record.text or "").encode())
-    answers = filter(is_trained, json.loads(record.messages))
-    calls = (
-        (turn["content"], *(json.dumps(call["function"]) for call in turn.get("tool_calls", ()))) for turn in answers
-    )
-    return sum(len(text.encode()) for texts in calls for text in texts)
+    return sum(len(answer_text(turn).encode()) for turn in trained_turns(json.loads(record.messages), turns))

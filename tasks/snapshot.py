@@ -5,16 +5,21 @@ its result has changed.
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.settings import shaping
+from lmloom.base.workspace import Workspace
+from lmloom.data.filters.python import code_files
+from lmloom.data.pins import pin_file, pin_named
 from lmloom.data.sources import source_for
 from lmloom.params.load import load
 from lmloom.params.schema import Params
-from lmloom.tasks import models
+from lmloom.tasks import models, tokenizers
 from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.stage import PINNED_VERSION, Context
 from lmloom.trainer.launch import check_installed
@@ -24,24 +29,35 @@ from lmloom.trainer.settings import DeepSpeedSettings
 def run(context: Context) -> str:
     workspace = context.workspace
     params, raw = load(workspace.params_file)
-    _check_before_work(params, raw, context)
+    if not context.sample:  # These would otherwise show only after hours of training, or never.
+        check_installed(params.train)
+        check_registry(params, workspace)
+        for message in ignored_settings(params, raw):
+            context.events.warn(message)
     base = models.pin(params.model.base, workspace) if params.model.base else None
     atomic.remove(workspace.artifacts / "snapshot" / "dumps")
-    pins = {name: source_for(source).pin(name, source, workspace) for name, source in sorted(params.sources.items())}
+    files = tokenizers.pin(params.tokenize, workspace)
+    pins = {name: pin_source(name, params, context) for name in sorted(params.sources)}
 
     settings = shaping(params)
     # The trainer takes the row length from the tokens, and the base from its pin.
     model = {**settings["model"], "base": base and base["reference"], "max_length": "auto"}
+    targets = {"turns": params.tokenize.turns, "add_eos": params.tokenize.add_eos}
     inputs: dict[str, dict[str, Any]] = {
         "ingest": {
-            "sources": {name: {"settings": settings["sources"][name], "pin": pin} for name, pin in pins.items()},
+            "sources": {name: {"settings": settings["sources"][name], **pin} for name, pin in pins.items()},
             "split": settings["split"],
             "ingest": settings["ingest"],
         },
-        "tokenize": {"base": base, "max_length": params.model.max_length, "tokenize": settings["tokenize"]},
+        "tokenize": {
+            "base": base,
+            "max_length": params.model.max_length,
+            "tokenize": settings["tokenize"],
+            "files": files,
+        },
         "train": {"base": base, "seed": params.seed, "model": model, "train": settings["train"]},
-        "evaluate": {"base": base, "evaluate": settings["evaluate"]},
-        "publish": {"base": base, "sources": pins, "params": asdict(params)},
+        "evaluate": {"base": base, "evaluate": settings["evaluate"], "targets": targets},
+        "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},
     }
     for stage, pinned in inputs.items():
         atomic.write_json(
@@ -50,14 +66,32 @@ def run(context: Context) -> str:
     return f"pinned {', '.join([*pins, *([base['reference']] if base else [])])}"
 
 
-def _check_before_work(params: Params, raw: dict[str, Any], context: Context) -> None:
-    """What would otherwise show only after hours of training, or never."""
-    check_installed(params.train)
-    registry = context.workspace.resolve(params.registry)
+def pin_source(name: str, params: Params, context: Context) -> dict[str, Any]:
+    """Its data, and the files that its filters run or read."""
+    source, workspace, files = params.sources[name], context.workspace, []
+    for at, entry in enumerate(source.filters):
+        key = f"sources.{name}.filters.{at}"
+        if entry.python:
+            files += [
+                pin_file(path, workspace) for path in code_files(f"{key}.python", entry.python, workspace.project)
+            ]
+        files += [pin_named(f"{key}.deps", path, workspace) for path in entry.deps]
+    return {"filter_files": files, "pin": source_for(source).pin(context.reading(name, source, params.ingest))}
+
+
+def check_registry(params: Params, workspace: Workspace) -> Path:
+    """The registry's folder or, before the first version, the nearest one above it."""
+    registry = workspace.resolve(params.registry)
     nearest = next(path for path in (registry, *registry.parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"registry: {nearest} is not a folder that can be written to. Give another path.")
+    return nearest
+
+
+def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
     if "lora" in raw["model"] and params.model.lora is None:
-        context.events.warn("model.lora is empty, so every weight is trained. For LoRA, write `lora: {}`.")
+        yield "model.lora is empty, so every weight is trained. For LoRA, write `lora: {}`."
     if params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":
-        context.events.warn("train.deepspeed has no effect without `strategy: deepspeed`.")
+        yield "train.deepspeed has no effect without `strategy: deepspeed`."
+    if "vocab_size" in (raw.get("tokenize") or {}) and params.model.base and params.tokenize.tokenizer != "train":
+        yield "tokenize.vocab_size has no effect without `tokenizer: train`."

@@ -10,7 +10,10 @@ from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
 from lmloom.base.events import Events
 from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
+from lmloom.data.reading import Reading
 from lmloom.params.load import load_environment
+from lmloom.params.schema import IngestSettings
+from lmloom.params.sources import SourceSettings
 
 PINNED_VERSION = 1
 
@@ -30,6 +33,8 @@ OUTPUTS = {
 class Context:
     workspace: Workspace
     events: Events
+    sample: int | None = None
+    """In a rehearsal: about how many of each source's first records to read."""
 
     def pinned(self) -> dict[str, Any]:
         """Everything outside `artifacts/` that may shape this stage's result."""
@@ -37,6 +42,19 @@ class Context:
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         atomic.write_json(self.workspace.metrics(self.events.stage), metrics)
+
+    def reading(self, name: str, settings: SourceSettings, limits: IngestSettings) -> Reading:
+        return Reading(name, settings, self.workspace, limits.max_record_bytes, self.events.warn, self.sample)
+
+    def refuse(self, message: str) -> None:
+        """Stops the run. A rehearsal goes on, since seeing the result is how the user finds the cause."""
+        if not self.sample:
+            raise UserError(message)
+        self.events.emit("warning", f"A run would stop here. {message}", refusal=message)
+
+    def listed_in(self, artifact: str) -> str:
+        """A sentence to add to a message. A rehearsal leaves no files."""
+        return "" if self.sample else f" All are listed in {self.workspace.artifacts / artifact}."
 
 
 def check_name(stage: str) -> None:

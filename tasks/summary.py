@@ -36,6 +36,8 @@ class RunResult:
         if scores := self.metrics.get("evaluate"):
             base = f"{_figure(scores['base']['perplexity'])} base -> " if scores["base"] else ""
             size = f"{scores['scored_tokens']:,} tokens in {scores['documents']:,} documents"
+            if scores["base"] and scores["base"]["scored_tokens"] != scores["scored_tokens"]:
+                size += "; the base's tokens differ, so compare bits per byte"
             measured = f"{base}{_figure(scores['perplexity'])} new ({size})"
             rows["Test perplexity"] = measured if scores["scored_tokens"] else "not measured: there is no test record"
         if published := self.metrics.get("publish"):

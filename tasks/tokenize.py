@@ -2,127 +2,153 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import IO
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
-from lmloom.data.records import read_file, read_split, record_files
-from lmloom.data.tokenizer import Dropped, Encoder, load_tokenizer, train_tokenizer
+from lmloom.base.parallel import Workers, worker_count
+from lmloom.data.encoder import Encoder
+from lmloom.data.records import has_conversations, read_split, record_files, row_groups
+from lmloom.data.shard_worker import Piece, ShardWorker
+from lmloom.data.tokenizer import customized, load_tokenizer, origins
+from lmloom.params.load import load
 from lmloom.params.schema import TokenizeSettings
 from lmloom.params.validate import validate
 from lmloom.tasks import models
 from lmloom.tasks.stage import Context
-from lmloom.trainer.shards import Document, Shard, write_index
+from lmloom.tasks.tokenizers import starting_tokenizer
+from lmloom.trainer.shards import TARGET, Index, Shard
 
 _AUTO_TEXT_LENGTH = 2048  # Long text continues in the next row, so longer rows would only cost memory.
 _SCRATCH_LIMIT = 1024
-_FIGURES = ("documents", "tokens", "target_tokens", "cut", "dropped", "lost_target_tokens")
+_FEW_TASKS = 6  # Fewer are done before a process has started.
+_UNKNOWN_SHARE = 0.01
+_SPLITS = ("train", "validation")
+_FIGURES = ("documents", "tokens", "target_tokens", "cut", "dropped", "lost_target_tokens", "unknown_tokens")
+
+
+@dataclass
+class _Totals:
+    shards: dict[str, list[dict[str, str]]] = field(default_factory=lambda: {split: [] for split in _SPLITS})
+    counts: dict[str, Counter[str]] = field(
+        default_factory=lambda: {split: Counter(dict.fromkeys(_FIGURES, 0)) for split in _SPLITS}
+    )
+    omitted: Counter[str] = field(default_factory=Counter)
+    first_drop: str = ""
+    longest: int = 0
 
 
 def run(context: Context) -> str:
-    pinned, artifacts = context.pinned(), context.workspace.artifacts
-    settings, folder = validate(TokenizeSettings, pinned["tokenize"]), artifacts / "tokens"
+    pinned, workspace = context.pinned(), context.workspace
+    settings = validate(TokenizeSettings, pinned["tokenize"])
+    records, folder = workspace.artifacts / "records", workspace.artifacts / "tokens"
+    base = models.fetch(pinned["base"], workspace, weights=False) if pinned["base"] else None
     wanted = None if pinned["max_length"] == "auto" else pinned["max_length"]
-    if pinned["base"]:
-        base = models.fetch(pinned["base"], context.workspace, weights=False)
-        limit = models.length_limit(base)
-        if wanted and limit and wanted > limit:
-            raise UserError(
-                f"model.max_length: {pinned['base']['reference']} reads at most {limit} tokens, not {wanted}. Lower it."
-            )
-        tokenizer = load_tokenizer(base)
-    else:
-        tokenizer, limit = (
-            train_tokenizer(read_split(artifacts / "records" / "train"), settings.vocab_size),
-            _SCRATCH_LIMIT,
-        )
+    limit = models.length_limit(base) if base else _SCRATCH_LIMIT
+    if base and wanted and limit and wanted > limit:
+        reference = pinned["base"]["reference"]
+        raise UserError(f"model.max_length: {reference} reads at most {limit} tokens, not {wanted}. Lower it.")
 
-    writer = _ShardWriter(Encoder(tokenizer, settings.template), wanted or limit, folder)
-    for split in ("train", "validation"):
-        writer.write_split(split, artifacts / "records" / split)
-    atomic.write_text(folder / "dropped.jsonl", "".join(json.dumps(each) + "\n" for each in writer.dropped))
-    _review(writer, context)
+    has_chats = any(map(has_conversations, records.glob("*/*.parquet")))
+    template = pinned["files"]["template"] if has_chats or settings.template != "auto" else None
+    tokenizer = starting_tokenizer(settings, pinned["files"], base, workspace, lambda: read_split(records / "train"))
+    size_before = len(tokenizer)
+    tokenizer = customized(tokenizer, settings, template, context.events.info)
+    encoder = Encoder(tokenizer, turns=settings.turns, add_eos=settings.add_eos, chat_limit=wanted or limit)
+    stops = encoder.chat().probed.stops if template else []
 
-    max_length = wanted or min(-(-writer.longest // 64) * 64, limit or writer.longest)
-    stops = [writer.encoder.chat.stop] if writer.has_chats else []
-    stop_ids = tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*stops, tokenizer.eos_token])))
+    groups = {path: row_groups(path) for split in _SPLITS for path in record_files(records / split)}
+    tasks = [(path, group) for path, count in groups.items() for group in range(count)]
+    count = worker_count(load(workspace.params_file)[0].tokenize.workers, len(tasks) < _FEW_TASKS)
+    folder.mkdir()
+    with (
+        Workers(ShardWorker(encoder, settings.prompt_weight > 0), count) as workers,
+        (folder / "dropped.jsonl").open("w", encoding="utf-8") as listing,
+    ):
+        totals = _write_shards(groups, workers.map(tasks), folder, listing)
+    _review(totals, settings, encoder, has_chats, context)
+
     tokenizer.save_pretrained(folder / "tokenizer")
-    write_index(folder, max_length, len(tokenizer), stop_ids, writer.shards)
-    context.write_metrics({"max_length": max_length, "vocab_size": len(tokenizer), **writer.counts})
-    train = writer.counts["train"]
-    return f"{train['tokens']:,} train tokens, {train['target_tokens']:,} of them targets, in rows of {max_length}"
+    changed = {}
+    if base and (settings.tokenizer or len(tokenizer) > size_before):
+        with suppress(UserError):  # A base without a tokenizer is taken to have been trained with this one.
+            changed = origins(tokenizer, load_tokenizer(base))
+    index = Index(
+        max_length=wanted or min(-(-totals.longest // 64) * 64, limit or totals.longest),
+        vocab_size=encoder.vocab_size,
+        stop_ids=tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*stops, tokenizer.eos_token]))),
+        special_ids={f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")},
+        prompt_weight=settings.prompt_weight,
+        shards=totals.shards,
+    )
+    index.save(folder)
+    atomic.write_text(folder / "origins.json", json.dumps(changed))
+    context.write_metrics({"max_length": index.max_length, "vocab_size": index.vocab_size, **totals.counts})
+    train = totals.counts["train"]
+    return (
+        f"{train['tokens']:,} train tokens, {train['target_tokens']:,} of them targets, in rows of {index.max_length}"
+    )
 
 
-class _ShardWriter:
-    """Writes a shard for each file of records, and counts what it cuts and drops."""
-
-    def __init__(self, encoder: Encoder, chat_limit: int | None, folder: Path) -> None:
-        self.encoder, self.chat_limit, self._folder = encoder, chat_limit, folder
-        self.shards: dict[str, list[dict[str, str]]] = {}
-        self.counts: dict[str, Counter[str]] = {}
-        self.dropped: list[dict[str, Any]] = []
-        self.longest, self.has_chats = 0, False
-
-    def write_split(self, split: str, records_folder: Path) -> None:
-        self.shards[split] = []
-        counts = self.counts[split] = Counter(dict.fromkeys(_FIGURES, 0))
-        for path in record_files(records_folder):
-            records, documents = read_file(path), []
-            for record, result in zip(records, self.encoder.encode(records), strict=True):
-                is_chat = record.messages is not None
-                self.has_chats |= is_chat
-                if is_chat and isinstance(result, Document):
-                    result = self._fitted(result, counts)
-                if isinstance(result, Dropped):
-                    counts["dropped"] += 1
-                    self.dropped.append({"source": record.source, "id": record.id, "reason": result.reason})
-                    continue
-                documents.append(result)
-                self.longest = max(
-                    self.longest, len(result.tokens) if is_chat else min(len(result.tokens), _AUTO_TEXT_LENGTH)
-                )
-            if documents:
-                shard = Shard.of(documents, len(self.encoder.tokenizer))
-                shard.save(self._folder / split / path.stem)
-                self.shards[split].append({"name": path.stem, "source": records[0].source})
-                counts.update(documents=len(documents), tokens=len(shard.tokens), target_tokens=int(shard.mask.sum()))
-
-    def _fitted(self, chat: Document, counts: Counter[str]) -> Document | Dropped:
-        """A conversation stays in one row. A long one ends after the last answer that fits, else in its first."""
-        limit = self.chat_limit
-        if limit is None or len(chat.tokens) <= limit:
-            return chat
-        answer_ends = np.flatnonzero(chat.mask[:limit] & ~chat.mask[1 : limit + 1]) + 1
-        end = int(answer_ends[-1]) if len(answer_ends) else limit
-        lost = int(chat.mask[end:].sum())
-        counts["lost_target_tokens"] += lost
-        if not chat.mask[:end].any():
-            return Dropped(chat.record, f"its first answer starts after model.max_length, which is {limit}")
-        counts["cut"] += bool(lost)
-        return Document(chat.record, chat.tokens[:end], chat.mask[:end])
+def _write_shards(groups: dict[Path, int], results: Iterator[Piece], folder: Path, listing: IO[str]) -> _Totals:
+    """A shard for each file of records."""
+    totals = _Totals()
+    for path, count in groups.items():
+        split, pieces = path.parent.name, list(islice(results, count))
+        counts = totals.counts[split]
+        for encoded, _, source, dropped_ids in pieces:
+            counts.update(encoded.counts)
+            counts["dropped"] += len(dropped_ids)
+            totals.omitted += encoded.omitted
+            totals.longest = max(totals.longest, encoded.longest_chat, min(encoded.longest_text, _AUTO_TEXT_LENGTH))
+            for identity, (_, reason) in zip(dropped_ids, encoded.dropped, strict=True):
+                totals.first_drop = totals.first_drop or f"{identity} of sources.{source}: {reason}"
+                listing.write(json.dumps({"source": source, "split": split, "id": identity, "reason": reason}) + "\n")
+        if any(len(piece.encoded.shard.records) for piece in pieces):
+            shard = Shard.joined([(piece.encoded.shard, piece.records) for piece in pieces])
+            shard.save(folder / split / path.stem)
+            totals.shards[split].append({"name": path.stem, "source": pieces[0].source})
+            targets = int((shard.mask == TARGET).sum())
+            counts.update(documents=len(shard.records), tokens=len(shard.tokens), target_tokens=targets)
+    return totals
 
 
-def _review(writer: _ShardWriter, context: Context) -> None:
-    train, listing = writer.counts["train"], context.workspace.artifacts / "tokens" / "dropped.jsonl"
-    if writer.dropped:
-        first = writer.dropped[0]
-        example = (
-            f"The first is {first['id']} of sources.{first['source']}: {first['reason']}. All are listed in {listing}."
+def _review(totals: _Totals, settings: TokenizeSettings, encoder: Encoder, has_chats: bool, context: Context) -> None:
+    train, warn = totals.counts["train"], context.events.warn
+    for what, count in totals.omitted.items():
+        warn(
+            f"The chat template leaves out {what}, in {count:,} conversations. `tokenize.template: plain` may keep it."
         )
-        if not train["documents"]:
-            raise UserError(
-                f"Every train record was dropped. {example} Raise model.max_length, or set tokenize.template to plain."
-            )
-        context.events.warn(f"Records dropped: {len(writer.dropped):,}. {example}")
-    if lost := train["lost_target_tokens"]:
-        context.events.warn(
-            f"Conversations cut to {writer.chat_limit} tokens: {train['cut']:,}. Cuts and drops lose "
-            f"{lost / (lost + train['target_tokens']):.1%} of the target tokens. To keep them, raise model.max_length."
+    if has_chats and not encoder.chat().probed.stop:
+        warn(
+            "In this chat template no token ends an answer, so the model learns to stop only after a conversation's "
+            "last, where EOS is added. Write {{ eos_token }} after each answer, or use `plain` or `chatml`."
         )
-    for what, count in writer.encoder.chat.omitted.items() if writer.has_chats else ():
-        context.events.warn(
-            f"The chat template leaves out {what} ({count:,}). To keep them, set tokenize.template to plain."
+    if train["unknown_tokens"] > _UNKNOWN_SHARE * train["tokens"]:
+        warn(
+            f"{train['unknown_tokens'] / train['tokens']:.1%} of the train tokens are the tokenizer's unknown token. "
+            "Use one that knows this data's script, or `tokenize.tokenizer: train`."
         )
+
+    dropped = sum(counts["dropped"] for counts in totals.counts.values())
+    example = (
+        f" The first dropped is {totals.first_drop}.{context.listed_in('tokens/dropped.jsonl')}" if dropped else ""
+    )
+    too_long = train["cut"] or "max_length" in totals.first_drop
+    fix = "Raise model.max_length" if too_long else "Set tokenize.template to plain"
+    if not train["documents"]:
+        raise UserError(f"Every train record was dropped.{example} {fix}.")
+    lost = train["lost_target_tokens"] / (train["lost_target_tokens"] + train["target_tokens"])
+    message = (
+        f"{train['cut']:,} train conversations were cut to {encoder.chat_limit} tokens and {train['dropped']:,} "
+        f"records dropped, which loses {lost:.1%} of the target tokens.{example}"
+    )
+    if lost > settings.max_lost:
+        context.refuse(f"{message} {fix}, filter those records out, or allow the loss with tokenize.max_lost.")
+    elif lost or dropped:
+        warn(message)

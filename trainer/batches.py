@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lmloom.trainer.packing import Rows
-from lmloom.trainer.shards import Shard
+from lmloom.trainer.shards import PROMPT, Shard
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Batch:
     target_positions: torch.Tensor
     """Flat indices of the positions whose next token is a target."""
     target_ids: torch.Tensor
+    target_weights: torch.Tensor
 
     def inputs(self, device: torch.device) -> dict[str, torch.Tensor]:
         return {name: tensor.to(device, non_blocking=True) for name, tensor in vars(self).items()}
@@ -30,7 +31,14 @@ def targets_of(shards: Sequence[Shard], piece: np.void) -> np.ndarray:
     return context + np.flatnonzero(shards[shard].mask[start + context : start + length])
 
 
-def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray]) -> Batch:
+def weights_of(shards: Sequence[Shard], piece: np.void, prompt_weight: float) -> np.ndarray:
+    """The loss weight of each of those."""
+    shard, _, start, length, context = piece.item()
+    mask = shards[shard].mask[start + context : start + length]
+    return np.where(mask[mask > 0] == PROMPT, prompt_weight, 1.0)
+
+
+def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray], prompt_weight: float = 0.0) -> Batch:
     """Targets are chosen by position and never by id, so the padding's id does not matter.
 
     No rows give a batch with no targets, with which an idle rank still joins every collective.
@@ -38,7 +46,7 @@ def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray]) -> Batch:
     width = max((int(row["length"].sum()) for row in rows), default=2)
     input_ids = np.zeros((max(len(rows), 1), width), np.int64)
     position_ids = np.zeros_like(input_ids)
-    targets = [np.empty(0, np.int64)]
+    targets, weights = [np.empty(0, np.int64)], [np.empty(0)]
     for number, row in enumerate(rows):
         at = 0
         for piece in row:
@@ -46,20 +54,27 @@ def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray]) -> Batch:
             input_ids[number, at : at + length] = shards[shard].tokens[start : start + length]
             position_ids[number, at : at + length] = np.arange(length)
             targets.append(number * width + at + targets_of(shards, piece))
+            weights.append(weights_of(shards, piece, prompt_weight))
             at += length
         position_ids[number, at:] = np.arange(width - at)
     flat = np.concatenate(targets)
-    return Batch(*map(torch.from_numpy, (input_ids, position_ids, flat - 1, input_ids.reshape(-1)[flat])))
+    of_targets = flat - 1, input_ids.reshape(-1)[flat], np.concatenate(weights).astype(np.float32)
+    return Batch(*map(torch.from_numpy, (input_ids, position_ids, *of_targets)))
 
 
 def local_batches(
-    shards: Sequence[Shard], rows: Sequence[np.ndarray], rank: int, world_size: int, micro_batch_size: int
+    shards: Sequence[Shard],
+    rows: Sequence[np.ndarray],
+    rank: int,
+    world_size: int,
+    micro_batch_size: int,
+    prompt_weight: float = 0.0,
 ) -> Iterator[tuple[Batch, bool]]:
     """This rank's share of the rows, each batch with whether it is the last. Every rank gets as many."""
     mine = rows[rank::world_size]
     starts = range(0, math.ceil(len(rows) / world_size), micro_batch_size)
     for start in starts:
-        yield collate(shards, mine[start : start + micro_batch_size]), start == starts[-1]
+        yield collate(shards, mine[start : start + micro_batch_size], prompt_weight), start == starts[-1]
 
 
 class StepOrder:

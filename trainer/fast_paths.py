@@ -49,7 +49,8 @@ def _agrees(wrapped: LossModel, documents: Tensor, alone: Tensor, rows: int) -> 
     """Whether the two documents, laid out in this many rows, get the losses that they have alone."""
     positions = torch.arange(_PROBE_LENGTH, device=documents.device).repeat(2)
     targets = positions.nonzero().squeeze(1)
-    losses = wrapped(documents.view(rows, -1), positions.view(rows, -1), targets - 1, documents.flatten()[targets])
+    of_targets = targets - 1, documents.flatten()[targets], torch.ones_like(alone)
+    losses = wrapped(documents.view(rows, -1), positions.view(rows, -1), *of_targets)
     return torch.allclose(losses, alone, rtol=2e-5, atol=2e-5)
 
 

@@ -12,7 +12,7 @@ import torch
 from lmloom.base import atomic
 from lmloom.base.errors import Interrupted, UserError
 from lmloom.trainer import fast_paths, strategies
-from lmloom.trainer.batches import StepOrder, local_batches, targets_of
+from lmloom.trainer.batches import StepOrder, local_batches, weights_of
 from lmloom.trainer.checkpoints import Checkpoints, Progress
 from lmloom.trainer.export import export
 from lmloom.trainer.model import build, trainable
@@ -30,7 +30,7 @@ _PROGRESS_SECONDS = 0.5
 
 def train(job: Job) -> None:
     """Runs on every rank."""
-    settings, tokens = job.train, Tokens(job.tokens)
+    settings, tokens = job.train, Tokens.open(job.tokens)
     strategy = strategies.choose(settings)
     main = strategy.rank == 0
     log = job.events.info if main else lambda message: None
@@ -79,9 +79,12 @@ def train(job: Job) -> None:
 
         step_rows = order.rows(step)
         input_tokens = sum(int(row["length"].sum()) for row in step_rows)
-        global_targets = sum(len(targets_of(shards, piece)) for row in step_rows for piece in row)
-        batches = local_batches(shards, step_rows, strategy.rank, strategy.world_size, micro_batch_size)
-        local_loss = sum(strategy.backward(batch, global_targets, last) for batch, last in batches)
+        shares = np.concatenate([weights_of(shards, piece, tokens.prompt_weight) for row in step_rows for piece in row])
+        global_weight = float(shares.sum())
+        batches = local_batches(
+            shards, step_rows, strategy.rank, strategy.world_size, micro_batch_size, tokens.prompt_weight
+        )
+        local_loss = sum(strategy.backward(batch, global_weight, last) for batch, last in batches)
         grad_norm = strategy.step()
 
         # Rank 0's clock and stop file decide for all, so that no rank saves or leaves alone.
@@ -93,11 +96,11 @@ def train(job: Job) -> None:
 
         figures = {
             "step": step,
-            "loss": global_loss / global_targets,
+            "loss": global_loss / global_weight,
             "learning_rate": rate,
             "grad_norm": grad_norm if math.isfinite(grad_norm) else 0.0,
             "input_tokens": input_tokens,
-            "target_tokens": global_targets,
+            "target_tokens": len(shares),
         }
         progress.steps.append(figures)
         progress.input_tokens += input_tokens

@@ -24,42 +24,54 @@ class LossModel(nn.Module):
         self.config = model.config
         self.chunked = chunked
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor, target_positions: Tensor, target_ids: Tensor) -> Tensor:
-        """The summed loss of the targets or, where gradients are off, the loss of each."""
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        target_positions: Tensor,
+        target_ids: Tensor,
+        target_weights: Tensor,
+    ) -> Tensor:
+        """The weighted sum of the targets' losses or, where gradients are off, the loss of each."""
         # With a cache or an attention mask, packed documents would see each other.
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False}
         if not self.chunked:
             logits = self.model(**inputs).logits.flatten(0, 1)[target_positions]
             losses = functional.cross_entropy(logits.float(), target_ids, reduction="none")
-            return losses.sum() if torch.is_grad_enabled() else losses
+            return (losses * target_weights).sum() if torch.is_grad_enabled() else losses
 
         hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)[target_positions]
         head = self.model.get_output_embeddings()
         if torch.is_grad_enabled():
-            return _ChunkedLoss.apply(hidden, head.weight, head.bias, target_ids)
-        return _losses_and_gradients(hidden, head.weight, head.bias, target_ids, (False, False, False))[0]
+            return _ChunkedLoss.apply(hidden, head.weight, head.bias, target_ids, target_weights)
+        return _losses_and_gradients(hidden, head.weight, head.bias, target_ids, target_weights, (False, False, False))[
+            0
+        ]
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        losses, ctx.gradients = _losses_and_gradients(hidden, weight, bias, targets, ctx.needs_input_grad[:3])
-        return losses.sum()
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
+    ) -> Tensor:
+        losses, ctx.gradients = _losses_and_gradients(hidden, weight, bias, targets, shares, ctx.needs_input_grad[:3])
+        return (losses * shares).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None)
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None)
 
 
 def _losses_and_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, wanted: tuple[bool, ...]
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor, wanted: tuple[bool, ...]
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Each target's loss, and the gradients of their sum for those of hidden, weight and bias that are wanted.
+    """Each target's loss, and the wanted gradients of hidden, weight and bias.
 
-    Matmuls run in the autocast dtype. The softmax and all sums are fp32.
+    Those are of the losses' sum, weighted by `shares`. Matmuls run in the autocast dtype.
+    The softmax and all sums are fp32.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -87,7 +99,8 @@ def _losses_and_gradients(
                 continue
 
             # The gradient of the loss by the logits is the softmax, less one at the target.
-            d_logits = logits.div_(totals).scatter_add_(1, ids, torch.full_like(chosen, -1.0))
+            share = shares[chunk, None].float()
+            d_logits = logits.mul_(share / totals).scatter_add_(1, ids, -share)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(dtype)

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.trainer.settings import SCRATCH_SIZES, Job, LoraSettings
 from lmloom.trainer.shards import Tokens
+from lmloom.trainer.vocabulary import fit_vocabulary
 
 
 def load_pretrained(folder: Path, dropout: float | None = None, dtype: Any = torch.float32) -> Any:
@@ -48,13 +49,8 @@ def build(job: Job, tokens: Tokens, *, for_export: bool = False) -> tuple[Any, A
         model = load_pretrained(job.base_folder, dropout)
     else:
         model = AutoModelForCausalLM.from_config(_with_dropout(_scratch_config(job, tokens), dropout))
-    embedded = model.get_input_embeddings().weight.shape[0]
-    if tokens.vocab_size > embedded:
-        raise UserError(
-            f"model.base: its tokenizer has {tokens.vocab_size:,} tokens but its embedding has {embedded:,}. "
-            "Save the model again after `resize_token_embeddings`, or with its original tokenizer."
-        )
-    return model, _add_lora(model, job.model.lora) if job.model.lora else None
+    new_ids = fit_vocabulary(model, tokens)
+    return model, _add_lora(model, job.model.lora, new_ids) if job.model.lora else None
 
 
 def _scratch_config(job: Job, tokens: Tokens) -> Any:
@@ -79,8 +75,8 @@ def _with_dropout(config: Any, rate: float | None) -> Any:
     return config
 
 
-def _add_lora(model: Any, lora: LoraSettings) -> Any:
-    """Changes `model` in place."""
+def _add_lora(model: Any, lora: LoraSettings, new_ids: list[int]) -> Any:
+    """Changes `model` in place. The embeddings of new tokens are trained beside the adapter."""
     from peft import LoraConfig, get_peft_model
 
     head = model.get_output_embeddings()
@@ -95,7 +91,11 @@ def _add_lora(model: Any, lora: LoraSettings) -> Any:
             raise UserError(
                 f"model.lora.target_modules: no inner layer is named `{wanted}`. {did_you_mean(wanted, known)}"
             )
+    embedding = model.get_input_embeddings()
+    ends = [embedding] if head.weight is embedding.weight else [embedding, head]
+    new_rows = {name: new_ids for name, module in model.named_modules() if module in ends and new_ids}
     config = LoraConfig(
+        trainable_token_indices=new_rows or None,
         task_type="CAUSAL_LM",
         r=lora.r,
         lora_alpha=lora.alpha,

@@ -1,12 +1,12 @@
 """The token shards under `artifacts/tokens/`: written once, then memory-mapped.
 
-A shard is four `.npy` arrays. `tokens` holds its documents end to end, `mask` is 1 where a token is a
-target, `bounds` holds each document's start and the last one's end, and `records` gives each document's
-row in the Parquet file of the same name. `index.json` lists the shards of each split.
+A shard is four `.npy` arrays. `tokens` holds its documents end to end, `mask` says of each token whether
+it is trained, `bounds` holds each document's start and the last one's end, and `records` gives each
+document's row in the Parquet file of the same name. `index.json` lists the shards of each split.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +15,35 @@ import numpy as np
 from lmloom.base.atomic import read_json, write_json
 
 FORMAT_VERSION = 1
+# A mask's values. A prompt token is trained with `prompt_weight`, and one that is 0 not at all.
+TARGET, PROMPT = 1, 2
 _ARRAYS = ("tokens", "mask", "bounds", "records")
 
 
-@dataclass(frozen=True)
-class Document:
-    """One record as tokens. Nothing predicts the first token, so its mask is always 0."""
-
-    record: int
-    tokens: np.ndarray
-    mask: np.ndarray
+def token_dtype(vocab_size: int) -> Any:
+    return np.uint16 if vocab_size <= 1 << 16 else np.uint32
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Nothing predicts a document's first token, so its mask is always 0."""
+
     tokens: np.ndarray
     mask: np.ndarray
     bounds: np.ndarray
     records: np.ndarray
 
     @classmethod
-    def of(cls, documents: Iterable[Document], vocab_size: int) -> "Shard":
-        kept = list(documents)
-        dtype = np.uint16 if vocab_size <= 1 << 16 else np.uint32
+    def joined(cls, parts: Sequence[tuple["Shard", int]]) -> "Shard":
+        """Each part comes with the number of records that it was made from."""
+        shards, counts = zip(*parts, strict=True)
+        lengths = np.concatenate([[0], *(np.diff(shard.bounds) for shard in shards)])
+        firsts = np.cumsum([0, *counts[:-1]])
         return cls(
-            tokens=np.concatenate([np.empty(0, dtype), *(each.tokens.astype(dtype) for each in kept)]),
-            mask=np.concatenate([np.empty(0, np.uint8), *(each.mask.astype(np.uint8) for each in kept)]),
-            bounds=np.cumsum([0, *(len(each.tokens) for each in kept)], dtype=np.int64),
-            records=np.array([each.record for each in kept], dtype=np.int64),
+            tokens=np.concatenate([shard.tokens for shard in shards]),
+            mask=np.concatenate([shard.mask for shard in shards]),
+            bounds=np.cumsum(lengths, dtype=np.int64),
+            records=np.concatenate([shard.records + first for shard, first in zip(shards, firsts, strict=True)]),
         )
 
     @classmethod
@@ -55,22 +56,40 @@ class Shard:
             np.save(f"{stem}.{array}.npy", getattr(self, array))
 
 
-def write_index(folder: Path, max_length: int, vocab_size: int, stop_ids: list[int], shards: dict[str, Any]) -> None:
-    index = {"max_length": max_length, "vocab_size": vocab_size, "stop_ids": stop_ids, "shards": shards}
-    write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **index})
+@dataclass(frozen=True)
+class Index:
+    max_length: int
+    vocab_size: int
+    stop_ids: list[int]
+    """The tokens that end an answer or a text."""
+    special_ids: dict[str, int | None]
+    """`bos_token_id`, `eos_token_id` and `pad_token_id`."""
+    prompt_weight: float
+    shards: dict[str, list[dict[str, str]]]
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "index.json", {"format_version": FORMAT_VERSION, **asdict(self)})
 
 
-class Tokens:
+@dataclass(frozen=True)
+class Tokens(Index):
     """The output of the tokenize stage."""
 
-    def __init__(self, folder: Path) -> None:
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: Path) -> "Tokens":
         index = read_json(folder / "index.json", FORMAT_VERSION)
-        self.max_length: int = index["max_length"]
-        self.vocab_size: int = index["vocab_size"]
-        self.stop_ids: list[int] = index["stop_ids"]
-        self.tokenizer_folder = folder / "tokenizer"
-        self._folder = folder
-        self._shards: dict[str, list[dict[str, str]]] = index["shards"]
+        del index["format_version"]
+        return cls(**index, folder=folder)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder / "tokenizer"
+
+    def origins(self) -> dict[int, list[int]]:
+        """For each id that is new to the base model, or means something else to it: its own ids for that token."""
+        return {int(at): spelling for at, spelling in read_json(self.folder / "origins.json").items()}
 
     def split(self, name: str) -> Sequence[Shard]:
-        return [Shard.open(self._folder / name / shard["name"]) for shard in self._shards[name]]
+        return [Shard.open(self.folder / name / shard["name"]) for shard in self.shards[name]]

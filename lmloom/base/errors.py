@@ -22,6 +22,10 @@ class UserError(LmloomError):
     exit_status = 2
 
 
+class NoRecords(UserError):
+    """Nothing is left to train on."""
+
+
 class TransientError(LmloomError):
     """A fault that can pass, such as a lost connection or a killed process. Only these are retried."""
 
@@ -30,7 +34,7 @@ class Interrupted(LmloomError):
     """Someone asked the run to stop."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, TransientError, Interrupted)}
+_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, NoRecords, TransientError, Interrupted)}
 _FIXES = {
     errno.ENOSPC: "Free some disk space and run again.",
     errno.EDQUOT: "Free some disk space and run again.",

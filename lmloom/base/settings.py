@@ -23,6 +23,8 @@ def shaping(settings: Any, *, keep_defaults: bool = True) -> Any:
     """
     if isinstance(settings, dict):
         return {key: shaping(value, keep_defaults=keep_defaults) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return [shaping(each, keep_defaults=keep_defaults) for each in settings]
     if not is_dataclass(settings):
         return settings
     return {

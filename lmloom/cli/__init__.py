@@ -26,6 +26,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+ParamsFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of params.yaml.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as an experiment. Repeatable.")
+]
 
 
 @app.command()
@@ -44,11 +48,8 @@ def init(
 @app.command()
 def run(
     name: Annotated[str | None, typer.Option(metavar="RUN", help="Work in runs/RUN/, beside other runs.")] = None,
-    params: Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of params.yaml.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as an experiment. Repeatable."),
-    ] = None,
+    params: ParamsFile = None,
+    assignments: Assignments = None,
     until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "publish",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run's old snapshot.")] = False,
 ) -> None:
@@ -82,6 +83,38 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
 
 
 @app.command()
+def check(params: ParamsFile = None, assignments: Assignments = None) -> None:
+    """Validate params, reach every source, the model, the registry and the trackers, and try the first records."""
+    with _explaining():
+        from lmloom.cli.display import Display, print_findings
+        from lmloom.params.load import parse_overrides
+        from lmloom.project.check import check as run_checks
+
+        overrides = parse_overrides(assignments or [])
+        findings = run_checks(params_file=params, overrides=overrides, on_event=Display().show)
+        print_findings(findings)
+    raise typer.Exit(max(finding.error.exit_status if finding.error else 0 for finding in findings))
+
+
+@app.command()
+def preview(
+    count: Annotated[int, typer.Option("-n", min=1, metavar="N", help="How many examples.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="JSON lines of id, source, input_ids and labels.")] = False,
+    params: ParamsFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Show training examples with the trained tokens marked. It needs no earlier run."""
+    with _explaining():
+        from lmloom.cli.display import Display, print_examples
+        from lmloom.params.load import parse_overrides
+        from lmloom.project.preview import preview as first_examples
+
+        overrides = parse_overrides(assignments or [])
+        examples = first_examples(count=count, params_file=params, overrides=overrides, on_event=Display().show)
+        print_examples(examples, as_json=as_json)
+
+
+@app.command()
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub id or registry:NAME[@VERSION].")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
@@ -107,6 +140,9 @@ def _explaining() -> Iterator[None]:
     """Ends the command with a message and an exit status, and never with a traceback."""
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # As with `| head`, the reader has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Exception, KeyboardInterrupt) as error:
         from lmloom.cli.display import printable
 

@@ -1,5 +1,6 @@
 """What the terminal shows: a line for each event, a progress bar, and the closing summary."""
 
+import json
 import re
 import shlex
 import shutil
@@ -8,6 +9,7 @@ import sysconfig
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -16,6 +18,11 @@ from rich.text import Text
 from lmloom.base.events import Event
 from lmloom.tasks.summary import RunResult, nearby, progress_line
 
+if TYPE_CHECKING:
+    from lmloom.project.check import Finding
+    from lmloom.project.preview import Example
+
+_RUN_END = 600  # How much of each end of a long text a preview shows.
 _STYLES = {
     "finished": "green",
     "cached": "dim",
@@ -79,6 +86,41 @@ def print_summary(result: RunResult) -> None:
         chats = (result.model / "chat_template.jinja").exists()
         prompt = "What can you help me with?" if chats else "The first thing to know is"
         print(f"{'Try it':<17}{shlex.join([_command(), 'generate', nearby(result.model), prompt])}")
+
+
+def print_findings(findings: list["Finding"]) -> None:
+    width = max(len(finding.subject) for finding in findings)
+    for finding in findings:
+        message = finding.message.removeprefix(f"{finding.subject}: ")
+        print(f"{'FAIL' if finding.error else 'ok':<5}{finding.subject:<{width}}  {printable(message)}")
+
+
+def print_examples(examples: list["Example"], *, as_json: bool) -> None:
+    """Brackets mark the weights as well as colours do, since the output may go to a file."""
+    if as_json:
+        for example in examples:
+            print(json.dumps({name: getattr(example, name) for name in ("id", "source", "input_ids", "labels")}))
+        return
+    console = Console(highlight=False, soft_wrap=True)
+    for example in examples:
+        trained = sum(label >= 0 for label in example.labels)
+        title = f"{example.source} {example.id}: {len(example.labels):,} tokens, {trained:,} trained"
+        console.print(Text(printable(title), "bold"))
+        runs = []
+        for text, weight in example.runs:
+            if len(text) > 2 * _RUN_END:
+                text = f"{text[:_RUN_END]} [... {len(text) - 2 * _RUN_END:,} characters ...] {text[-_RUN_END:]}"
+            marked, style = (
+                (f"[[{text}]]", "green") if weight == 1 else (f"(({text}))", "cyan") if weight else (text, "dim")
+            )
+            runs.append((printable(marked), style))
+        console.print(Text.assemble(*runs), end="\n\n")
+    weights = {weight for example in examples for _, weight in example.runs} - {0, 1}
+    print(
+        "Trained: [[in double brackets]]"
+        + "".join(f", and with weight {each:g} ((in these))" for each in weights)
+        + "."
+    )
 
 
 def print_next_steps(folder: Path, written: list[str]) -> None:

@@ -1,134 +1,113 @@
 """Renders a conversation with any chat template, and finds the assistant's words in the result.
 
-A probe conversation shows what the template writes before an answer (the header) and which token ends
-one. An answer then runs from a header through the next such token. This needs no `{% generation %}`
-tags, and holds for templates that render a turn differently once it is no longer the last.
+An answer runs from the template's header through the next token that ends one. This needs no
+`{% generation %}` tags, and holds for templates that render a turn differently once it is no longer the last.
 """
 
+import json
 import re
-from collections import Counter
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterator
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from lmloom.data.probe import any_of, probe
+from lmloom.data.records import BadRecord, Message
+from lmloom.data.templates import Renderer
 
-from lmloom.base.errors import UserError, first_line
-from lmloom.data.conversations import Message, is_trained
-from lmloom.data.records import BadRecord
-
-Span = tuple[int, int]
-
-_PLAIN = """\
-{%- if tools %}{{ 'Tools: \\n' + tools | tojson + '\\n\\n' }}{% endif %}
-{%- for message in messages %}
-    {%- if message.role == 'assistant' %}
-        {{- 'Assistant: \\n' + message.content }}
-        {%- for call in message.tool_calls or [] %}
-            {{- ('\\n' if message.content or not loop.first else '') + call.function | tojson }}
-        {%- endfor %}
-        {{- eos_token }}
-    {%- else %}
-        {{- ('Human' if message.role == 'user' else message.role | capitalize) + ': \\n' + message.content + '\\n\\n' }}
-    {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ 'Assistant: \\n' }}{% endif %}"""
-_PROBE = [
-    {"role": role, "content": f"Probe{number}"}
-    for number, role in enumerate(["user", "assistant", "user", "assistant"])
-]
-# Some templates print today's date, which would give other tokens every day.
-_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_FIXED_DAY = datetime(2025, 1, 1)
+_MARK = "Lm7oomMark"
+_TAG = re.compile(r"(?!.*think)[<\[].*[>\]]")
 
 
-def plain_template(with_bos: bool) -> str:
-    return ("{{- bos_token }}\n" if with_bos else "") + _PLAIN
+class Answer(NamedTuple):
+    """The characters of an assistant's turn, with its end token."""
+
+    turn: Message
+    start: int
+    end: int
+    is_whole: bool
+    """False if the template left out its tool call. It would then teach the model to answer with nothing."""
 
 
-@dataclass(frozen=True)
-class Rendered:
+class Rendered(NamedTuple):
     text: str
-    answers: list[Span]
-    """The characters to train on: each answer with its end token."""
-    markers: list[Span] | None
-    """Where the template wrote special tokens. Given only if the user's text spells one too."""
+    answers: list[Answer]
+    markers: list[tuple[int, int]] | None
+    """Where the template wrote its own tokens. Given only if the user's text spells one too."""
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._source = _CLOCK_CALL.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), tokenizer.get_chat_template())
-        self.omitted: Counter[str] = Counter()
-        """How often the template left out a turn of each role, or tool calls."""
-        added = tokenizer.added_tokens_decoder.values()
-        special = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, special)))
-        try:
-            self._header, self.stop = self._probe()
-        except (BadRecord, ValueError) as error:
-            raise UserError(
-                f"tokenize.template: the answers cannot be found in this model's chat template: "
-                f"{first_line(error)} Set `template: plain`."
-            ) from None
-        self._stops = re.compile("|".join(map(re.escape, (self.stop, tokenizer.eos_token))))
-        self._misleading = re.compile("|".join(map(re.escape, (*special, self._header.rstrip()))))
+    """`added` maps each added token of the tokenizer to whether it is special."""
 
-    def _probe(self) -> tuple[str, str]:
-        _, before_answer, after_answer, before_last, _ = re.split(r"Probe\d", self._apply(_PROBE))
-        prompt = self._apply(_PROBE[:1], for_reply=True).partition("Probe0")[2]
-        closing = self._apply(_PROBE[:1]).partition("Probe0")[2]
-        # What follows the question both in training and when a reply is asked for.
-        shared = commonprefix([prompt, before_answer, before_last])  # noqa: RUF071 (these are no paths)
-        header = shared.removeprefix(closing) or shared
-        stop = self._special.match(after_answer.lstrip())
-        if not header.strip() or stop is None:
-            raise ValueError("no special token ends an answer" if header.strip() else "nothing marks an answer's start")
-        return header, stop.group()
+    def __init__(self, render: Renderer, added: dict[str, bool], eos: str) -> None:
+        self._render, self._eos = render, eos
+        special = [token for token, is_special in added.items() if is_special]
+        # Some tokenizers do not call their turn markers special.
+        text = probe(render, special, eos).text
+        self.markers = special + [token for token in added if not added[token] and token in text and _TAG.match(token)]
+        self.probed = probe(render, self.markers, eos)
+        self._marker, self._stop = (
+            any_of(self.markers),
+            any_of([self.probed.stop or "", self.probed.last_stop or "", eos]),
+        )
+        self._call_stop = any_of([*self.probed.stops, eos])
+        self._misleading = any_of([*self.markers, self.probed.header.rstrip()])
 
     def render(self, messages: list[Message], tools: Any, *, for_reply: bool = False) -> Rendered:
-        text = structure = self._apply(messages, tools, for_reply)
-        # Text that spells a header or a special token would mislead the search. So search a twin
-        # rendering of the same length, in which such text is defaced.
-        twin = self._defaced([messages, tools])
-        if twin != [messages, tools]:
-            structure = self._apply(twin[0], twin[1], for_reply)
+        text = structure = self._render(messages, tools, for_reply=for_reply)
+        # Text that spells a header or a marker would mislead the search. So search a twin rendering of
+        # the same length, in which such text is defaced.
+        twin, twin_tools, markers = messages, tools, None
+        if tools or any(len(each) > 2 or self._misleading.search(each["content"]) for each in messages):
+            twin, twin_tools = self._defaced([messages, tools])
+        if (twin, twin_tools) != (messages, tools):
+            structure = self._render(twin, twin_tools, for_reply=for_reply)
             if len(structure) != len(text):
                 raise BadRecord("its text spells a token that the chat template acts on")
-        markers = None if structure is text else [match.span() for match in self._special.finditer(structure)]
+            markers = [match.span() for match in self._marker.finditer(structure)]
         if for_reply:
             return Rendered(text, [], markers)
 
-        turns = [message for message in messages if message["role"] == "assistant"]
-        starts = [match.end() for match in re.finditer(re.escape(self._header), structure)]
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        starts = [match.end() for match in re.finditer(re.escape(self.probed.header or _MARK), structure)]
         if len(starts) != len(turns):
-            raise BadRecord(f"the chat template shows {len(starts)} answers for its {len(turns)} assistant turns")
+            starts = [self._start_by_mark(twin, twin_tools, at) for at in turns]
         answers = []
-        for turn, start, limit in zip(turns, starts, [*starts[1:], None], strict=True):
-            if stop := self._stops.search(structure, start, limit or len(structure)):
-                end = stop.end()
-            elif limit is None and messages[-1] is turn:  # Some templates end an answer with the next turn's token.
-                markers = markers and [*markers, (len(text), len(text) + len(self.stop))]
-                text += self.stop
+        for at, start, limit in zip(turns, starts, [*starts[1:], len(structure)], strict=True):
+            turn, is_last = messages[at], at == len(messages) - 1
+            calls = turn.get("tool_calls", ())
+            end = self._end(structure, start, limit, bool(calls)) if self.probed.stop or is_last else None
+            if end is None and is_last:  # Some templates end an answer only with the next turn's token.
+                stop = (calls and self.probed.call_stop) or self.probed.last_stop or self._eos
+                markers = markers if markers is None else [*markers, (len(text), len(text) + len(stop))]
+                text += stop
                 end = len(text)
-            else:
-                raise BadRecord(f"the chat template does not end one of its answers with {self.stop}")
-            # Without its tool call, a turn would teach the model to answer with nothing.
-            if any(call["function"]["name"] not in text[start:end] for call in turn.get("tool_calls", ())):
-                self.omitted["tool calls"] += 1
-            elif is_trained(turn):
-                answers.append((start, end))
-        self._count_omissions(messages, text)
+            elif end is None:
+                end = self._position_of_mark(twin, twin_tools, at)[0] if not calls else start
+            is_whole = all(call["function"]["name"] in text[start:end] for call in calls)
+            answers.append(Answer(turn, start, end, is_whole and start < end))
         return Rendered(text, answers, markers)
 
-    def _apply(self, messages: list[Message], tools: Any = None, for_reply: bool = False) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self._source, add_generation_prompt=for_reply, tokenize=False
-            )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise BadRecord(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None
+    def _end(self, structure: str, start: int, limit: int, has_calls: bool) -> int | None:
+        """An answer can come in several parts, each with the header, as with a channel for reasoning."""
+        header, end = self.probed.header, None
+        while found := (self._call_stop if has_calls else self._stop).search(structure, end or start, limit):
+            end = found.end()
+            if not (header and structure.startswith(header, end) and end + len(header) < limit):
+                break
+        return end
+
+    def _start_by_mark(self, messages: list[Message], tools: Any, at: int) -> int:
+        """Where the text after the turn before stops agreeing with the prompt for this answer. Two renderings each."""
+        position, after = self._position_of_mark(messages, tools, at - 1)
+        prompt = self._render(_marked(messages[:at], at - 1), tools, for_reply=True).partition(_MARK)[2]
+        return position + len(commonprefix([prompt, after]))  # noqa: RUF071 (these are no paths)
+
+    def _position_of_mark(self, messages: list[Message], tools: Any, at: int) -> tuple[int, str]:
+        """Where this turn's words end, and what follows."""
+        parts = self._render(_marked(messages, at), tools).split(_MARK) if at >= 0 else []
+        if len(parts) != 2:
+            raise BadRecord("the chat template does not show where one of its answers starts or ends")
+        return len(parts[0]), parts[1]
 
     def _defaced(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -136,11 +115,27 @@ class ChatTemplate:
         if isinstance(value, list):
             return [self._defaced(each) for each in value]
         if isinstance(value, dict):
-            return {self._defaced(key): self._defaced(each) for key, each in value.items()}
+            return {self._defaced(key): each if key == "role" else self._defaced(each) for key, each in value.items()}
         return value
 
-    def _count_omissions(self, messages: list[Message], text: str) -> None:
-        for message in messages:
-            content = message["content"].rpartition("</think>")[2].strip()  # Old reasoning is left out by design.
-            if message["role"] != "tool" and content not in text:
-                self.omitted[f"{message['role']} turns"] += 1
+
+def _marked(messages: list[Message], at: int) -> list[Message]:
+    words = messages[at]["content"]
+    end = len(words.rstrip())  # Before the white space, which templates may trim.
+    return [*messages[:at], {**messages[at], "content": words[:end] + _MARK + words[end:]}, *messages[at + 1 :]]
+
+
+def omissions(messages: list[Message], tools: Any, rendered: Rendered) -> Iterator[str]:
+    """Each kind of content that the template has dropped in silence."""
+    text = rendered.text
+    for message in messages:
+        words = message["content"].rpartition("</think>")[2].strip()  # Old reasoning is left out by design.
+        if words not in text and json.dumps(words, ensure_ascii=False)[1:-1] not in text:
+            yield f"{message['role']} turns"
+    if messages[-1].get("reasoning_content", "").strip() not in text:
+        yield "reasoning"
+    if any(answer.turn.get("tool_calls") and not answer.is_whole for answer in rendered.answers):
+        yield "tool calls"
+    functions = [tool["function"] for tool in tools or () if isinstance(tool.get("function"), dict)]
+    if any(str(function.get("name", "")) not in text for function in functions):
+        yield "the list of tools"

@@ -1,75 +1,134 @@
 """Brings OpenAI and ShareGPT turns to one form: `{role, content}`, with `tool_calls` and `weight` where given."""
 
+import ast
 import json
+import re
+from collections import Counter
 from typing import Any
 
-from lmloom.data.records import BadRecord, Content
+from lmloom.data.fields import folded, listed, lookup, required, within_depth
+from lmloom.data.records import BadRecord, Message
+from lmloom.params.sources import FieldSettings
 
-Message = dict[str, Any]
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-
-
-def conversation(turns: Any, row: dict[str, Any]) -> Content:
-    """`row` is the whole record, which may hold a `system` prompt and `tools` beside the turns."""
-    turns = _decoded(turns, "the conversation")
-    if not isinstance(turns, list):
-        raise BadRecord("the conversation is not a list of turns")
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        try:
-            messages.append(_message(turn))
-        except BadRecord as error:
-            raise BadRecord(f"turn {number}: {error}") from None
-    if not any(map(is_trained, messages)):
-        raise BadRecord("the conversation has no assistant turn to learn from")
-    if isinstance(row.get("system"), str) and row["system"] and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": row["system"]})
-    tools = _decoded(row.get("tools") or None, "`tools`")
-    return Content(messages=_json(messages), tools=_json(tools) if tools else None)
+_COMMON_ROLES = {name: _ROLES[name] for name in ("system", "user", "human", "assistant", "gpt")}
+_SPEAKER_LINE = re.compile(r"(?:\A\s*|\n+)(Human|Assistant): ?\n?")
+_ODD_WEIGHT = "have a turn whose weight is neither 0 nor 1. It counts as 1"
 
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRecord("expected an object with `role` and `content`")
-    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
-    if speaker not in _ROLES:
-        raise BadRecord(f"the role `{speaker[:40]}` is not one of system, user, assistant and tool")
-    content = turn["content"] if turn.get("content") is not None else turn.get("value")
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
-        content, calls = None, _decoded(content, "the function call")
-    if content is None and not calls:
-        raise BadRecord("it has no `content`")
+def trained_turns(messages: list[Message], turns: str) -> list[Message]:
+    """The answers that `tokenize.turns` chooses."""
+    answers = [message for message in messages if is_trained(message)]
+    return answers[-1:] if turns == "last" else answers
 
-    message: Message = {"role": _ROLES[speaker], "content": "" if content is None else _text(content)}
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    message.update((name, turn[name]) for name in ("name", "tool_call_id") if isinstance(turn.get(name), str))
-    if message["role"] == "assistant":
-        if 0 in (turn.get("weight"), turn.get("loss_weight")):
-            message["weight"] = 0
-        elif not (calls or message["content"].strip()):
-            raise BadRecord("the answer is empty")
-    return message
+
+def answer_text(message: Message) -> str:
+    """What an answer says, apart from any template."""
+    return message["content"] + "".join(json.dumps(call["function"]) for call in message.get("tool_calls", ()))
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    """The same turns, with no answer among them trained."""
+    return [{**each, "weight": 0} if each["role"] == "assistant" else each for each in messages]
+
+
+def transcript(text: str) -> list[Message] | None:
+    """The turns of a "Human: ... Assistant: ..." text, as BELLE and hh-rlhf save them. A bare last cue is left out."""
+    start, *parts = _SPEAKER_LINE.split(text)
+    if start or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
+        return None
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": _ROLES[speaker.lower()], "content": words.strip()} for speaker, words in pairs if words.strip()]
+
+
+class TurnReader:
+    def __init__(self, names: FieldSettings, notes: Counter[str]) -> None:
+        self._names, self._notes = names, notes
+        self._roles = _ROLES | {folded(name): role for name, role in names.roles.items()}
+        self._common = {} if names.role or names.content or names.roles else _COMMON_ROLES
+
+    def read(self, turns: Any) -> list[Message]:
+        if type(turns) is not list and not isinstance(turns := decoded(turns, "the conversation"), list):
+            raise BadRecord("the conversation is not a list of turns")
+        messages: list[Message] = []
+        for turn in turns:
+            # Nearly every turn is a common role and some words, which needs none of the checks.
+            if type(turn) is dict and len(turn) == 2:
+                speaker, words = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
+                if type(words) is str and type(speaker) is str and speaker in self._common and not words.isspace():
+                    messages.append({"role": self._common[speaker], "content": words})
+                    continue
+            try:
+                messages.append(self._message(turn))
+            except BadRecord as error:
+                raise BadRecord(f"turn {len(messages) + 1}: {error}") from None
+        return messages
+
+    def _message(self, given: Any) -> Message:
+        if not isinstance(given, dict):
+            raise BadRecord("expected an object with `role` and `content`")
+        turn = {key.lower(): value for key, value in given.items() if value is not None and isinstance(key, str)}
+        speaker = self._speaker(given, turn)
+        content = lookup(given, self._names.content) if self._names.content else turn.get("content", turn.get("value"))
+        calls = turn.get("tool_calls") or turn.get("function_call")
+        if speaker == "function_call":
+            content, calls = None, content
+        if content is None and not calls:
+            name = self._names.content or "content"
+            raise BadRecord(f"it has no `{name}` among its fields {listed(given)}. Set `fields.content`")
+
+        message: Message = {"role": self._roles[speaker]}
+        if message["role"] == "tool" and isinstance(content, dict):
+            content = json.dumps(within_depth(content), ensure_ascii=False, default=str)
+        message["content"] = "" if content is None else _text(content)
+        if calls:
+            calls = decoded(calls, "the tool call")
+            message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        for name in ("name", "tool_call_id", "reasoning_content"):
+            if isinstance(turn.get(name), str) and turn[name]:
+                message[name] = turn[name]
+        if message["role"] == "assistant":
+            weight = turn.get("weight", turn.get("loss_weight", 1))
+            if weight in (0, "0"):
+                message["weight"] = 0
+            elif not (calls or message["content"].strip()):
+                raise BadRecord("the answer is empty")
+            elif weight not in (1, "1"):
+                self._notes[_ODD_WEIGHT] += 1
+        return message
+
+    def _speaker(self, given: dict[str, Any], turn: dict[str, Any]) -> str:
+        name = required(given, self._names.role, "role") if self._names.role else turn.get("role", turn.get("from"))
+        if name is None:
+            raise BadRecord(f"it has no `role` among its fields {listed(given)}. Set `fields.role`")
+        if folded(name) not in self._roles:
+            raise BadRecord(
+                f"the role `{str(name)[:40]}` is not one of system, user, assistant and tool. Map it in `fields.roles`"
+            )
+        return folded(name)
 
 
 def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
+    if type(content) in (int, float):  # An answer such as 42, saved without quotes.
+        if content != content:
+            raise BadRecord("its content is NaN")
+        return str(content)
     if not isinstance(content, list):
         raise BadRecord(f"its content is of type {type(content).__name__}, not a string")
     texts: list[Any] = []
     for part in content:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
+        if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text", "output_text"):
             raise BadRecord(f"it holds a part of type `{str(part['type'])[:40]}`, and a text model reads only text")
         texts.append(part.get("text", part.get("value")) if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
@@ -82,20 +141,21 @@ def _tool_call(call: Any) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadRecord("a tool call has no `name`")
-    arguments = _decoded(function.get("arguments") or {}, "a tool call's `arguments`")
-    identity = {"id": call["id"]} if call.get("id") else {}
+    arguments = within_depth(decoded(function.get("arguments") or {}, "a tool call's `arguments`"))
+    identity = {"id": str(call["id"])} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _decoded(value: Any, what: str) -> Any:
+def decoded(value: Any, what: str) -> Any:
+    """A table's cell holds a list as JSON or, from pandas, as Python writes it."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value, strict=False)
     except (ValueError, RecursionError):
-        raise BadRecord(f"{what} is a string that is not valid JSON") from None
-
-
-def _json(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False, default=str)
-    except RecursionError:
-        raise BadRecord("it is nested too deeply") from None
+        try:
+            if len(value) < 1e6 and value.startswith(("[{'", "{'")):
+                return ast.literal_eval(value)
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            pass
+    raise BadRecord(f"{what} is a string that is not valid JSON")

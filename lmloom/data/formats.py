@@ -1,125 +1,230 @@
-"""Turns one JSON value into a record's content, whichever known shape it has."""
+"""Turns one JSON value into a text or a conversation, whichever known shape it has."""
 
-import json
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
-from lmloom.data.conversations import conversation
-from lmloom.data.records import BadRecord, Content, Filtered
-from lmloom.params.schema import SourceSettings
+from lmloom.data.conversations import TurnReader, as_context, decoded, is_trained, transcript
+from lmloom.data.fields import folded, listed, lookup, plain, required, within_depth
+from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message
+from lmloom.params.sources import FieldSettings, SourceSettings
 
-_MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-_PREFERENCE_FIELDS = ("chosen", "rejected", "preferred_output", "non_preferred_output")
 Row = dict[str, Any]
+Shape = Callable[[Row], Content | None]
+_MESSAGES = ("messages", "conversations", "conversation")
+_PREFERRED = ("chosen", "preferred_output")
+_PREFERENCE = {*_PREFERRED, "rejected", "non_preferred_output"}
+_QUESTIONS = ("prompt", "instruction", "question", "query", "input")
+_ANSWERS = ("completion", "output", "response", "answer", "target")
+_USUAL_PAIRS = [("prompt", "completion"), ("instruction", "output")]
+_LABELS = ("label", "kto_tag")
+_BAD_LABELS = {"false", "0", "0.0"}
+_GOOD_LABELS = {"true", "1", "1.0"}
+_PREFERENCE_NOTE = "are preference pairs. Only the preferred answer of each is trained"
 
 
-def content_of(value: Any, settings: SourceSettings) -> Content:
-    """Raises BadRecord or Filtered. A field that is not used cannot fail a record."""
-    if isinstance(value, BadRecord):
-        raise value
-    if isinstance(value, str):
-        value = {settings.fields.text or "text": value}
-    elif isinstance(value, list):
-        value = {"messages": value}
-    elif not isinstance(value, dict):
-        raise BadRecord(f"expected a JSON object, not {str(value)[:40]}")
+class _Layout(NamedTuple):
+    """What follows from a record's field names alone."""
 
-    if settings.fields.text:
-        return _text(required(value, settings.fields.text, "text"))
-    if value.get("label") is False and value.get("text") is None:
-        raise Filtered("marked as a bad answer (`label: false`)")
-    if settings.fields.messages:
-        return conversation(required(value, settings.fields.messages, "messages"), value)
-    if any(value.get(name) is not None for name in _PREFERENCE_FIELDS):
-        raise BadRecord("this is a preference pair. Save the prompt and the preferred answer as `messages`")
-    for shape in _SHAPES[settings.format]:
-        if content := shape(value):
-            return content
-    if len(value) == 1 and isinstance(inner := next(iter(value.values())), list) and len(inner) > 1:
-        fix = "If that list holds the records, save it as the whole file. If it holds turns, set `fields.messages`"
-    else:
-        fix = "Set `fields.text` or `fields.messages`, or rename a question and its answer to `prompt` and `completion`"
-    wanted = "text or conversation" if settings.format == "auto" else f"{settings.format} record"
-    raise BadRecord(f"no {wanted} among the fields {', '.join(list(value)[:12]) or '(none)'}. {fix}")
+    renames: dict[str, str]
+    shapes: list[Shape]
+    has_extras: bool
 
 
-def lookup(value: Any, path: str) -> Any:
-    """The value at a dotted path, or None. A key that itself holds dots wins."""
-    if isinstance(value, dict) and path in value:
-        return value[path]
-    for name in path.split("."):
-        if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
-            value = value[int(name)]
-        elif isinstance(value, dict):
-            value = value.get(name)
-        else:
+class Shapes:
+    """Reads the records of one source. `notes` counts what the user should be told about them."""
+
+    def __init__(self, settings: SourceSettings) -> None:
+        self.notes: Counter[str] = Counter()
+        self._format, self._names = settings.format, settings.fields
+        self._turns = TurnReader(settings.fields, self.notes)
+        self._layout = lru_cache(256)(self._layout_of)
+
+    def content(self, value: Any) -> Content:
+        """Raises BadRecord or Filtered. A field that is not used cannot fail a record."""
+        row = value if type(value) is dict else self.as_row(value)
+        renames, shapes, has_extras = self._layout(tuple(row))
+        if renames:
+            row = {**row, **{usual: row[name] for name, usual in renames.items()}}
+        for shape in shapes:
+            if (content := shape(row)) is not None:
+                if isinstance(content, str):
+                    return content
+                if has_extras:
+                    content = self._with_extras(content, row)
+                if not any(map(is_trained, reversed(content.messages))):
+                    raise BadRecord("the conversation has no assistant turn to learn from")
+                return content
+        raise self._unknown(value if isinstance(value, dict) else row, has_empty_shape=bool(shapes))
+
+    def as_row(self, value: Any) -> Row:
+        if isinstance(value, BadRecord):
+            raise value
+        if isinstance(value, str):
+            return {self._names.text or "text": value}
+        if isinstance(value, list):
+            return {self._names.messages or "messages": value}
+        if not isinstance(value, dict):
+            raise BadRecord(f"expected a JSON object, not {'null' if value is None else 'a lone number or boolean'}")
+        return value
+
+    def fits(self, columns: Iterable[str]) -> bool:
+        """Whether a table with these columns holds records."""
+        names = set(map(folded, columns))
+        if declared := [each for each in (self._names.text, self._names.messages, self._names.prompt) if each]:
+            return bool({folded(declared[0]), folded(declared[0].partition(".")[0])} & names)
+        return bool(self._shapes_for(names))
+
+    def _layout_of(self, keys: tuple[str, ...]) -> _Layout:
+        renames = {key: folded(key) for key in keys if folded(key) not in keys}
+        names = {*keys, *renames.values()}
+        extras = {"system", "tools", "functions", *_LABELS} & names or self._names.system or self._names.label
+        return _Layout(renames, self._shapes_for(names), bool(extras))
+
+    def _shapes_for(self, names: set[str]) -> list[Shape]:
+        """Each shape that has its fields here, by precedence. One whose values are null gives way to the next."""
+        declared = self._names
+        if declared.text:
+            return [partial(self._text, declared.text)]
+        if declared.completion:
+            return [self._declared_exchange]
+        preference = [self._preference] if names & _PREFERENCE else []
+        if declared.messages:
+            return [*preference, self._declared_chat]
+        text: list[Shape] = [partial(self._text, "text")] if "text" in names else []
+        if self._format in ("text", "lines", "wikitext"):
+            return text
+        chats = [partial(self._chat, name) for name in _MESSAGES if name in names and self._format != "alpaca"]
+        usual = [partial(self._exchange, *pair) for pair in _USUAL_PAIRS if names.issuperset(pair)]
+        question, answer = (next((name for name in known if name in names), "") for known in (_QUESTIONS, _ANSWERS))
+        other = [partial(self._exchange, question, answer)] if question and answer and not usual else []
+        if self._format != "auto":
+            return [*preference, *chats, *usual, *other]
+        # `rejected` can be a mere flag beside a text.
+        return [*(preference if chats or question or not text else []), *chats, *usual, *(text or other)]
+
+    def _text(self, name: str, row: Row) -> str:
+        text = row[name] if name in row else required(row, name, "text")
+        if type(text) is not str:
+            if text is not None and text == text:  # pandas writes an empty cell as NaN.
+                raise BadRecord(f"the text is of type {type(text).__name__}, not a string")
+            text = ""
+        if not text or text.isspace():
+            raise Filtered("empty text")
+        return text
+
+    def _chat(self, name: str, row: Row) -> Chat | None:
+        return None if row[name] is None else Chat(self._turns.read(row[name]))
+
+    def _declared_chat(self, row: Row) -> Chat:
+        return Chat(self._turns.read(required(row, str(self._names.messages), "messages")))
+
+    def _declared_exchange(self, row: Row) -> Chat:
+        prompt = required(row, str(self._names.prompt), "prompt")
+        return Chat(self._prompt(prompt) + self._answer(required(row, str(self._names.completion), "completion")))
+
+    def _exchange(self, question: str, answer: str, row: Row) -> Chat | None:
+        if row[answer] is None or (prompt := self._question(question, row)) is None:
             return None
-    return value
+        if (question, answer) not in _USUAL_PAIRS:
+            self.notes[f"are read as a question in `{question}` and its answer in `{answer}`"] += 1
+        return Chat(prompt + self._answer(row[answer]))
+
+    def _question(self, name: str, row: Row) -> list[Message] | None:
+        """With Alpaca's `input` or Dolly's `context` after it, and the earlier exchanges of `history` before it."""
+        question = row[name]
+        detail = None if name in ("prompt", "input") else row.get("input") or row.get("context")
+        if isinstance(detail, str | int | float) and detail == detail and isinstance(question, str | None):
+            question = f"{question}\n\n{detail}" if question else detail
+        if question is None:
+            return None
+        history = decoded(row.get("history") or [], "`history`") if name in ("instruction", "query") else []
+        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+            raise BadRecord("`history` must be a list of [question, answer] pairs")
+        earlier = [turn for asked, answered in history for turn in self._prompt(asked) + self._answer(answered)]
+        return earlier + self._prompt(question)
+
+    def _prompt(self, prompt: Any) -> list[Message]:
+        if isinstance(prompt, str) and prompt.rstrip().endswith("Assistant:") and (turns := transcript(prompt)):
+            return as_context(turns)
+        return as_context(self._said("user", prompt))
+
+    def _answer(self, answer: Any) -> list[Message]:
+        return self._said("assistant", answer)
+
+    def _said(self, role: str, value: Any) -> list[Message]:
+        """Words, one turn or a list of turns."""
+        if isinstance(value, str) and value.startswith(('[{"role"', "[{'role'", '[{"content"', "[{'content'")):
+            value = decoded(value, "the conversation")
+        if isinstance(value, dict | list):
+            return self._turns.read([value] if isinstance(value, dict) else value)
+        return _USUAL_TURNS.read([{"role": role, "content": value}])
+
+    def _preference(self, row: Row) -> Chat | None:
+        chosen = next((row[name] for name in _PREFERRED if isinstance(row.get(name), str | list | dict)), None)
+        if chosen is None:
+            if any(isinstance(row.get(name), list | dict) for name in _PREFERENCE):
+                raise BadRecord("it has a rejected answer, but no `chosen` one")
+            return None
+        turns = (isinstance(chosen, str) and transcript(chosen)) or self._answer(chosen)
+        given = row["input"] if isinstance(row.get("input"), dict) else {}  # OpenAI's prompt, with its tools.
+        if turns and turns[0]["role"] != "assistant":  # The prompt is in there too.
+            prompt, turns = turns[:-1], turns[-1:]
+        else:
+            prompt = self._prompt_of_pair({**row, **given})
+        self.notes[_PREFERENCE_NOTE] += 1
+        return Chat(as_context(prompt) + turns, _tools(given))
+
+    def _prompt_of_pair(self, row: Row) -> list[Message]:
+        for name in [self._names.messages] if self._names.messages else _MESSAGES:
+            if (turns := lookup(row, name)) is not None:
+                messages = self._turns.read(turns)
+                while messages and messages[-1]["role"] == "assistant":  # Some files repeat an answer here.
+                    messages.pop()
+                return messages
+        for name in _QUESTIONS:
+            if name in row and (prompt := self._question(name, row)):
+                return prompt
+        raise BadRecord(f"it is a preference pair with no `prompt` or `messages` among its fields {listed(row)}")
+
+    def _with_extras(self, chat: Chat, row: Row) -> Chat:
+        """What stands beside the turns: a verdict on the last answer, a system prompt and tools."""
+        messages, names = chat.messages, self._names
+        for name in _LABELS if names.label is None else filter(None, [names.label]):
+            label = plain(lookup(row, name) if names.label else row.get(name))
+            verdict = "" if isinstance(label, dict | list) else str(label).strip().lower()
+            if verdict in _BAD_LABELS:
+                raise Filtered(f'`{name}` marks the answer as bad (if it means something else, set `fields.label: ""`)')
+            if verdict in _GOOD_LABELS:  # The verdict says nothing of the earlier answers.
+                messages = as_context(messages[:-1]) + messages[-1:]
+        system = lookup(row, names.system) if names.system else row.get("system")
+        if isinstance(system, str) and system and not (messages and messages[0]["role"] == "system"):
+            messages = [{"role": "system", "content": system}, *messages]
+        return Chat(messages, chat.tools or _tools(row))
+
+    def _unknown(self, row: Row, has_empty_shape: bool) -> BadRecord:
+        empty = [name for name, value in row.items() if value is None]
+        if has_empty_shape and empty:
+            return BadRecord(f"it has no value in {listed(empty)}")
+        if any(isinstance(inner, list) and len(inner) > 1 and isinstance(inner[0], dict) for inner in row.values()):
+            fix = "If a list there holds records, save it as the whole file. If it holds turns, set `fields.messages`"
+        else:
+            fix = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
+        wanted = "text or conversation" if self._format == "auto" else f"{self._format} record"
+        return BadRecord(f"no {wanted} among the fields {listed(row)}. {fix}")
 
 
-def required(value: Any, path: str, role: str) -> Any:
-    found = lookup(value, path)
-    if found is None:
-        has = f", only {', '.join(list(value)[:12])}" if isinstance(value, dict) and value else ""
-        raise BadRecord(f"`fields.{role}` names `{path}`, but the record has no such field{has}")
-    return found
-
-
-def key_text(value: Any) -> str:
-    """An id or a group as text, the same whether it came from MongoDB or from a file."""
-    if isinstance(value, dict) and list(value) == ["$oid"]:
-        value = value["$oid"]
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
-
-
-def _text(text: Any) -> Content:
-    if not isinstance(text, str):
-        raise BadRecord(f"the text is of type {type(text).__name__}, not a string")
-    if not text.strip():
-        raise Filtered("empty text")
-    return Content(text=text)
-
-
-def _plain(row: Row) -> Content | None:
-    return None if row.get("text") is None else _text(row["text"])
-
-
-def _chat(row: Row) -> Content | None:
-    return next((conversation(row[name], row) for name in _MESSAGE_FIELDS if row.get(name) is not None), None)
-
-
-def _prompt_completion(row: Row) -> Content | None:
-    if row.get("prompt") is None or row.get("completion") is None:
+def _tools(row: Row) -> list[Any] | None:
+    """In OpenAI's form, which is what templates expect."""
+    tools = row.get("tools") or row.get("functions")
+    if not isinstance(tools, str | list | dict):
         return None
-    if isinstance(row["prompt"], list) and isinstance(row["completion"], list):
-        context = [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in row["prompt"]]
-        return conversation(context + row["completion"], row)
-    return conversation(_exchange(row["prompt"], row["completion"]), row)
+    tools = within_depth(decoded(tools, "`tools`"))
+    tools = [tools] if isinstance(tools, dict) else tools or []
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise BadRecord("`tools` must be a list of objects")
+    return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools] or None
 
 
-def _alpaca(row: Row) -> Content | None:
-    if row.get("instruction") is None or row.get("output") is None:
-        return None
-    parts, history = [row["instruction"], row.get("input") or ""], row.get("history") or []
-    if not all(isinstance(part, str) for part in parts):
-        raise BadRecord("`instruction` and `input` must be strings")
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise BadRecord("`history` must be a list of [question, answer] pairs")
-    pairs = [*history, ("\n\n".join(filter(None, parts)), row["output"])]
-    return conversation([turn for pair in pairs for turn in _exchange(*pair)], row)
-
-
-def _exchange(question: Any, answer: Any) -> list[Row]:
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-
-
-_SHAPES: dict[str, list[Callable[[Row], Content | None]]] = {
-    "auto": [_chat, _alpaca, _prompt_completion, _plain],
-    "chat": [_chat, _prompt_completion],
-    "alpaca": [_alpaca],
-    "text": [_plain],
-    "lines": [_plain],
-    "wikitext": [_plain],
-}
+_USUAL_TURNS = TurnReader(FieldSettings(), Counter())

@@ -1,11 +1,11 @@
 """A record, and the Parquet files under `artifacts/records/` that hold them."""
 
-import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -13,7 +13,7 @@ from lmloom.base.errors import UserError
 
 FORMAT_VERSION = 1
 _VERSION_KEY = b"lmloom_format_version"
-_FILE_CHARACTERS = 32 << 20  # Later stages hold one file at a time.
+Message = dict[str, Any]
 
 
 class BadRecord(Exception):
@@ -24,28 +24,17 @@ class Filtered(Exception):
     """Why a sound record is left out."""
 
 
-class Item(NamedTuple):
-    """What a source read at one place: a JSON value, or the reason that it could not read one."""
-
-    location: str
-    value: Any
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
 
 
-@dataclass(frozen=True)
-class Content:
-    """Either `text` or `messages`. `messages` and `tools` are JSON strings."""
-
-    text: str | None = None
-    messages: str | None = None
-    tools: str | None = None
-
-    def digest(self) -> str:
-        """Decides the split of a record that has no id, so it must never change."""
-        parts = ("text", self.text) if self.text is not None else ("chat", self.messages or "", self.tools or "")
-        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+Content = str | Chat
 
 
 class Record(NamedTuple):
+    """It has `text` or `messages`. `messages` and `tools` are JSON strings."""
+
     id: str
     hash: str
     source: str
@@ -54,43 +43,58 @@ class Record(NamedTuple):
     tools: str | None
 
 
-_SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
+SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
 
 
-class RecordWriter:
-    """Writes one source's records of one split as `SOURCE-00000.parquet` and onward."""
+def stored(content: Content) -> tuple[bytes | None, bytes | None, bytes | None, str, str]:
+    """The columns `text`, `messages`, `tools` and `hash`, and the key that decides the split if there is no id.
 
-    def __init__(self, folder: Path, source: str) -> None:
-        self._folder, self._source = folder, source
-        self._pending: list[Record] = []
-        self._characters = self._files = 0
+    The key leaves out the tools, so that a conversation has one split whichever tools come with it.
+    Neither may ever change, or an upgrade would move trained records into the test split.
+    """
+    try:
+        if isinstance(content, str):
+            text = content.encode()
+            digest = sha256(b"text\0" + text).hexdigest()[:32]
+            return text, None, None, digest, digest
+        messages = orjson.dumps(content.messages, default=str)
+        key = sha256(b"chat\0" + messages).hexdigest()[:32]
+        if not content.tools:
+            return None, messages, None, key, key
+        tools = orjson.dumps(content.tools, default=str)
+        return None, messages, tools, sha256(key.encode() + tools).hexdigest()[:32], key
+    except (UnicodeEncodeError, orjson.JSONEncodeError) as error:
+        if "surrogates" in str(error):
+            raise not_utf8() from None
+        raise BadRecord(f"it cannot be stored as JSON: {error}") from None
 
-    def add(self, record: Record) -> None:
-        self._pending.append(record)
-        self._characters += len(record.text or record.messages or "") + len(record.tools or "") + 100
-        if self._characters >= _FILE_CHARACTERS:
-            self._flush()
 
-    def close(self) -> None:
-        """An empty split still gets a file, so that readers find the columns and DVC keeps the folder."""
-        if self._pending or not self._files:
-            self._flush()
+def not_utf8() -> BadRecord:
+    return BadRecord("it holds bytes that are not UTF-8. Save the file as UTF-8, or set the source's `encoding`")
 
-    def _flush(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        columns = [[record[at] for record in self._pending] for at in range(len(Record._fields))]
-        path = self._folder / f"{self._source}-{self._files:05d}.parquet"
-        pq.write_table(pa.table(columns, schema=_SCHEMA), path, compression="zstd")
-        self._pending, self._characters, self._files = [], 0, self._files + 1
+
+def too_large(limit: int) -> BadRecord:
+    return BadRecord(f"it is over {limit / 1e6:g} MB. Split it, or raise ingest.max_record_mb")
 
 
 def record_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.parquet"))
 
 
-def read_file(path: Path) -> list[Record]:
+def row_groups(path: Path) -> int:
+    """A row group is what one worker takes at a time."""
+    return pq.read_metadata(path).num_row_groups
+
+
+def has_conversations(path: Path) -> bool:
     with pq.ParquetFile(path) as file:
-        table = file.read()
+        columns = (file.read_row_group(group, ["messages"])[0] for group in range(file.num_row_groups))
+        return any(column.null_count < len(column) for column in columns)
+
+
+def read_file(path: Path, row_group: int | None = None) -> list[Record]:
+    with pq.ParquetFile(path) as file:
+        table = file.read(use_threads=False) if row_group is None else file.read_row_group(row_group, use_threads=False)
     if int(table.schema.metadata[_VERSION_KEY]) > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer lmloom. Upgrade lmloom.")
     return list(map(Record._make, zip(*(table[name].to_pylist() for name in Record._fields), strict=True)))
@@ -98,4 +102,5 @@ def read_file(path: Path) -> list[Record]:
 
 def read_split(folder: Path) -> Iterator[Record]:
     for path in record_files(folder):
-        yield from read_file(path)
+        for group in range(row_groups(path)):
+            yield from read_file(path, group)

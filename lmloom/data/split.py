@@ -1,13 +1,30 @@
 """Assigns a record to a split by a hash of its key alone, so that it stays there as the data changes."""
 
-import hashlib
+from collections.abc import Iterable
+from enum import IntEnum
+from hashlib import sha256
+
+import numpy as np
 
 from lmloom.params.schema import SplitSettings
 
 
-def split_of(key: str, shares: SplitSettings) -> str:
+class Bucket(IntEnum):
+    """Where a record goes. Of duplicates, the copy in the lowest bucket stays."""
+
+    GIVEN_TEST = 0
+    TEST = 1
+    VALIDATION = 2
+    TRAIN = 3
+    DUPLICATE = 4
+
+
+BUCKETS = {"train": [Bucket.TRAIN], "validation": [Bucket.VALIDATION], "test": [Bucket.GIVEN_TEST, Bucket.TEST]}
+
+
+def buckets_of(keys: Iterable[str], shares: SplitSettings) -> np.ndarray:
     """Test takes the low end of the range and validation the high end, so neither's share moves the other."""
-    point = int.from_bytes(hashlib.sha256(key.encode()).digest()[:6], "big") / 2**48
-    if point < shares.test:
-        return "test"
-    return "validation" if point >= 1 - shares.validation else "train"
+    digests = np.frombuffer(b"".join([sha256(key.encode()).digest() for key in keys]), ">u8")
+    points = (digests[::4] >> 16) / 2**48
+    choices = [points < shares.test, points >= 1 - shares.validation]
+    return np.select(choices, [Bucket.TEST, Bucket.VALIDATION], Bucket.TRAIN).astype(np.uint8)

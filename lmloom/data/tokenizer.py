@@ -1,153 +1,195 @@
-"""Loads or trains a tokenizer, and encodes records with their loss masks."""
+"""Loads, trains and changes a tokenizer."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import chain
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from lmloom.base.errors import UserError, first_line
-from lmloom.data.chat import ChatTemplate, Rendered, plain_template
-from lmloom.data.records import BadRecord, Record
-from lmloom.trainer.shards import Document
+from lmloom.data.conversations import answer_text
+from lmloom.data.encoder import Encoder, adds_bos
+from lmloom.data.records import Record
+from lmloom.data.templates import built_in
+from lmloom.params.schema import TokenizeSettings
 
 _END_OF_TEXT = "<|endoftext|>"
-_BATCH = 512
+_USUAL_NAMES = {
+    "eos_token": (_END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"),
+    "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "[CLS]"),
+    "pad_token": ("<pad>", "[PAD]", "<|pad|>"),
+    "unk_token": ("<unk>", "[UNK]"),
+}
+# How turn markers are spelt: `<|im_end|>`, DeepSeek's with wide bars, `<end_of_turn>` and `<turn|>`.
+_MARKER = re.compile(r"<\|[\w:-]+\|?>|<\w+\|>|<\uff5c[^\s<>]+\uff5c>|<(?:start|end)_of_\w+>")
 
 
-def load_tokenizer(folder: Path) -> Any:
-    fix = "Use a model that is saved with its tokenizer."
+def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
+    """A folder's tokenizer. One such as BERT's, which has no BOS or EOS, gets its CLS and SEP for them."""
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).exists() for name in ("config.json", "tokenizer_config.json")):
+        for name in ("tokenizer.json", "vocab.json", "vocab.txt"):
+            if (folder / name).exists():
+                return tokenizer_from_files(folder / name, folder / "merges.txt")
+    fix = "Use a model that is saved with its tokenizer, or name one in tokenize.tokenizer."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each tokenizer class raises its own kind.
-        raise UserError(f"{folder}: the tokenizer does not load: {first_line(error)} {fix}") from error
+        raise UserError(f"{key}: the tokenizer in {folder} does not load: {first_line(error)} {fix}") from error
     # Without its files, transformers makes a tokenizer of special tokens alone, and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise UserError(f"{folder} holds no tokenizer. {fix}")
-    if not tokenizer.is_fast or tokenizer.eos_token is None:
+        raise UserError(f"{key}: {folder} holds no tokenizer. {fix}")
+    if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
-            f"{folder}: the tokenizer must have a tokenizer.json and an end-of-text token. Use another model."
+            f"{key}: {type(tokenizer).__name__} is written in Python and gives no offsets, which masks need. Name "
+            "one that has a tokenizer.json in tokenize.tokenizer."
         )
+    if tokenizer.eos_token is None and tokenizer.sep_token:
+        tokenizer = _rebuilt(
+            tokenizer, eos_token=tokenizer.sep_token, bos_token=tokenizer.bos_token or tokenizer.cls_token
+        )
+        _set_bos(tokenizer, adds_bos(tokenizer))
     return tokenizer
 
 
-def train_tokenizer(records: Iterable[Record], vocab_size: int) -> Any:
-    """Byte-level BPE, as GPT-2's is, so that any text can be encoded."""
-    backend = Tokenizer(models.BPE())
+def tokenizer_from_files(path: Path, merges: Path | None) -> Any:
+    """A `tokenizer.json`, GPT-2's `vocab.json` with its merges, or BERT's `vocab.txt`. The content decides which."""
+    with _reading(path):
+        text = path.read_text(encoding="utf-8-sig")
+        if not text.lstrip().startswith("{"):
+            backend = _word_pieces(text.removesuffix("\n").split("\n"))
+        elif isinstance((vocab := json.loads(text)).get("model"), dict):
+            backend = Tokenizer.from_str(text)
+        elif merges is None or not merges.is_file():
+            raise UserError(f"tokenize.merges: {path} is a BPE vocabulary, and needs its merges file. Name that too.")
+        else:
+            lines = merges.read_text(encoding="utf-8-sig").split("\n")
+            pairs: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+            backend = _byte_level(models.BPE(vocab, pairs))
+    known = backend.get_vocab()
+    names = {role: next((each for each in usual if each in known), None) for role, usual in _USUAL_NAMES.items()}
+    tokenizer = _wrapped(backend, **names)
+    _set_bos(tokenizer, adds_bos(tokenizer) or names["bos_token"] == "[CLS]")
+    return tokenizer
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError):
+        raise
+    except Exception as error:  # tokenizers raises plain ones.
+        raise UserError(
+            f"tokenize.tokenizer: {path} does not load: {first_line(error)} Give a tokenizer.json, a vocab.json with "
+            "its merges, a vocab.txt, or a folder."
+        ) from None
+
+
+def _byte_level(model: Any) -> Any:
+    backend = Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _word_pieces(words: list[str]) -> Any:
+    """It lowers the case if the vocabulary has no capital letters."""
+    if "[UNK]" not in words:
+        raise ValueError("a vocab.txt must hold [UNK]")
+    backend = Tokenizer(models.WordPiece({word: at for at, word in enumerate(words)}, unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=not any(re.match("[A-Z]", word) for word in words))
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def train_tokenizer(records: Iterable[Record], settings: TokenizeSettings) -> Any:
+    """Byte-level BPE, as GPT-2's is, so that any text can be encoded."""
+    backend, eos = _byte_level(models.BPE()), settings.eos_token or _END_OF_TEXT
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[_END_OF_TEXT],
+        vocab_size=settings.vocab_size,
+        special_tokens=[eos],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     texts = (
-        [record.text] if record.messages is None else [turn["content"] for turn in json.loads(record.messages)]
+        text
         for record in records
+        for text in ([record.text] if record.messages is None else map(answer_text, json.loads(record.messages)))
     )
-    backend.train_from_iterator(chain.from_iterable(texts), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END_OF_TEXT)
+    backend.train_from_iterator(texts, trainer)
+    return _wrapped(backend, eos_token=eos)
 
 
-class Dropped(NamedTuple):
-    record: int
-    reason: str
+def customized(tokenizer: Any, settings: TokenizeSettings, template: str | None, log: Callable[[str], None]) -> Any:
+    """The tokenizer that is trained with and exported. `template` is a name or Jinja, or None if nothing needs one."""
+    names = {
+        role: getattr(settings, role) for role in ("bos_token", "eos_token", "pad_token") if getattr(settings, role)
+    }
+    with_bos = adds_bos(tokenizer) if settings.add_bos == "auto" else settings.add_bos
+    if with_bos and not (tokenizer.bos_token or settings.bos_token):
+        raise UserError("tokenize.add_bos: the tokenizer has no BOS. Name one in tokenize.bos_token.")
+    if not (tokenizer.eos_token or settings.eos_token):
+        raise UserError("tokenize.eos_token: the tokenizer has no token that ends a text. Name one, such as `</s>`.")
+    if names or with_bos != adds_bos(tokenizer):
+        tokenizer = _rebuilt(tokenizer, **names)
+        _set_bos(tokenizer, with_bos)
+    _add_special(tokenizer, settings.special_tokens)
+    tokenizer.add_tokens([AddedToken(word, normalized=False) for word in settings.added_tokens])
+    if template is None or (template == "auto" and tokenizer.chat_template):
+        return tokenizer
+
+    name = "plain" if template == "auto" else template
+    tokenizer.chat_template = built_in(name, with_bos=with_bos) if name in ("plain", "chatml") else template
+    if not Encoder(tokenizer).chat().probed.stop:  # The template was made for another vocabulary.
+        markers = [each for each in dict.fromkeys(_MARKER.findall(tokenizer.chat_template)) if "think" not in each]
+        if new := [each for each in markers if each not in tokenizer.get_added_vocab()]:
+            _add_special(tokenizer, new)
+            log(f"Added the chat template's markers to the tokenizer: {' '.join(new)}")
+    return tokenizer
 
 
-class Encoder:
-    """A text is BOS (if the tokenizer adds one), its tokens and EOS. A conversation is its template's rendering.
-
-    The spelling of a special token in a user's text stays text.
-    """
-
-    def __init__(self, tokenizer: Any, template: str = "auto") -> None:
-        self.tokenizer = tokenizer
-        self._template = template
-        # Copies, since a saved tokenizer may carry truncation or padding, and these need other switches.
-        self._marked, self._literal = (Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()) for _ in range(2))
-        for backend in (self._marked, self._literal):
-            backend.no_truncation()
-            backend.no_padding()
-        self._literal.encode_special_tokens = True
-        first = self._marked.encode("a").ids[:1]
-        self.start_ids: list[int] = first if first == [tokenizer.bos_token_id] else []
-
-    @cached_property
-    def chat(self) -> ChatTemplate:
-        """Made on first use. From then on the tokenizer carries the template, and saves it."""
-        if self._template == "plain" or not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = plain_template(with_bos=bool(self.start_ids))
-        return ChatTemplate(self.tokenizer)
-
-    def encode(self, records: Sequence[Record]) -> Iterator[Document | Dropped]:
-        """One result for each record, in order."""
-        for start in range(0, len(records), _BATCH):
-            batch = dict(enumerate(records[start : start + _BATCH], start))
-            results = self._texts({at: each.text for at, each in batch.items() if each.text is not None})
-            results |= self._chats({at: each for at, each in batch.items() if each.text is None})
-            yield from (results[at] for at in batch)
-
-    def _texts(self, texts: dict[int, str]) -> dict[int, Document | Dropped]:
-        results: dict[int, Document | Dropped] = {}
-        encodings = self._literal.encode_batch_fast(list(texts.values()), add_special_tokens=False)
-        for at, encoding in zip(texts, encodings, strict=True):
-            ids = np.array([*self.start_ids, *encoding.ids, self.tokenizer.eos_token_id], np.uint32)
-            results[at] = _document(at, ids, np.ones(len(ids), bool))
-        return results
-
-    def _chats(self, records: dict[int, Record]) -> dict[int, Document | Dropped]:
-        results: dict[int, Document | Dropped] = {}
-        chats: dict[int, Rendered] = {}
-        for at, record in records.items():
-            try:
-                chats[at] = self.chat.render(json.loads(record.messages or "[]"), json.loads(record.tools or "null"))
-            except BadRecord as error:
-                results[at] = Dropped(at, str(error))
-        encodings = self._marked.encode_batch([chat.text for chat in chats.values()], add_special_tokens=False)
-        for (at, chat), encoding in zip(chats.items(), encodings, strict=True):
-            ids, ends = encoding.ids, [end for _, end in encoding.offsets]
-            if chat.markers is not None:
-                ids, ends = self._around_markers(chat)
-            # Masks come from the offsets of one encoding: pieces encoded apart would merge differently.
-            mask, token_ends = np.zeros(len(ids), bool), np.array(ends)
-            for begin, end in chat.answers:
-                mask |= (token_ends > begin) & (token_ends <= end)
-            results[at] = _document(at, np.array(ids, np.uint32), mask)
-        return results
-
-    def _around_markers(self, chat: Rendered) -> tuple[list[int], list[int]]:
-        """Ids and end offsets, with special tokens only where the template itself wrote them."""
-        ids: list[int] = []
-        ends: list[int] = []
-        at = 0
-        for begin, end in [*(chat.markers or ()), (len(chat.text), len(chat.text))]:
-            encoding = self._literal.encode(chat.text[at:begin], add_special_tokens=False)
-            ids += encoding.ids
-            ends += [at + token_end for _, token_end in encoding.offsets]
-            if end > begin:
-                ids.append(self.tokenizer.convert_tokens_to_ids(chat.text[begin:end]))
-                ends.append(end)
-            at = end
-        return ids, ends
-
-    def prompt_ids(self, prompt: str, *, as_chat: bool) -> list[int]:
-        """What the model saw in training before such an answer or continuation."""
-        if not as_chat:
-            return self.start_ids + self._literal.encode(prompt, add_special_tokens=False).ids
-        chat = self.chat.render([{"role": "user", "content": prompt}], None, for_reply=True)
-        return (
-            self._marked.encode(chat.text, add_special_tokens=False).ids
-            if chat.markers is None
-            else self._around_markers(chat)[0]
-        )
+def _add_special(tokenizer: Any, tokens: list[str]) -> None:
+    tokenizer.add_tokens([AddedToken(each, special=True, normalized=False) for each in tokens], special_tokens=True)
 
 
-def _document(record: int, ids: np.ndarray, mask: np.ndarray) -> Document | Dropped:
-    mask[:1] = False
-    return Document(record, ids, mask) if mask.any() else Dropped(record, "it has no token to learn from")
+def _wrapped(backend: Any, **options: Any) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    given = {name: value for name, value in options.items() if value is not None}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **given)
+
+
+def _rebuilt(tokenizer: Any, **names: Any) -> Any:
+    """As the generic class, since a model's own class would undo our changes when it is loaded again."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    return _wrapped(backend, **{**tokenizer.special_tokens_map, **names}, chat_template=tokenizer.chat_template)
+
+
+def _set_bos(tokenizer: Any, wanted: bool) -> None:
+    """So that the exported tokenizer starts a prompt as training did, and puts no EOS after it."""
+    special = [(tokenizer.bos_token, tokenizer.bos_token_id)] if wanted else []
+    single = [name for name, _ in special] + ["$A"]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, None, special)
+
+
+def origins(tokenizer: Any, base: Any) -> dict[int, list[int]]:
+    """For each id that means something else than in the base's tokenizer: the base's ids that spell its token."""
+    theirs = {at: token for token, at in base.get_vocab().items()}
+    backend, spelling = tokenizer.backend_tokenizer, {}
+    for token, at in tokenizer.get_vocab().items():
+        if theirs.get(at) != token:
+            # Decoded after another token, which shows whether a space belongs before it.
+            spelling[at] = backend.decode([at, at], False)[len(backend.decode([at], False)) :] or token
+    if not spelling:
+        return {}
+    order = sorted(spelling)
+    found = dict(zip(order, base([spelling[at] for at in order], add_special_tokens=False)["input_ids"], strict=True))
+    for ours in {tokenizer.bos_token_id, tokenizer.eos_token_id} & found.keys():
+        found[ours] = found[ours] if base.eos_token_id is None else [base.eos_token_id]
+    return found

@@ -104,8 +104,9 @@ def _refuse_unstorable(value: Any, key: Key, place: Callable[[Key], str]) -> Non
 def _line_of(text: str, key: Key) -> str:
     """`:LINE` of the deepest part of the key that the file has."""
     line = ""
-    with suppress(KeyError, TypeError, AttributeError, YAMLError):
+    with suppress(LookupError, TypeError, AttributeError, YAMLError):
         node = YAML().load(text)
         for name in key:
-            line, node = f":{node.lc.key(name)[0] + 1}", node[name]
+            start = node.lc.item(name) if type(name) is int else node.lc.key(name)
+            line, node = f":{start[0] + 1}", node[name]
     return line

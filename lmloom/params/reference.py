@@ -30,12 +30,12 @@ def markdown() -> str:
 def _rows(section: Any, prefix: str, operational: bool) -> Iterator[str]:
     for entry in fields(section):
         key, op = prefix + entry.name, operational or entry.metadata["operational"]
-        inner, by_name = section_of(entry.type)
-        takes = "" if inner and not by_name else describe(entry)
+        inner, several = section_of(entry.type)
+        takes = "" if inner and not several else describe(entry)
         cells = f"`{key}`{' *op*' if op else ''}", takes, _default(entry, inner), entry.metadata["description"]
         yield f"| {' | '.join(cells)} |"
         if inner:
-            yield from _rows(inner, f"{key}.NAME." if by_name else f"{key}.", op)
+            yield from _rows(inner, key + ("." if several is None else "[]." if several is list else ".NAME."), op)
 
 
 def _default(entry: Field[Any], inner: Any) -> str:

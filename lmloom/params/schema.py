@@ -5,63 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lmloom.base.secrets import check_variable_name
 from lmloom.base.settings import setting
+from lmloom.params.sources import SourceSettings
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
 NAME = re.compile(r"\w[\w.-]{0,99}")
 Notice = Literal["started", "stage_finished", "stage_retried", "stage_failed", "finished"]
 
 
-def _check_variable_name(key: str, value: str) -> None:
-    # The value is not repeated: it is likely the secret itself.
-    if not re.fullmatch(r"[A-Za-z_]\w*", value):
-        raise ValueError(f"`{key}` must be the name of an environment variable. Put the value itself in .env")
-
-
-@dataclass(kw_only=True)
-class MongoSettings:
-    uri_env: str = setting("MONGO_URI", "The environment variable that holds the connection string.")
-    database: str = setting(..., "The database.", min_length=1)
-    collection: str = setting(..., "The collection.", min_length=1)
-    query: dict[str, Any] = setting(dict, "A `find` filter. Dates and ids are Extended JSON: `$date`, `$oid`.")
-
-    def __post_init__(self) -> None:
-        _check_variable_name("uri_env", self.uri_env)
-
-
-@dataclass(kw_only=True)
-class FieldSettings:
-    text: str | None = setting(None, "The field that holds the text. A dotted path reaches a nested field.")
-    messages: str | None = setting(None, "The field that holds the list of turns.")
-    id: str | None = setting(None, "Identifies a record, which then keeps its split when edited. MongoDB: `_id`.")
-    group: str | None = setting(None, "Records that share this field's value share a split.")
-
-    def __post_init__(self) -> None:
-        if self.text and self.messages:
-            raise ValueError("a record is text or a conversation: give `text` or `messages`, not both")
-
-
-@dataclass(kw_only=True)
-class SourceSettings:
-    path: str | list[str] | dict[Literal["train", "validation", "test"], str | list[str]] | None = setting(
-        None, "A file, folder, glob or list of them, or a mapping of `train`, `validation` and `test` to those."
-    )
-    dataset: str | None = setting(None, "A Hub dataset, or a folder in the Hub's layout. Its own splits are kept.")
-    subset: str | None = setting(None, "The dataset's configuration.")
-    mongo: MongoSettings | None = setting(None, "A MongoDB collection.")
-    format: Literal["auto", "wikitext", "text", "lines", "chat", "alpaca"] = setting(
-        "auto", "The records' shape. `auto` decides from the content."
-    )
-    fields: FieldSettings = setting(FieldSettings, "Where a record's parts are, if not under the usual names.")
-    passage_chars: int = setting(
-        2000, "A text file over four times this long is cut into passages of about this length. 0: never.", ge=0
-    )
-
-    def __post_init__(self) -> None:
-        if sum(bool(kind) for kind in (self.path, self.dataset, self.mongo)) != 1:
-            raise ValueError("give exactly one of `path`, `dataset` and `mongo`")
-        if self.subset and not self.dataset:
-            raise ValueError("`subset` goes with `dataset`. Remove it")
+def _workers() -> Any:
+    return setting("auto", "Processes. `auto` is one for each core, or one for small data.", operational=True, ge=1)
 
 
 @dataclass(kw_only=True)
@@ -79,12 +33,47 @@ class IngestSettings:
     max_rejected: float = setting(
         0.1, "Stop if more than this share of a source's records is bad. Above 0, one always passes.", ge=0, le=1
     )
+    max_record_mb: float = setting(8.0, "A record over this many megabytes is rejected unread.", gt=0, le=500)
+    workers: int | Literal["auto"] = _workers()
+
+    @property
+    def max_record_bytes(self) -> int:
+        return int(self.max_record_mb * 1e6)
 
 
 @dataclass(kw_only=True)
 class TokenizeSettings:
-    template: Literal["auto", "plain"] = setting("auto", "Chat template. `auto` is the tokenizer's own, else `plain`.")
-    vocab_size: int = setting(8192, "From scratch: the most tokens in the BPE tokenizer that is trained.", ge=257)
+    template: str = setting(
+        "auto", "Chat template: `auto` (the tokenizer's own, else `plain`), `plain`, `chatml` or a Jinja file."
+    )
+    turns: Literal["all", "last"] = setting("all", "Which of a conversation's answers are trained and scored.")
+    prompt_weight: float = setting(0.0, "The loss weight of a prompt token, where an answer's has 1.", ge=0, le=1)
+    max_lost: float = setting(
+        0.1, "Stop if cuts and drops lose more than this share of the train split's target tokens.", ge=0, le=1
+    )
+    tokenizer: str | None = setting(
+        None,
+        "A MODEL, a `tokenizer.json`, a vocabulary file, or `train` for a new BPE tokenizer. "
+        "Absent: the base's, or from scratch `train`.",
+        min_length=1,
+    )
+    merges: str | None = setting(None, "With a `vocab.json`: its merges file. Absent: `merges.txt` beside it.")
+    vocab_size: int = setting(8192, "The most tokens in a BPE tokenizer that is trained.", ge=257)
+    added_tokens: list[str] = setting(list, "Words that become one token each, wherever they stand in your text.")
+    special_tokens: list[str] = setting(list, "Markers for a chat template. In your text they stay text.")
+    bos_token: str | None = setting(None, "Absent: the tokenizer's BOS, else its CLS.", min_length=1)
+    eos_token: str | None = setting(None, "Absent: the tokenizer's EOS, else its SEP.", min_length=1)
+    pad_token: str | None = setting(None, "For the exported tokenizer. Training needs none.", min_length=1)
+    add_bos: bool | Literal["auto"] = setting("auto", "Start a text with BOS. `auto`: if the tokenizer does.")
+    add_eos: bool = setting(True, "End a text with EOS. An answer always keeps its end token.")
+    workers: int | Literal["auto"] = _workers()
+
+    def __post_init__(self) -> None:
+        if self.merges and not self.tokenizer:
+            raise ValueError("give the `vocab.json` that goes with it as `tokenizer`", "merges")
+        for key in ("added_tokens", "special_tokens"):
+            if not all(getattr(self, key)):
+                raise ValueError("a token cannot be empty. Remove it", key)
 
 
 @dataclass(kw_only=True)
@@ -110,7 +99,7 @@ class NotifySettings:
     events: list[Notice] = setting(lambda: ["stage_retried", "stage_failed", "finished"], "What to send.")
 
     def __post_init__(self) -> None:
-        _check_variable_name("urls_env", self.urls_env)
+        check_variable_name("urls_env", self.urls_env)
 
 
 @dataclass(kw_only=True)
@@ -125,7 +114,7 @@ class Params:
     seed: int = setting(42, "Seeds new weights, the data order and dropout. Never the split.", ge=0, lt=2**32)
     sources: dict[str, SourceSettings] = setting(..., "The data, each source under a name.", min_length=1)
     split: SplitSettings = setting(SplitSettings, "Applies to each split that a source does not bring.")
-    ingest: IngestSettings = setting(IngestSettings, "Bad records.")
+    ingest: IngestSettings = setting(IngestSettings, "Bad records, and workers.")
     model: ModelSettings = setting(..., "What to train.")
     tokenize: TokenizeSettings = setting(TokenizeSettings, "How records become tokens.")
     train: TrainSettings = setting(TrainSettings, "How to train.")

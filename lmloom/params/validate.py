@@ -12,7 +12,7 @@ from lmloom.base.errors import UserError, did_you_mean
 
 T = TypeVar("T")
 Key = tuple[Any, ...]
-_NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", Any: "any value"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -53,9 +53,12 @@ def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -
 
 
 def _build_field(entry: Field[Any], value: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:
-    section, by_name = section_of(entry.type)
-    if section and not by_name:
+    section, several = section_of(entry.type)
+    if section and not several:
         return _build(section, value, key, problems)
+    if several is list:
+        listed = value if isinstance(value, list) else [value]
+        return [_build(section, each, (*key, at), problems) for at, each in enumerate(listed)]
     try:
         if not section:
             return _checked(entry, value)
@@ -72,7 +75,7 @@ def _build_field(entry: Field[Any], value: Any, key: Key, problems: list[tuple[K
 
 
 def _checked(entry: Field[Any], value: Any) -> Any:
-    if isinstance(value, bool) and entry.type is not bool:
+    if isinstance(value, bool) and not {bool, Any} & set(_options(entry.type)):
         raise ValueError
     annotation: Any = entry.type
     config: Any = {"allow_inf_nan": False, "coerce_numbers_to_str": True}
@@ -93,14 +96,14 @@ def _got(key: Key, value: Any) -> str:
     return "" if str(key[-1]).endswith("_env") else f", not {repr(value)[:80]}"
 
 
-def section_of(annotation: Any) -> tuple[Any, bool]:
-    """The dataclass that a field holds, if any, and whether it holds several by name."""
+def section_of(annotation: Any) -> tuple[Any, type | None]:
+    """The dataclass that a field holds, if any, and `dict` or `list` if it holds several."""
     for option in _options(annotation):
         if is_dataclass(option):
-            return option, False
-        if get_origin(option) is dict and is_dataclass(get_args(option)[1]):
-            return get_args(option)[1], True
-    return None, False
+            return option, None
+        if get_origin(option) in (dict, list) and is_dataclass(get_args(option)[-1]):
+            return get_args(option)[-1], get_origin(option)
+    return None, None
 
 
 def describe(entry: Field[Any]) -> str:
@@ -118,9 +121,12 @@ def _describe(annotation: Any, limits: str = "") -> str:
         if origin is Literal:
             words += [f"`{each}`" for each in arguments]
         elif origin is list:
-            words.append(f"a list of {_describe(arguments[0])}")
+            each = _describe(arguments[0])
+            words.append("a list" if arguments[0] is Any else f"a list of {each.replace('a mapping', 'mappings')}")
         elif origin is dict:
-            words.append(f"a mapping from {_describe(arguments[0])}" if get_args(arguments[0]) else "a mapping")
+            sides = zip(("from", "to"), arguments, strict=True)
+            named = (f"{side} {_describe(each)}" for side, each in sides if get_origin(each) is Literal)
+            words.append(" ".join(["a mapping", *named]))
         else:
             words.append(_NOUNS.get(option, "a mapping") + (limits if option in (int, float) else ""))
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -42,11 +42,11 @@ class Replicated(Strategy):
         model.to(self.device)
         self.model, self.optimizer = self.accelerator.prepare(model, build_optimizer(model, self.settings))
 
-    def backward(self, batch: Batch, global_targets: int, last: bool) -> Tensor:
+    def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
         with nullcontext() if last else self.accelerator.no_sync(self.model):
             loss = self.model(**batch.inputs(self.device))
             # DDP averages over the ranks, and we want their sum.
-            self.accelerator.backward(loss * (self.world_size / global_targets))
+            self.accelerator.backward(loss * (self.world_size / global_weight))
         return loss.detach()
 
     def step(self) -> float:

@@ -41,7 +41,7 @@ class Strategy(ABC):
         """Takes the model over, and makes its optimizer."""
 
     @abstractmethod
-    def backward(self, batch: Batch, global_targets: int, last: bool) -> Tensor:
+    def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
         """Adds the batch's part to the gradient of the step's mean loss. Returns its summed loss."""
 
     @abstractmethod

@@ -35,11 +35,11 @@ class Zero(Strategy):
         self._plain = model.model
         self.model, self.optimizer = self.accelerator.prepare(model, build_optimizer(model, self.settings))
 
-    def backward(self, batch: Batch, global_targets: int, last: bool) -> Tensor:
+    def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
         # We call the engine ourselves: Accelerate's `backward` would also clip and step.
         self.model.set_gradient_accumulation_boundary(last)
         loss = self.model(**batch.inputs(self.device))
-        self.model.backward(loss * (self.world_size / global_targets), scale_wrt_gas=False)
+        self.model.backward(loss * (self.world_size / global_weight), scale_wrt_gas=False)
         if not last:
             self.model.step()  # Off the boundary this updates nothing, but the engine counts on the call.
         return loss.detach()

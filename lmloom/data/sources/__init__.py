@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
-from lmloom.base.workspace import Workspace
-from lmloom.params.schema import SourceSettings
-
-if TYPE_CHECKING:
-    from lmloom.data.records import Item
+from lmloom.data.reading import Chunk, Reading
+from lmloom.params.sources import SourceSettings
 
 _KINDS = {
     "path": "lmloom.data.sources.files",
@@ -18,12 +15,10 @@ _KINDS = {
 
 
 class Source(Protocol):
-    def pin(self, name: str, settings: SourceSettings, workspace: Workspace) -> Any:
+    def pin(self, reading: Reading) -> Any:
         """Plain data that changes if, and only if, the source's content does."""
 
-    def read(
-        self, name: str, settings: SourceSettings, pinned: Any, workspace: Workspace
-    ) -> dict[str, Iterable["Item"]]:
+    def read(self, reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
         """What was pinned, under each split that the source brings. A source without splits brings `train`."""
 
 

@@ -1,81 +1,113 @@
 """A Hub dataset at a pinned revision, or a folder in the Hub's layout."""
 
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.hashing import hash_folder
-from lmloom.base.workspace import Workspace
-from lmloom.data import prose
+from lmloom.data.containers import as_articles
+from lmloom.data.containers.arrow import ArrowRows
 from lmloom.data.hub import reaching_hub
-from lmloom.data.records import Item
-from lmloom.params.schema import SourceSettings
+from lmloom.data.pins import changed
+from lmloom.data.reading import Chunk, Reading
 
 _SPLIT_NAMES = {
     "train": "train",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     "test": "test",
 }
+_BATCH_ROWS = 500
 
 
-def pin(name: str, settings: SourceSettings, workspace: Workspace) -> dict[str, str]:
-    dataset = str(settings.dataset)
-    if workspace.resolve(dataset).is_dir():
-        return {"sha256": hash_folder(workspace.resolve(dataset))}
-    if workspace.resolve(dataset).is_file():
-        raise UserError(f"sources.{name}.dataset: `{dataset}` is a file. Give it as `path`.")
+def pin(reading: Reading) -> dict[str, str]:
+    key, dataset, revision = f"sources.{reading.name}.dataset", str(reading.settings.dataset), reading.settings.revision
+    local = reading.workspace.resolve(dataset)
+    if local.is_file():
+        raise UserError(f"{key}: `{dataset}` is a file. Give it as `path`.")
+    if local.is_dir():
+        if revision:
+            raise UserError(f"{key}: `{dataset}` is a folder, which has no revisions. Remove `revision`.")
+        return {"sha256": hash_folder(local)}
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return {"revision": revision}
     from huggingface_hub import dataset_info
 
-    with reaching_hub(f"sources.{name}.dataset", dataset):
-        return {"revision": str(dataset_info(dataset, timeout=30).sha)}
+    with reaching_hub(key, dataset):
+        return {"revision": str(dataset_info(dataset, revision=revision, timeout=30).sha)}
 
 
-def read(name: str, settings: SourceSettings, pinned: Any, workspace: Workspace) -> dict[str, Iterable[Item]]:
+def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
     import datasets
 
-    key, dataset = f"sources.{name}.dataset", str(settings.dataset)
-    where, options = dataset, {"revision": pinned.get("revision")}
-    if "sha256" in pinned:
-        if pin(name, settings, workspace) != pinned:
-            raise UserError(
-                f"{key}: {dataset} has changed since the snapshot. Run again without --resume, for a new one."
-            )
-        # `datasets` keys its cache of a folder by file times, and can serve stale rows. This key is the content.
-        where = str(workspace.resolve(dataset))
-        options = {"cache_dir": str(workspace.state / "datasets" / pinned["sha256"][:16])}
+    dataset, workspace = str(reading.settings.dataset), reading.workspace
     datasets.disable_progress_bars()
+    with _explained(reading):
+        if "revision" in pinned:
+            options = {"revision": pinned["revision"], "streaming": bool(reading.sample)}
+            loaded = datasets.load_dataset(dataset, reading.settings.subset, **options)
+        elif pin(reading) != pinned:
+            raise changed(dataset)
+        elif (workspace.resolve(dataset) / "dataset_dict.json").exists():
+            loaded = datasets.load_from_disk(str(workspace.resolve(dataset)))
+        elif (workspace.resolve(dataset) / "state.json").exists():
+            loaded = {"train": datasets.load_from_disk(str(workspace.resolve(dataset)))}
+        else:
+            # `datasets` keys its cache of a folder by file times, and can serve stale rows. This key is the content.
+            cache = workspace.state / "datasets" / pinned["sha256"][:16]
+            loaded = datasets.load_dataset(
+                str(workspace.resolve(dataset)), reading.settings.subset, cache_dir=str(cache)
+            )
+
+    parts: dict[str, list[Iterator[Chunk]]] = {}
+    for given, split in _splits(list(loaded), reading).items():
+        place = f"{dataset}[{given}]"
+        parts.setdefault(split, []).append(as_articles(_chunks(loaded[given], place, reading), place, reading))
+    return {split: chain(*chunks) for split, chunks in parts.items()}
+
+
+def _splits(offered: list[str], reading: Reading) -> dict[str, str]:
+    """Our split for each of the dataset's that is read."""
+    key, chosen = f"sources.{reading.name}", reading.settings.splits
+    for given in chosen.values():
+        if given not in offered:
+            raise UserError(f"{key}.splits: the dataset has no split `{given}`. {did_you_mean(given, offered)}")
+    if chosen:
+        return {given: split for split, given in chosen.items()}
+    splits = {given: _SPLIT_NAMES.get(given.partition("_")[0], "") for given in offered}
+    if len(offered) == 1:
+        return {offered[0]: "train"}
+    if not all(splits.values()) or len(set(splits.values())) < len(splits):
+        raise UserError(
+            f"{key}: the dataset's splits are {', '.join(offered)}. Say which to read, as in "
+            f"`splits: {{train: {offered[0]}}}`."
+        )
+    return splits
+
+
+def _chunks(rows: Any, place: str, reading: Reading) -> Iterator[Chunk]:
+    """As Arrow, so that no image or sound in an unused column is decoded."""
+    first_row = 1
+    with _explained(reading):
+        for table in rows.with_format("arrow").iter(_BATCH_ROWS):
+            # A slice would be pickled with the whole buffer behind it.
+            yield ArrowRows(place, first_row, table.take(list(range(len(table)))), reading.max_record_bytes)
+            first_row += len(table)
+
+
+@contextmanager
+def _explained(reading: Reading) -> Iterator[None]:
+    from datasets.exceptions import DatasetsError
+
+    key, dataset = f"sources.{reading.name}.dataset", str(reading.settings.dataset)
     try:
         with reaching_hub(key, dataset):
-            loaded = datasets.load_dataset(where, settings.subset, **options)
-    except (ValueError, FileNotFoundError, datasets.exceptions.DatasetsError) as error:
+            yield
+    except (ValueError, RuntimeError, FileNotFoundError, DatasetsError) as error:
         cause = " ".join(str(error.__cause__ or error).split("\n")[:2])[:500]
         raise UserError(
-            f"{key}: `{dataset}` does not load: {cause.rstrip('.')}. Check `dataset` and `subset`."
+            f"{key}: `{dataset}` does not load: {cause.rstrip('.')}. Check `dataset` and `subset`, or give its "
+            "files as `path`."
         ) from None
-
-    parts: dict[str, list[Iterator[Item]]] = {}
-    for given, rows in loaded.items():
-        split = "train" if len(loaded) == 1 else _SPLIT_NAMES.get(given.partition("_")[0])
-        if split is None:
-            raise UserError(
-                f"{key}: `{dataset}` has a split `{given}`, which is none of train, validation and test. "
-                "Save the splits that you want as JSONL, and give them as `path`."
-            )
-        parts.setdefault(split, []).append(_items(rows, f"{dataset}[{given}]", settings))
-    return {split: chain(*items) for split, items in parts.items()}
-
-
-def _items(rows: Any, place: str, settings: SourceSettings) -> Iterator[Item]:
-    """In wikitext a row is only a line, so its rows are joined into articles."""
-    items = (Item(f"{place}:{number}", row) for number, row in enumerate(rows, 1))
-    column = settings.fields.text or "text"
-    if column not in rows.column_names:
-        return items
-    head = [text for text in rows[:20][column] if isinstance(text, str) and text.strip()]
-    if settings.format == "wikitext" or (settings.format == "auto" and prose.is_wikitext(head)):
-        return prose.articles(Item(location, str(row[column] or "")) for location, row in items)
-    return items

@@ -1,52 +1,97 @@
-"""Local files, folders and globs."""
+"""Files, folders and globs, on this machine or on S3."""
 
 import glob
-from collections.abc import Iterable, Iterator
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean
-from lmloom.base.hashing import hash_file, visible_files
+from lmloom.base.hashing import visible_files
 from lmloom.base.workspace import Workspace
-from lmloom.data.containers import read_items
-from lmloom.data.records import Item
-from lmloom.params.schema import SourceSettings
+from lmloom.data.containers import read_container
+from lmloom.data.pins import Pin, pin_file, unchanged
+from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
+from lmloom.data.sources.s3 import Bucket, is_s3
 
-Pin = dict[str, Any]
+# What stands beside data in a folder without being data.
+_COMPANIONS = {"_SUCCESS", "Thumbs.db", "desktop.ini", "README.md", "dataset_info.json", "dataset_infos.json"}
 
 
-def pin(name: str, settings: SourceSettings, workspace: Workspace) -> dict[str, list[Pin]]:
-    given: Any = settings.path if isinstance(settings.path, dict) else {"train": settings.path}
+def pin(reading: Reading) -> dict[str, list[Pin]]:
+    path, bucket = reading.settings.path, Bucket(reading)
+    given: Any = path if isinstance(path, dict) else {"train": path}
     pinned = {}
     for split, patterns in given.items():
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        files = dict.fromkeys(path for each in patterns for path in _expand(f"sources.{name}.path", each, workspace))
-        pinned[split] = [pin_file(path, workspace) for path in files]
+        files: dict[str, Pin] = {}
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            found = bucket.pin(pattern) if is_s3(pattern) else _pin_local(pattern, reading)
+            files |= {file["path"]: file for file in _without_companions(found)}
+        pinned[split] = list(files.values())
     return pinned
 
 
-def read(name: str, settings: SourceSettings, pinned: Any, workspace: Workspace) -> dict[str, Iterable[Item]]:
-    def items(files: list[Pin]) -> Iterator[Item]:
+def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
+    bucket = Bucket(reading)
+
+    def chunks(files: list[Pin]) -> Iterator[Chunk]:
         for file in files:
-            # Checked after reading too, which catches an edit made meanwhile.
-            yield from read_items(unchanged(file, workspace), file["path"], file["size"], settings)
-            unchanged(file, workspace)
+            opened = bucket.open(file) if is_s3(file["path"]) else _open_local(file, reading.workspace)
+            with opened as fetch:
+                buffer = 8 * CHUNK_BYTES if is_s3(file["path"]) else io.DEFAULT_BUFFER_SIZE
+                yield from read_container(
+                    io.BufferedReader(_Pinned(fetch, file["size"]), buffer), file["path"], reading
+                )
 
-    return {split: items(files) for split, files in pinned.items()}
-
-
-def pin_file(path: Path, workspace: Workspace) -> Pin:
-    size = path.stat().st_size
-    shown = path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path
-    return {"path": shown.as_posix(), "size": size, "sha256": hash_file(path, size)}
+    return {split: chunks(files) for split, files in pinned.items()}
 
 
-def unchanged(file: Pin, workspace: Workspace) -> Path:
-    """The file's path, if the bytes that were pinned are still there. Appending to it does no harm."""
+def _without_companions(files: list[Pin]) -> list[Pin]:
+    """A folder of Markdown keeps its README, and so does a path that names one."""
+    others = [file for file in files if Path(file["path"]).name not in _COMPANIONS]
+    if any(file["path"].endswith(".md") for file in others):
+        return [file for file in files if Path(file["path"]).name not in _COMPANIONS - {"README.md"}]
+    return others or files
+
+
+class _Pinned(io.RawIOBase):
+    """The first `size` bytes of a file, which may have grown since. `fetch` takes a length and an offset."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._at = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self._size - self._at)
+        data = self._fetch(length, self._at) if length > 0 else b""
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+@contextmanager
+def _open_local(file: Pin, workspace: Workspace) -> Iterator[Callable[[int, int], bytes]]:
+    def stamp() -> tuple[int, ...] | None:
+        status = path.stat() if path.exists() else None
+        return status and (status.st_ino, status.st_size, status.st_ctime_ns)
+
     path = workspace.project / file["path"]
-    if not path.is_file() or hash_file(path, file["size"]) != file["sha256"]:
-        raise UserError(f"{file['path']} has changed since the snapshot. Run again without --resume, for a new one.")
-    return path
+    before = stamp()
+    with unchanged(file, workspace, may_grow=True).open("rb") as opened:
+        yield lambda length, offset: os.pread(opened.fileno(), length, offset)
+    if stamp() != before:  # It was written to while it was read.
+        unchanged(file, workspace, may_grow=True)
 
 
 def _own_output(match: str, pattern: str) -> bool:
@@ -55,9 +100,10 @@ def _own_output(match: str, pattern: str) -> bool:
     return folder in ("artifacts", "runs", "registry", "dvc_plots") and folder != Path(pattern).parts[0]
 
 
-def _expand(key: str, pattern: str, workspace: Workspace) -> list[Path]:
+def _pin_local(pattern: str, reading: Reading) -> list[Pin]:
+    key, workspace = f"sources.{reading.name}.path", reading.workspace
     if "://" in pattern:
-        raise UserError(f"{key}: `{pattern}` is a URL, and only local files are read. Download it, and give its path.")
+        raise UserError(f"{key}: only local files and s3:// are read, and not `{pattern}`. Download it first.")
     literal = workspace.resolve(pattern)
     if workspace.project.is_relative_to(literal.resolve()):
         raise UserError(f"{key}: `{pattern}` holds the whole project. Name the folder or the files of your data.")
@@ -73,4 +119,7 @@ def _expand(key: str, pattern: str, workspace: Workspace) -> list[Path]:
         near = did_you_mean(literal.name, beside) if not literal.exists() else ""
         hint = near if near.startswith("Did") else f"Correct the path, which is relative to {workspace.project}."
         raise UserError(f"{key}: no file matches `{pattern}`. {hint}")
-    return files
+    for path in files:
+        if not path.is_file():
+            raise UserError(f"{key}: {path} is a broken link, a pipe or a device. Give a regular file.")
+    return [pin_file(path, workspace, hashed=not reading.sample) for path in dict.fromkeys(files)]

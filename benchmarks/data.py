@@ -1,0 +1,142 @@
+"""Times ingest and tokenize against their peers, and prints the tables of docs/performance.md.
+
+    python benchmarks/data.py --text wiki.valid.raw --chats chats.jsonl --megabytes 100 1000
+
+It needs psutil and trl, and about four times the largest size in free space.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, cycle
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from lmloom.base.parallel import cores
+from lmloom.base.processes import child_environment
+from lmloom.params.load import dump
+
+MODELS = {"text": "distilbert/distilgpt2", "chats": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+PEERS = [sys.executable, str(Path(__file__).resolve().with_name("data_peers.py"))]
+STAGE = [sys.executable, "-m", "lmloom", "stage"]
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_bytes: int
+    """The resident memory of the process and all its children, added up."""
+    output: str
+
+
+def measure(command: list[str], folder: Path) -> Measured:
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = psutil.Popen(command, cwd=folder, env=child_environment(), stdout=output, stderr=errors)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+                process.wait(0.1)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{errors.read()[-3000:]}")
+        return Measured(seconds, peak, output.read())
+
+
+def write_data(kind: str, sample: Path, path: Path, size: int) -> None:
+    """The sample's paragraphs or chats over and over, each with a number of its own so that none is a duplicate."""
+    lines = [line for line in sample.read_text(encoding="utf-8").split("\n") if len(line) > 100]
+    with path.open("w", encoding="utf-8") as file:
+        for number, line in zip(count(), cycle(lines)):
+            if kind == "text":
+                row = {"text": f"{number}{line}"}
+            else:
+                row = {"messages": json.loads(line)["messages"]}
+                row["messages"][-1]["content"] += f" {number}"
+            size -= file.write(json.dumps(row) + "\n")
+            if size <= 0:
+                return
+
+
+def alternate(commands: list[list[str]], folder: Path, repeats: int) -> list[list[Measured]]:
+    rounds = [[measure(command, folder) for command in commands] for _ in range(repeats)]
+    return [list(runs) for runs in zip(*rounds, strict=True)]
+
+
+def timed(seconds: list[float]) -> str:
+    spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if len(seconds) > 1 else ""
+    return f"{statistics.median(seconds):.1f} s{spread}"
+
+
+def ingest_row(folder: Path, repeats: int) -> list[str]:
+    ours, bare = alternate([[*STAGE, "ingest"], [*PEERS, "bare_ingest", "data.jsonl", "bare.parquet"]], folder, repeats)
+    our_seconds, bare_seconds = ([run.seconds for run in runs] for runs in (ours, bare))
+    ratio = statistics.median(our_seconds) / statistics.median(bare_seconds)
+    return [timed(our_seconds), peak(ours), timed(bare_seconds), f"{ratio:.2f}x its time"]
+
+
+def tokenize_row(kind: str, folder: Path, repeats: int) -> list[str]:
+    peer = (
+        ["bare_tokenizer", "data.jsonl", MODELS[kind]]
+        if kind == "text"
+        else ["trl", "data.jsonl", MODELS[kind], str(cores())]
+    )
+    ours, theirs = alternate([[*STAGE, "tokenize"], [*PEERS, *peer]], folder, repeats)
+    reports: list[Any] = [json.loads(run.output.splitlines()[-1]) for run in theirs]
+    counts = json.loads((folder / "artifacts" / "metrics" / "tokenize.json").read_text())["train"]
+    tokens = counts["tokens"] - (counts["documents"] if kind == "text" else 0)  # The bare call adds no EOS.
+    if tokens != reports[0]["tokens"]:
+        sys.exit(f"lmloom made {tokens:,} tokens and its peer {reports[0]['tokens']:,}, so the times do not compare.")
+    our_seconds, their_seconds = [run.seconds for run in ours], [report["seconds"] for report in reports]
+    ratio = statistics.median(their_seconds) / statistics.median(our_seconds)
+    return [timed(our_seconds), peak(ours), timed(their_seconds), f"{ratio:.2f}x its speed"]
+
+
+def peak(runs: list[Measured]) -> str:
+    return f"{max(run.peak_bytes for run in runs) / 1e9:.2f} GB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--text", type=Path, help="A text file with a paragraph on each line.")
+    parser.add_argument("--chats", type=Path, help="JSONL with `messages`.")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--ingest-repeats", type=int, default=5)
+    parser.add_argument("--tokenize-repeats", type=int, default=1)
+    options = parser.parse_args()
+    if not (options.text or options.chats):
+        parser.error("give --text, --chats or both")
+    print("| Stage | Data | lmloom | Peak memory | Peer | Against the peer |\n|---|---|---|---|---|---|")
+    for kind in (kind for kind in MODELS if getattr(options, kind)):
+        for megabytes in options.megabytes:
+            folder = Path(tempfile.mkdtemp(prefix="lmloom-benchmark-"))
+            try:
+                write_data(kind, getattr(options, kind), folder / "data.jsonl", megabytes * 10**6)
+                params: dict[str, Any] = {"sources": {kind: {"path": "data.jsonl"}}, "model": {"base": MODELS[kind]}}
+                (folder / "params.yaml").write_text(dump(params))
+                measure([*STAGE, "snapshot"], folder)
+                if options.ingest_repeats:
+                    cells = ingest_row(folder, options.ingest_repeats)
+                    print(f"| ingest | {megabytes:,} MB of {kind} | {' | '.join(cells)} |", flush=True)
+                if options.tokenize_repeats:  # With nothing held out, both sides tokenize every record.
+                    (folder / "params.yaml").write_text(dump({**params, "split": {"validation": 0, "test": 0}}))
+                    alternate([[*STAGE, "snapshot"], [*STAGE, "ingest"]], folder, 1)
+                    cells = tokenize_row(kind, folder, options.tokenize_repeats)
+                    print(f"| tokenize | {megabytes:,} MB of {kind} | {' | '.join(cells)} |", flush=True)
+            finally:
+                shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Spreads a function over worker processes, and gives its results in the order of the tasks."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lmloom.base.errors import TransientError
+
+Task = TypeVar("Task")
+_AHEAD = 3  # Tasks in flight for each worker. This is what bounds the memory.
+_work: Callable[[Any], Any]
+
+
+def cores() -> int:
+    """Those that this process may use, which in a container can be far fewer than the machine has."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count
+
+
+def worker_count(setting: int | str, is_small: bool) -> int:
+    return setting if isinstance(setting, int) else 1 if is_small else cores()
+
+
+class Workers:
+    """Each process gets one copy of `work`, which may build what it needs on its first call.
+
+    With a count of one, the calling process does the work itself.
+    """
+
+    def __init__(self, work: Callable[[Any], Any], count: int) -> None:
+        self._work, self._count = work, count
+        self._pool: ProcessPoolExecutor | None = None
+        if count > 1:
+            # Not forked: the caller has threads, and so have pyarrow and tokenizers.
+            self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (work,))
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, kind: type | None, *error: object) -> None:
+        if self._pool:
+            # A worker may be stuck in the user's own code. Python 3.14 has `kill_workers` for this.
+            for process in list(self._pool._processes.values()) if kind else ():
+                process.kill()
+            self._pool.shutdown(cancel_futures=True)
+
+    def map(self, tasks: Iterable[Task], work: Callable[[Task], Any] | None = None) -> Iterator[Any]:
+        """The results in order. `work` stands in for the function that the workers were given."""
+        if self._pool is None:
+            yield from map(work or self._work, tasks)
+            return
+        pending: deque[Future[Any]] = deque()
+        try:
+            for task in tasks:
+                pending.append(self._pool.submit(work or _call, task))
+                while pending and (pending[0].done() or len(pending) >= _AHEAD * self._count):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except BrokenProcessPool:
+            raise TransientError(
+                "A worker process was killed, perhaps for want of memory. If that happens again, lower this "
+                "stage's `workers` in params.yaml."
+            ) from None
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The processes already fill the cores.
+    os.dup2(2, 1)  # What the user's code prints must not reach a command's JSON.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _call(task: Any) -> Any:
+    return _work(task)

@@ -1,0 +1,83 @@
+"""Parquet files and Arrow batches, as the JSON values that they were made from."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lmloom.base.errors import UserError, first_line
+from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Placed
+from lmloom.data.records import too_large
+
+MAGIC = b"PAR1"
+_FAULTS = (ValueError, OverflowError, RecursionError, pa.ArrowException)
+
+
+@dataclass(frozen=True)
+class ArrowRows(Placed):
+    first_row: int
+    rows: Any
+    limit: int
+
+    @property
+    def size(self) -> int:
+        return self.rows.nbytes
+
+    def items(self) -> Iterator[Item]:
+        names, columns = self.rows.column_names, [_values(column) for column in self.rows.columns]
+        may_be_large = self.size > self.limit
+        for at, values in enumerate(zip(*columns, strict=True)):
+            if may_be_large and self.rows.slice(at, 1).nbytes > self.limit:
+                yield self.first_row + at, too_large(self.limit)
+            else:
+                yield self.first_row + at, dict(zip(names, values, strict=True))
+
+
+def read_parquet(file: Any, name: str, limit: int) -> Iterator[Chunk]:
+    try:
+        parquet, first_row = pq.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False), 1
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            # A dictionary can make the stored size far smaller than the real one, hence the cap.
+            count = min(max(CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 4096)
+            for rows in parquet.iter_batches(count, [number], use_threads=False):
+                yield ArrowRows(name, first_row, rows, limit)
+                first_row += len(rows)
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise UserError(f"{name} is a damaged or incomplete Parquet file: {first_line(error)} Copy it again.") from None
+
+
+def _values(column: Any) -> list[Any]:
+    """A cell that Python cannot hold, such as a date past the year 9999, is null: it may well be unused."""
+    restore = _restorer(column.type)
+    try:
+        return [_restored(value, restore) for value in column.to_pylist()] if restore else column.to_pylist()
+    except _FAULTS:
+        return [None] if len(column) == 1 else [_values(column.slice(at, 1))[0] for at in range(len(column))]
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any] | None:
+    """What undoes Arrow's changes to a value of this type, if it made any."""
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return lambda data: data.decode(errors="surrogateescape")
+    if pa.types.is_struct(kind):
+        # A struct gives every row the keys of all rows, which would put one tool's arguments in another's call.
+        members = {field.name: _restorer(field.type) for field in kind}
+        return lambda row: {key: _restored(each, members[key]) for key, each in row.items() if each is not None}
+    if pa.types.is_map(kind):
+        item = _restorer(kind.item_type)
+        return lambda pairs: {str(key): _restored(each, item) for key, each in pairs}
+    if pa.types.is_nested(kind) and kind.num_fields == 1 and (inner := _restorer(kind.field(0).type)):
+        return lambda values: [_restored(each, inner) for each in values]
+    return None
+
+
+def _restored(value: Any, restore: Callable[[Any], Any] | None) -> Any:
+    return value if value is None or restore is None else restore(value)

@@ -1,0 +1,58 @@
+"""Finds the duplicates among all sources' records, and writes the rest of the spool as Parquet."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lmloom.data.records import SCHEMA
+from lmloom.data.split import BUCKETS, Bucket
+
+_PARTITIONS = 16  # Sorting a part of the hashes at a time needs that much less memory.
+
+
+def mark_duplicates(hashes: np.ndarray, buckets: np.ndarray, exempt: np.ndarray) -> int:
+    """Sets the bucket of every copy but the first in the most held-out split to DUPLICATE.
+
+    Records that are `exempt` stay, and so does a given test split, whose figures must compare with published ones.
+    Returns how many train records stay although a copy is held out.
+    """
+    leaks = 0
+    partitions = hashes.view(np.uint8)[:, 0] % _PARTITIONS
+    for partition in range(_PARTITIONS):
+        at = np.flatnonzero(partitions == partition)
+        at = at[np.lexsort((buckets[at], hashes[at, 1], hashes[at, 0]))]
+        repeats = np.zeros(len(at), bool)
+        repeats[1:] = (hashes[at[1:]] == hashes[at[:-1]]).all(axis=1)
+        firsts = at[~repeats][np.cumsum(~repeats) - 1]
+        leaks += int((exempt[at] & (buckets[at] == Bucket.TRAIN) & (buckets[firsts] != Bucket.TRAIN)).sum())
+        buckets[at[repeats & ~exempt[at] & (buckets[at] != Bucket.GIVEN_TEST)]] = Bucket.DUPLICATE
+    return leaks
+
+
+class RecordFile(NamedTuple):
+    """The file of this name in each split, and the spool files that fill them, each with its records' buckets."""
+
+    folder: Path
+    name: str
+    parts: list[tuple[Path, np.ndarray]]
+
+
+def write_records(file: RecordFile) -> None:
+    """An empty split gets its file too, so that readers find the columns and DVC keeps the folder."""
+    with ExitStack() as stack:
+        options = {"compression": "zstd", "use_dictionary": ["source", "tools"], "write_statistics": False}
+        writers = {
+            split: stack.enter_context(pq.ParquetWriter(file.folder / split / file.name, SCHEMA, **options))
+            for split in BUCKETS
+        }
+        for spool, buckets in file.parts:
+            with pa.memory_map(str(spool)) as mapped:
+                records = pa.ipc.open_file(mapped).get_batch(0)
+                for split, writer in writers.items():
+                    if (chosen := np.isin(buckets, BUCKETS[split])).any():
+                        writer.write_batch(records.filter(pa.array(chosen)))
+            spool.unlink()

@@ -1,0 +1,99 @@
+"""Finds a field in a record, whatever its letter case, and reads MongoDB's Extended JSON as plain values."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from lmloom.data.records import BadRecord
+
+_NUMBERS = {"$numberInt": int, "$numberLong": int, "$numberDouble": float, "$numberDecimal": float}
+_EXPORTED_ID = re.compile(r'ObjectId\("?([0-9a-f]{24})"?\)')  # mongoexport's spelling in CSV.
+MAX_DEPTH = 64
+
+
+def folded(name: Any) -> str:
+    """A field's or a speaker's name, as people do not tell it apart: `Kto Tag` is `kto_tag`."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().strip("\ufeff").lower())
+
+
+def lookup(value: Any, path: str) -> Any:
+    """The value at a dotted path, or None. A key that itself holds dots wins."""
+    if "." in path and isinstance(value, dict) and (whole := _member(value, path)) is not None:
+        return whole
+    for name in path.split("."):
+        if isinstance(value, str) and value.startswith(("{", "[")):  # A table's cell can hold JSON.
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        if isinstance(value, dict):
+            value = _member(value, name)
+        elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+            value = value[int(name)]
+        else:
+            return None
+    return value
+
+
+def _member(mapping: dict[str, Any], name: str) -> Any:
+    if name in mapping:
+        return mapping[name]
+    wanted = folded(name)
+    # `id` must not find `_id`, and `folded` keeps that underscore.
+    return next((value for key, value in mapping.items() if folded(key) == wanted), None)
+
+
+def required(value: Any, path: str, role: str) -> Any:
+    found = lookup(value, path)
+    if found is None:
+        has = f" Its fields are {listed(value)}" if isinstance(value, dict) and value else ""
+        raise BadRecord(f"`fields.{role}` names `{path}`, but it has no value there.{has}".rstrip("."))
+    return found
+
+
+def listed(names: Any) -> str:
+    return ", ".join(str(name)[:40] for name in list(names)[:12]) or "(none)"
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy with Extended JSON's numbers as numbers, its ids as hex and its dates as ISO text."""
+    if depth > 2 * MAX_DEPTH:
+        return value
+    if isinstance(value, list):
+        return [plain(each, depth + 1) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if len(value) == 1:
+        ((key, inner),) = value.items()
+        with suppress(ValueError, TypeError, OverflowError):
+            if key in _NUMBERS:
+                return _NUMBERS[key](inner)
+            if key == "$oid" or (key == "$date" and isinstance(inner, str)):
+                return inner
+            if key == "$date":
+                moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=plain(inner, depth + 1))
+                return moment.isoformat(timespec="milliseconds").replace(".000", "").replace("+00:00", "Z")
+    return {key: plain(each, depth + 1) for key, each in value.items()}
+
+
+def key_text(value: Any) -> str:
+    """An id or a group as text, the same whether it came from MongoDB, JSON or a table."""
+    value = plain(value)
+    if isinstance(value, str):
+        return match[1] if value.startswith("ObjectId(") and (match := _EXPORTED_ID.fullmatch(value)) else value
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, dict | list | int | float | None):
+        return json.dumps(within_depth(value), sort_keys=True, default=str)
+    return str(value)
+
+
+def within_depth(value: Any) -> Any:
+    """Chat templates recurse, and so does JSON. Only the parts of a record that are used come here."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [each for each in level if isinstance(each, dict | list)]
+        if not level:
+            return value
+        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
+    raise BadRecord(f"it is nested more than {MAX_DEPTH} levels deep")

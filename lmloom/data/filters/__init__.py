@@ -1,0 +1,26 @@
+"""A source's filters, each a step that passes a draft on, changes it or raises Filtered."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from lmloom.data.filters.draft import Draft
+from lmloom.data.filters.python import PythonFilter
+from lmloom.data.filters.redaction import redact
+from lmloom.data.filters.rules import rule
+from lmloom.params.sources import SourceSettings
+
+Step = Callable[[Draft], None]
+
+
+def steps_of(name: str, settings: SourceSettings, project: Path) -> list[Step]:
+    steps: list[Step] = []
+    for at, entry in enumerate(settings.filters):
+        for key, value in entry.given().items():
+            if key == "python":
+                steps.append(PythonFilter(f"sources.{name}.filters.{at}.python", value, project))
+            elif key == "redact":
+                steps.append(partial(redact, [value] if isinstance(value, str) else value))
+            elif key != "field":
+                steps.append(rule(key, value, entry.field))
+    return steps

@@ -1,0 +1,34 @@
+"""A record on its way through the filters."""
+
+from typing import Any
+
+from lmloom.data.formats import Shapes
+from lmloom.data.records import BadRecord, Content
+
+
+class Draft:
+    """Its content is read on first use, so that a test of its fields can drop a record that has none."""
+
+    def __init__(self, value: Any, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.row = shapes.as_row(value)
+        self.original: Content | None = None
+        """The content before any filter, which decides the split. None if only a filter could make sense of it."""
+        self.redacted: list[str] = []
+        self._content: Content | None = None
+
+    @property
+    def content(self) -> Content:
+        if self._content is None:
+            self._content = self.original = self.shapes.content(self.row)
+        return self._content
+
+    @content.setter
+    def content(self, content: Content) -> None:
+        self._content = content
+
+    def readable_content(self) -> Content | None:
+        try:
+            return self.content
+        except BadRecord:
+            return None

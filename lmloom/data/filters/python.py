@@ -1,0 +1,132 @@
+"""The user's own function, which keeps, changes or drops a record."""
+
+import ast
+import sys
+import traceback
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lmloom.base.errors import UserError, did_you_mean, first_line
+from lmloom.data.fields import plain
+from lmloom.data.filters.draft import Draft
+from lmloom.data.filters.redaction import redact
+from lmloom.data.formats import Row, Shapes
+from lmloom.data.records import BadRecord, Content, Filtered
+from lmloom.params.sources import SourceSettings
+
+
+class PythonFilter:
+    """`key` is the setting, and `reference` its value, FILE.py:FUNCTION."""
+
+    def __init__(self, key: str, reference: str, project: Path) -> None:
+        file, _, name = reference.rpartition(":")
+        self._key, self._reference, self._path = key, reference, project / Path(file).expanduser()
+        self._usual = Shapes(SourceSettings(path=file))
+        module = self._load(project)
+        functions = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
+        if not callable(getattr(module, name, None)):
+            raise UserError(f"{key}: {file} has no function `{name}`. {did_you_mean(name, functions)}")
+        self._function = getattr(module, name)
+
+    def _load(self, project: Path) -> ModuleType:
+        """From its source each time. Python's cache of compiled files misses an edit that keeps the size and second."""
+        module = ModuleType(f"lmloom_filter_{self._path.stem}")
+        module.__file__ = str(self._path)
+        sys.modules[module.__name__] = module
+        sys.dont_write_bytecode = True
+        # Last, so that a `random.py` among the user's files shadows nothing.
+        sys.path += [folder for folder in (str(self._path.parent), str(project)) if folder not in sys.path]
+        try:
+            exec(compile(self._path.read_bytes(), self._path, "exec"), vars(module))
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{self._key}: {self._described(error)}. Correct that file.") from None
+        return module
+
+    def __call__(self, draft: Draft) -> None:
+        before = draft.readable_content()
+        shown = _as_fields(before)
+        fields = plain(draft.row)
+        record = deepcopy({**fields, **shown})
+        try:
+            result = self._function(record)
+            keep = isinstance(result, dict) or bool(result)
+        except (Exception, SystemExit) as error:
+            raise BadRecord(f"{self._reference} failed: {self._described(error)}") from None
+        if not keep:
+            raise Filtered(f"the filter {self._reference}")
+        if isinstance(result, str | list | tuple) or hasattr(result, "__next__"):
+            raise UserError(
+                f"{self._key}: {self._reference} returned a {type(result).__name__}. Return True or the record "
+                "to keep it, and False or None to drop it."
+            )
+        record = result if isinstance(result, dict) else record
+        if before is not None and record == {**fields, **shown}:
+            return
+        draft.content = self._content_of(record, fields, shown, draft)
+        draft.row = record
+        if draft.redacted:  # The function may have copied from a field that was not redacted.
+            redact(draft.redacted, draft)
+
+    def _content_of(self, record: Row, fields: Row, shown: Row, draft: Draft) -> Content:
+        """A change to `text` or `messages` counts. Failing that, one to the fields that they were made from does."""
+        if any(record.get(name) != shown.get(name) for name in ("text", "messages", "tools") if name in shown):
+            made = {name: record.get(name) for name in ("text", "messages", "tools") if name in record}
+            return self._usual.content(made or record)
+        for name in ("messages", "text"):
+            if record.get(name) is not None and name not in shown and record[name] != fields.get(name):
+                return self._usual.content({name: record[name], "tools": record.get("tools")})
+        own = {name: value for name, value in {**record, **fields}.items() if name in shown and name in fields}
+        own |= {name: value for name, value in record.items() if name not in shown}
+        notes = draft.shapes.notes.copy()
+        content = draft.shapes.content(own)
+        if shown:  # Read a second time, and counted once.
+            draft.shapes.notes.clear()
+            draft.shapes.notes.update(notes)
+        return draft.content if shown and content == draft.original else content
+
+    def _described(self, error: BaseException) -> str:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)
+        ]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        cause = error.msg if isinstance(error, SyntaxError) else first_line(error)[:200].rstrip(".")
+        return f"{self._path.name}{f':{line}' if line else ''}: {type(error).__name__}: {cause}"
+
+
+def _as_fields(content: Content | None) -> dict[str, Any]:
+    if content is None:
+        return {}
+    return {"text": content} if isinstance(content, str) else {"messages": content.messages, "tools": content.tools}
+
+
+def code_files(key: str, reference: str, project: Path) -> list[Path]:
+    """The function's file, and those of the user's own modules that it imports, directly or not."""
+    path = project / Path(reference.rpartition(":")[0]).expanduser()
+    if not path.is_file():
+        raise UserError(f"{key}: there is no file {path}. Correct the path, which is relative to the project.")
+    found, pending = [], [path]
+    while pending:
+        if (file := pending.pop()) not in found:
+            found.append(file)
+            pending += _imported(key, file, [path.parent, project])
+    return sorted(found)
+
+
+def _imported(key: str, file: Path, roots: list[Path]) -> Iterator[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError) as error:
+        place = f"{file.name}:{getattr(error, 'lineno', 1)}"
+        raise UserError(f"{key}: {place}: {getattr(error, 'msg', error)}. Correct that file.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                parts = [part for part in f"{package}.{alias.name}".split(".") if part]
+                for root in file.parents[level - 1 : level] if level else roots:
+                    stems = [root.joinpath(*parts[:end]) for end in range(1, len(parts) + 1)]
+                    candidates = [each for stem in stems for each in (stem / "__init__.py", stem.with_suffix(".py"))]
+                    yield from filter(Path.is_file, candidates)

@@ -1,0 +1,52 @@
+"""Replaces e-mail addresses and phone numbers, in a text, in every turn and in tool calls."""
+
+import re
+from typing import Any
+
+from lmloom.data.filters.draft import Draft
+from lmloom.data.records import Chat
+
+# Latin letters only: Chinese puts no space before an address. Every repeat is bounded, so time is linear.
+_LETTER = r"A-Za-z0-9\u00c0-\u024f"
+_PATTERNS = {
+    "email": re.compile(
+        rf"(?<![{_LETTER}_%+-])[{_LETTER}_%+-][{_LETTER}._%+'-]{{0,63}}@(?:[{_LETTER}-]{{1,63}}\.){{1,8}}[A-Za-z]{{2,24}}"
+    ),
+    "phone": re.compile(
+        r"""(?<![0-9A-Za-z_+=*/$-])(?<![0-9][.,)])(?:
+            \+[1-9](?:[ .-]?\(?[0-9]\)?){7,14}                                # +44 (0)20 7946 0958
+          | (?:1[ .-]?)?\([2-9][0-9]{2}\)[ .-]?[0-9]{3}[ .-]?[0-9]{4}         # (202) 555-0143
+          | (?:1[ .-])?[2-9][0-9]{2}(?P<gap>[ .-])[0-9]{3}(?P=gap)[0-9]{4}    # 202-555-0143
+          | (?![0-9]{2}[./-][0-9]{2}[./-][0-9]{4})                            # no date
+            \(?0[1-9](?:\)?[ ./-]?[0-9]){8,10}                                # 020 7946 0958
+          | 1[3-9][0-9][ -]?[0-9]{4}[ -]?[0-9]{4}                             # a Chinese mobile
+        )(?![0-9A-Za-z_]|[.,-][0-9])""",
+        re.VERBOSE,
+    ),
+}
+_WORDS = ("content", "reasoning_content", "name", "tool_calls")
+
+
+def redact(kinds: list[str], draft: Draft) -> None:
+    draft.redacted = list(dict.fromkeys([*draft.redacted, *kinds]))
+    content = draft.content
+    if isinstance(content, str):
+        draft.content = redacted(content, kinds)
+    else:
+        messages = [
+            {key: redacted(value, kinds) if key in _WORDS else value for key, value in message.items()}
+            for message in content.messages
+        ]
+        draft.content = Chat(messages, redacted(content.tools, kinds))
+
+
+def redacted(value: Any, kinds: list[str]) -> Any:
+    if isinstance(value, list):
+        return [redacted(each, kinds) for each in value]
+    if isinstance(value, dict):
+        return {redacted(key, kinds): redacted(each, kinds) for key, each in value.items()}
+    if isinstance(value, str):
+        for kind, pattern in _PATTERNS.items():  # Addresses first, since one can start with a phone number.
+            if kind in kinds and (kind != "email" or "@" in value):
+                value = pattern.sub(f"[{kind.upper()}]", value)
+    return value

@@ -1,0 +1,90 @@
+"""The filters that only keep or drop: length, turns, regex and field tests."""
+
+import json
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from typing import Any
+
+from lmloom.data.fields import lookup, plain
+from lmloom.data.filters.draft import Draft
+from lmloom.data.records import Content, Filtered
+
+_CONTENT_RULES: dict[str, Callable[[Content, Any], bool]] = {
+    "min_chars": lambda content, least: sum(map(len, _texts(content))) >= least,
+    "max_chars": lambda content, most: sum(map(len, _texts(content))) <= most,
+    "min_turns": lambda content, least: _turns(content, least) >= least,
+    "max_turns": lambda content, most: _turns(content, most) <= most,
+    "matches": lambda content, pattern: any(re.search(pattern, text) for text in _texts(content)),
+    "excludes": lambda content, pattern: not any(re.search(pattern, text) for text in _texts(content)),
+}
+# Each gets the field's values: none if it is missing or null, and several if it is a list.
+_FIELD_RULES: dict[str, Callable[[list[Any], Any], bool]] = {
+    "equals": lambda values, wanted: _any(values, operator.eq, [wanted]),
+    "not_equals": lambda values, unwanted: not _any(values, operator.eq, [unwanted]),
+    "one_of": lambda values, wanted: _any(values, operator.eq, wanted),
+    "none_of": lambda values, unwanted: not _any(values, operator.eq, unwanted),
+    "min": lambda values, least: _any(values, operator.ge, [least]),
+    "max": lambda values, most: _any(values, operator.le, [most]),
+    "exists": lambda values, wanted: bool(values) == wanted,
+    "matches": lambda values, pattern: any(re.search(pattern, str(value)) for value in values),
+    "excludes": lambda values, pattern: not any(re.search(pattern, str(value)) for value in values),
+}
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+def rule(key: str, wanted: Any, field: str | None) -> Callable[[Draft], None]:
+    shown = f"{key}: {json.dumps(int(wanted) if isinstance(wanted, float) and wanted.is_integer() else wanted)}"
+
+    def test_content(draft: Draft) -> None:
+        if not _CONTENT_RULES[key](draft.content, wanted):
+            raise Filtered(f"the filter {{{shown}}}")
+
+    def test_field(draft: Draft) -> None:
+        found = plain(lookup(draft.row, str(field)))
+        values = [each for each in (found if isinstance(found, list) else [found]) if each is not None and each == each]
+        if not _FIELD_RULES[key](values, wanted):
+            raise Filtered(f"the filter {{field: {field}, {shown}}}{'' if values else ', as they lack that field'}")
+
+    return test_field if field and key in _FIELD_RULES else test_content
+
+
+def _texts(content: Content) -> list[str]:
+    return [content] if isinstance(content, str) else [message["content"] for message in content.messages]
+
+
+def _turns(content: Content, of_a_text: int) -> int:
+    """A text has no turns, and passes."""
+    return of_a_text if isinstance(content, str) else sum(each["role"] != "system" for each in content.messages)
+
+
+def _any(values: list[Any], compare: Callable[[Any, Any], bool], operands: list[Any]) -> bool:
+    for value in values:
+        for operand in operands:
+            with suppress(TypeError, ValueError):  # Values of different kinds pass no test.
+                if compare(*_alike(value, plain(operand))):
+                    return True
+    return False
+
+
+def _alike(value: Any, operand: Any) -> tuple[Any, Any]:
+    """The operand's type decides how to read the value, since in a table every cell is text."""
+    if isinstance(operand, bool):
+        return {"true": True, "false": False, "1": True, "0": False}.get(str(value).strip().lower()), operand
+    if isinstance(operand, int | float):
+        if isinstance(value, str):  # A comma before one or two digits is a decimal comma, and groups no thousands.
+            value = re.sub(r"^(\s*-?\d+),(\d\d?\s*)$", r"\1.\2", value)
+        return float(value) if isinstance(value, str | Decimal) else value, operand
+    if isinstance(operand, str) and _ISO_DATE.match(operand):
+        with suppress(ValueError):
+            moment = _moment(value)
+            return (moment.date(), date.fromisoformat(operand)) if len(operand) == 10 else (moment, _moment(operand))
+    return str(value) if isinstance(operand, str) and type(value) is int else value, operand
+
+
+def _moment(value: Any) -> datetime:
+    moment = datetime.fromisoformat(str(value))
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

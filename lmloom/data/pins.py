@@ -1,0 +1,38 @@
+"""Pins a local file by its content, and later makes sure of it."""
+
+from pathlib import Path
+from typing import Any
+
+from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_file
+from lmloom.base.workspace import Workspace
+
+Pin = dict[str, Any]
+
+
+def pin_file(path: Path, workspace: Workspace, *, hashed: bool = True) -> Pin:
+    size = path.stat().st_size
+    shown = path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path
+    return {"path": shown.as_posix(), "size": size, "sha256": hash_file(path, size) if hashed else None}
+
+
+def pin_named(key: str, path: str, workspace: Workspace) -> Pin:
+    """Pins the one file that the setting `key` names."""
+    if not workspace.resolve(path).is_file():
+        raise UserError(
+            f"{key}: there is no file `{path}`. Correct the path, which is relative to {workspace.project}."
+        )
+    return pin_file(workspace.resolve(path), workspace)
+
+
+def unchanged(file: Pin, workspace: Workspace, *, may_grow: bool = False) -> Path:
+    """The file's path, if the bytes that were pinned are still there."""
+    path = workspace.project / file["path"]
+    size = file["size"] if may_grow else None
+    if not path.is_file() or (file["sha256"] and hash_file(path, size) != file["sha256"]):
+        raise changed(file["path"])
+    return path
+
+
+def changed(what: str) -> UserError:
+    return UserError(f"{what} has changed since the snapshot. Run again without --resume, for a new one.")

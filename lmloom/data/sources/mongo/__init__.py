@@ -1,0 +1,112 @@
+"""MongoDB collections. The snapshot dumps each one's result once, and ingest reads those dumps."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError, did_you_mean
+from lmloom.base.hashing import hash_file, hash_value
+from lmloom.base.locks import locked
+from lmloom.base.patience import Patience
+from lmloom.base.settings import shaping
+from lmloom.data.containers.jsons import JsonLines, json_lines
+from lmloom.data.fields import key_text
+from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Reading
+from lmloom.data.records import BadRecord
+from lmloom.data.sources.mongo.connection import connect, explained
+from lmloom.data.sources.mongo.dump import Dump
+from lmloom.data.sources.mongo.selection import match_of, probe
+from lmloom.params.sources import MongoSettings
+
+_KEPT_VERSION = 1
+_ID = '{"_id":'
+
+
+def pin(reading: Reading) -> dict[str, dict[str, Any]]:
+    mongo, key = reading.settings.mongo, f"sources.{reading.name}.mongo"
+    assert mongo is not None
+    pinned, patience = {}, Patience(mongo.reconnect_seconds, reading.warn)
+    with connect(key, mongo) as client, explained(key, mongo):
+        database = client[mongo.database]
+        known = {each["name"]: each for each in database.list_collections(authorizedCollections=True, nameOnly=True)}
+        names = [mongo.collection] if isinstance(mongo.collection, str) else sorted(set(mongo.collection))
+        for name in names:
+            if name not in known:
+                hint = did_you_mean(name, known) if known else "It has none at all: check `database`."
+                raise UserError(f"{key}: `{mongo.database}` has no collection `{name}`. {hint}")
+        for name in names:
+            dump = Dump(key, mongo, database[name], patience, is_plain=known[name]["type"] == "collection")
+            pinned[name] = _pin_collection(key, mongo, database[name], dump, reading)
+    return pinned
+
+
+def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump, reading: Reading) -> dict[str, Any]:
+    path, match = _dump_path(reading, collection.name), match_of(key, mongo, collection)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Probed before reading, so that a write made meanwhile shows at the next snapshot.
+    state = probe(key, mongo.watermark, collection, match) if mongo.watermark else None
+    if state is None or reading.sample:
+        return {"records": dump.write(path, match, reading.sample), "sha256": hash_file(path)}
+
+    # Kept in the project's state, since each scheduled run has a new workspace.
+    servers = sorted(collection.database.client.topology_description.server_descriptions())
+    kept = reading.workspace.state / "dumps" / hash_value([shaping(mongo), collection.name, servers])[:16]
+    with locked(kept.with_suffix(".lock")):
+        note = atomic.read_json(kept / "state.json", _KEPT_VERSION) if (kept / "dump.jsonl").exists() else {}
+        if note.get("state") != state or hash_file(kept / "dump.jsonl") != note["pin"]["sha256"]:
+            with atomic.building(kept) as folder:
+                count = dump.write(folder / "dump.jsonl", match, None)
+                pinned = {"records": count, "sha256": hash_file(folder / "dump.jsonl")}
+                note = {"format_version": _KEPT_VERSION, "state": state, "pin": pinned}
+                atomic.write_json(folder / "state.json", note)
+        try:
+            os.link(kept / "dump.jsonl", path)
+        except OSError:
+            shutil.copyfile(kept / "dump.jsonl", path)
+    return note["pin"]
+
+
+def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
+    def chunks() -> Iterator[Chunk]:
+        for name, pin in pinned.items():
+            path = _dump_path(reading, name)
+            if not path.is_file() or hash_file(path) != pin["sha256"]:
+                raise UserError(f"{path} is not the dump that the snapshot made. Run again without --resume.")
+            with path.open("rb") as file:
+                place = f"{name} " if len(pinned) > 1 else ""
+                blocks = iter(partial(file.read, CHUNK_BYTES), b"")
+                yield from json_lines(blocks, place, reading.max_record_bytes, _Documents)
+
+    return {"train": chunks()}
+
+
+@dataclass(frozen=True)
+class _Documents(JsonLines):
+    def items(self) -> Iterator[Item]:
+        for number, value in super().items():
+            if isinstance(value, dict) and "$rejected" in value:
+                value = BadRecord(value["$rejected"])
+            yield number, value
+
+    def locate(self, number: int, value: Any) -> str:
+        """From the line's start, since it may have been too long to parse."""
+        start = self._lines[number - self.first_line][:2000].decode(errors="replace")
+        if start.startswith(_ID):
+            with suppress(ValueError, BadRecord):
+                return f"{self.place}_id {key_text(json.JSONDecoder().raw_decode(start, len(_ID))[0])}"
+        return f"{self.place}result {number}"
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        return self.data.split(b"\n")
+
+
+def _dump_path(reading: Reading, collection: str) -> Path:
+    return reading.workspace.artifacts / "snapshot" / "dumps" / f"{reading.name}-{hash_value(collection)[:12]}.jsonl"

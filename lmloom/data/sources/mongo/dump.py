@@ -1,0 +1,131 @@
+"""Streams one collection's result to a JSONL file, and goes on after a lost cursor.
+
+The same documents give the same bytes, in whichever order the server holds them.
+"""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import orjson
+from bson import json_util
+
+from lmloom.base.errors import TransientError, UserError
+from lmloom.base.patience import Patience
+from lmloom.data.sources.mongo.connection import explained
+from lmloom.data.sources.mongo.selection import from_extended_json, value_at
+from lmloom.params.sources import MongoSettings
+
+BATCH_DOCUMENTS = 2000
+
+
+class Dump:
+    """`is_plain` says that the collection is neither a view nor a time series, so that its `_id`s are unique."""
+
+    def __init__(self, key: str, mongo: MongoSettings, collection: Any, patience: Patience, *, is_plain: bool) -> None:
+        self._key, self._mongo, self._collection, self._patience = key, mongo, collection, patience
+        self._by_id = is_plain and not mongo.pipeline and not mongo.group_by
+        self._last: list[Any] = []  # The `_id` of the last document written, if there is one.
+        self._written = self._most_read = 0
+
+    def write(self, path: Path, match: dict[str, Any], limit: int | None) -> int:
+        """Returns the number of records."""
+        with path.open("wb") as file:
+            while True:
+                try:
+                    with explained(self._key, self._mongo):
+                        self._attempt(file, match, limit)
+                    break
+                except TransientError as error:
+                    self._patience.wait(error)
+        if not (self._by_id or self._mongo.group_by):
+            _sort_lines(path)
+        return self._written
+
+    def _attempt(self, file: IO[bytes], match: dict[str, Any], limit: int | None) -> None:
+        mongo = self._mongo
+        options = {"allow_disk_use": True, "batch_size": BATCH_DOCUMENTS, "limit": limit or 0}
+        if self._by_id:
+            # A plain `$gt` would stop where the type of `_id` changes. `$expr` compares as the sort does.
+            after = [{"$expr": {"$gt": ["$_id", {"$literal": last}]}} for last in self._last]
+            cursor = self._collection.find({"$and": [match, *after]}, sort=[("_id", 1)], **options)
+        else:  # Nothing says where such a result was cut, so it is read again from its start.
+            file.seek(0)
+            file.truncate()
+            self._written = 0
+            order = dict.fromkeys([mongo.group_by, mongo.order_by, "_id"], 1)
+            stages = [
+                *([{"$match": match}] if match else []),
+                *from_extended_json(f"{self._key}.pipeline", mongo.pipeline),
+                *([{"$sort": order}] if mongo.group_by else []),
+                *([{"$limit": limit}] if limit and not mongo.group_by else []),
+            ]
+            cursor = self._collection.aggregate(stages, allowDiskUse=True, batchSize=BATCH_DOCUMENTS)
+        with cursor:
+            if mongo.group_by:
+                self._write_conversations(file, cursor, limit)
+            else:
+                self._write_documents(file, cursor)
+
+    def _write_documents(self, file: IO[bytes], cursor: Any) -> None:
+        for document in cursor:
+            file.write(_json(document) + b"\n")
+            self._last = [document.get("_id")]
+            self._written += 1
+            self._count(self._written)
+
+    def _write_conversations(self, file: IO[bytes], cursor: Any, limit: int | None) -> None:
+        """Each has the fields of its first turn, its key as `_id`, and its turns as `messages`. None is held whole."""
+        group_by, order_by = str(self._mongo.group_by), self._mongo.order_by
+        current, closing, ordered = None, b"", False
+        for read, turn in enumerate(cursor, 1):
+            group = value_at(turn, group_by)
+            ordered = ordered or value_at(turn, order_by) is not None
+            if self._written == limit and (group is None or group != current):
+                break
+            if group is None:
+                file.write(closing + _json({"_id": turn.get("_id"), "$rejected": f"it has no `{group_by}`"}) + b"\n")
+                current, closing = None, b""
+                self._written += 1
+            elif group != current:
+                shared = {name: value for name, value in turn.items() if name not in ("_id", "messages")}
+                file.write(closing + _json({"_id": group, **shared})[:-1] + b',"messages":[' + _json(turn))
+                current, closing = group, b"]}\n"
+                self._written += 1
+            else:
+                file.write(b"," + _json(turn))
+            self._count(read)
+        file.write(closing)
+        if self._written and not ordered:
+            raise UserError(f"{self._key}.order_by: no document has a field `{order_by}`. Check the name.")
+
+    def _count(self, read: int) -> None:
+        """Reading the same start again is no progress, or a cursor that always dies would be tried for ever."""
+        if read > self._most_read:
+            self._most_read = read
+            self._patience.progress()
+
+
+def _json(document: Any) -> bytes:
+    """Relaxed Extended JSON, as mongoexport writes it."""
+    if "_id" in document:  # First, where a rejection looks for it.
+        document = {"_id": None, **document}
+    return orjson.dumps(document, _extended, orjson.OPT_PASSTHROUGH_DATETIME)
+
+
+def _extended(value: Any) -> Any:
+    return json_util.default(value, json_util.RELAXED_JSON_OPTIONS)
+
+
+def _sort_lines(path: Path) -> None:
+    """By their hashes, since `$group` and `$unwind` leave nothing to sort by. It holds 24 bytes for each line."""
+    with path.open("rb") as file:
+        keys = ((int.from_bytes(sha256(line).digest()[:7]), len(line)) for line in file)
+        lines: Any = np.fromiter(keys, np.dtype((np.int64, 2)))
+        starts = np.cumsum(lines[:, 1]) - lines[:, 1]
+        path.unlink()
+        with path.open("wb") as ordered:
+            for at in np.argsort(lines[:, 0], kind="stable"):
+                ordered.write(os.pread(file.fileno(), lines[at, 1], starts[at]))

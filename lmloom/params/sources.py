@@ -1,0 +1,169 @@
+"""The keys under `sources`: where the data is, what its fields are called, and which records to keep."""
+
+import codecs
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from lmloom.base.secrets import check_variable_name
+from lmloom.base.settings import setting
+
+Split = Literal["train", "validation", "test"]
+_REFUSED_STAGES = {"$out": "writes to the database", "$merge": "writes to the database", "$changeStream": "never ends"}
+_FIELD_TESTS = ("equals", "not_equals", "one_of", "none_of", "min", "max", "exists")
+
+
+@dataclass(kw_only=True)
+class WindowSettings:
+    field: str = setting(..., "A field that holds a date, or an ObjectId such as `_id`.", min_length=1)
+    days: int = setting(..., "Read today's documents and those of this many days before, in UTC.", ge=0, le=36500)
+
+
+@dataclass(kw_only=True)
+class MongoSettings:
+    uri_env: str = setting("MONGO_URI", "The environment variable that holds the connection string.")
+    database: str = setting(..., "The database.", min_length=1)
+    collection: str | list[str] = setting(..., "A collection or view, or several.", min_length=1)
+    query: dict[str, Any] = setting(dict, "A `find` filter. Dates and ids are Extended JSON: `$date`, `$oid`.")
+    pipeline: list[dict[str, Any]] = setting(list, "Read-only aggregation stages, run after `query` and `window`.")
+    window: WindowSettings | None = setting(None, "Read only recent documents.")
+    watermark: str | None = setting(
+        None, "A field that rises with every write. While it and the count stand still, nothing is read again."
+    )
+    group_by: str | None = setting(None, "Each document is one turn, and this field names its conversation.")
+    order_by: str = setting("_id", "With `group_by`: the field that orders a conversation's turns.", min_length=1)
+    reconnect_seconds: float = setting(
+        60.0, "How long to wait for a server that is lost in mid-read.", operational=True, ge=0
+    )
+
+    def __post_init__(self) -> None:
+        check_variable_name("uri_env", self.uri_env)
+        _refuse_stages(self.pipeline)
+        if self.order_by != "_id" and not self.group_by:
+            raise ValueError("this orders the turns of a conversation. Add `group_by`, or remove it", "order_by")
+
+
+def _refuse_stages(value: Any) -> None:
+    """At any depth, since `$facet`, `$lookup` and `$unionWith` hold pipelines of their own."""
+    if isinstance(value, dict):
+        for stage in value.keys() & _REFUSED_STAGES:
+            raise ValueError(f"`{stage}` {_REFUSED_STAGES[stage]}, and is not allowed. Remove that stage", "pipeline")
+        value = list(value.values())
+    for each in value if isinstance(value, list) else ():
+        _refuse_stages(each)
+
+
+@dataclass(kw_only=True)
+class S3Settings:
+    endpoint_url: str | None = setting(None, "Another server than Amazon's. Absent: `AWS_ENDPOINT_URL`, if set.")
+    profile: str | None = setting(None, "A profile in `~/.aws`. Absent: the usual AWS variables, files and roles.")
+    anonymous: bool = setting(False, "Read a public bucket without credentials.")
+    reconnect_seconds: float = setting(60.0, "How long to wait for a server that is lost in mid-read.", ge=0)
+
+    def __post_init__(self) -> None:
+        if self.endpoint_url and not re.fullmatch(r"https?://[^@\s]+", self.endpoint_url):
+            raise ValueError("give a URL such as https://s3.example.com, with no password in it", "endpoint_url")
+
+
+@dataclass(kw_only=True)
+class FieldSettings:
+    text: str | None = setting(None, "The field that holds the text. A dotted path reaches a nested field.")
+    messages: str | None = setting(None, "The field that holds the list of turns.")
+    prompt: str | None = setting(None, "The field that holds the question. It goes with `completion`.")
+    completion: str | None = setting(None, "The field that holds the answer.")
+    system: str | None = setting(None, "The field that holds a system prompt. Absent: `system`.")
+    role: str | None = setting(None, "Within a turn, the field that names the speaker. Absent: `role` or `from`.")
+    content: str | None = setting(None, "Within a turn, the field with the words. Absent: `content` or `value`.")
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = setting(
+        dict, "Your own names for speakers, such as `{customer: user, agent: assistant}`."
+    )
+    label: str | None = setting(
+        None, 'The field that is false or 0 for a bad answer. Absent: `label` or `kto_tag`. `""`: none.'
+    )
+    id: str | None = setting(None, "Identifies a record, which then keeps its split when edited. Absent: `_id`.")
+    group: str | None = setting(None, "Records that share this field's value share a split.")
+
+    def __post_init__(self) -> None:
+        if bool(self.prompt) != bool(self.completion):
+            raise ValueError("`prompt` and `completion` go together. Name both")
+        if sum(map(bool, (self.text, self.messages, self.prompt))) > 1:
+            raise ValueError("a record has one shape: give `text`, or `messages`, or `prompt` and `completion`")
+
+
+@dataclass(kw_only=True)
+class FilterSettings:
+    min_chars: int | None = setting(None, "Keep records of at least this many characters, over all turns.", ge=0)
+    max_chars: int | None = setting(None, "Keep records of at most this many characters.", ge=0)
+    min_turns: int | None = setting(None, "Keep conversations of at least this many turns, system aside.", ge=0)
+    max_turns: int | None = setting(None, "Keep conversations of at most this many turns.", ge=0)
+    matches: str | None = setting(None, "Keep records in which this Python regex is found.", min_length=1)
+    excludes: str | None = setting(None, "Drop records in which this Python regex is found.", min_length=1)
+    field: str | None = setting(None, "The field that the tests below, `matches` and `excludes` look at.")
+    equals: Any = setting(None, "Keep records whose field has this value.")
+    not_equals: Any = setting(None, "Drop records whose field has this value.")
+    one_of: list[Any] | None = setting(None, "Keep records whose field has one of these values.")
+    none_of: list[Any] | None = setting(None, "Drop records whose field has one of these values.")
+    min: float | str | None = setting(None, "Keep records whose field is at least this number or quoted ISO date.")
+    max: float | str | None = setting(None, "Keep records whose field is at most this.")
+    exists: bool | None = setting(None, "Keep records that have, or that lack, a value in the field.")
+    redact: Literal["email", "phone"] | list[Literal["email", "phone"]] | None = setting(
+        None, "Replace these with `[EMAIL]` and `[PHONE]`."
+    )
+    python: str | None = setting(None, "`FILE.py:FUNCTION`, which keeps, changes or drops a record.")
+    deps: list[str] = setting(list, "Files that the function reads, so that editing one reruns ingest.")
+
+    def given(self) -> dict[str, Any]:
+        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return {name: value for name, value in values.items() if value is not None and name != "deps"}
+
+    def __post_init__(self) -> None:
+        given = self.given()
+        tests = [name for name in _FIELD_TESTS if name in given]
+        if not given or (self.field and not (tests or self.matches or self.excludes)):
+            raise ValueError("this filter tests nothing. Write one such as {min_chars: 20} or {field: rating, min: 4}")
+        if tests and not self.field:
+            raise ValueError(f"`{tests[0]}` tests a field. Name it in the same filter, with `field`")
+        if self.python is not None and not re.fullmatch(r".+\.py:\w+", self.python):
+            raise ValueError("expected FILE.py:FUNCTION, such as filters.py:keep", "python")
+        if self.deps and not self.python:
+            raise ValueError("this goes with `python`. Remove it", "deps")
+        for name in given.keys() & {"matches", "excludes"}:
+            try:
+                re.compile(given[name])
+            except re.error as error:
+                raise ValueError(f"not a valid regex: {error}. Put it in single quotes, and correct it", name) from None
+
+
+@dataclass(kw_only=True)
+class SourceSettings:
+    path: str | list[str] | dict[Split, str | list[str]] | None = setting(
+        None, "A file, folder or glob, local or `s3://`. Or a list of them, or those for each split."
+    )
+    dataset: str | None = setting(None, "A Hub dataset, or a folder in the Hub's layout. Its own splits are kept.")
+    subset: str | None = setting(None, "The dataset's configuration.")
+    revision: str | None = setting(None, "The dataset's branch, tag or commit. Absent: the newest commit.")
+    splits: dict[Split, str] = setting(dict, "The dataset's own names for the splits to read: `{train: train_sft}`.")
+    mongo: MongoSettings | None = setting(None, "MongoDB collections.")
+    s3: S3Settings = setting(S3Settings, "How to reach `s3://` paths.", operational=True)
+    format: Literal["auto", "wikitext", "text", "lines", "chat", "alpaca"] = setting(
+        "auto", "The records' shape. `auto` decides from the content."
+    )
+    encoding: str | None = setting(None, "Of files without a byte-order mark, such as `cp1252`. Absent: UTF-8.")
+    passage_chars: int = setting(
+        2000, "A text file over four times this long is cut into passages of about this length. 0: never.", ge=0
+    )
+    fields: FieldSettings = setting(FieldSettings, "Where a record's parts are, if not under the usual names.")
+    filters: list[FilterSettings] = setting(list, "Applied in order, before duplicates are removed.")
+    deduplicate: bool = setting(True, "`false` keeps every copy of this source's records.")
+
+    def __post_init__(self) -> None:
+        if sum(bool(kind) for kind in (self.path, self.dataset, self.mongo)) != 1:
+            raise ValueError("give exactly one of `path`, `dataset` and `mongo`")
+        for key, owner in {"subset": "dataset", "revision": "dataset", "splits": "dataset", "encoding": "path"}.items():
+            if getattr(self, key) and not getattr(self, owner):
+                raise ValueError(f"`{key}` goes with `{owner}`. Remove it")
+        try:
+            self.encoding = self.encoding and codecs.lookup(self.encoding).name
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError("Python knows no such encoding. Try cp1252, latin-1 or gb18030", "encoding") from None

@@ -1,0 +1,157 @@
+"""Finds what would stop a run, before it costs a night."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import LmloomError, TransientError, UserError, explain, first_line
+from lmloom.base.events import Event
+from lmloom.base.secrets import read_secret
+from lmloom.data.filters import steps_of
+from lmloom.data.sources import source_for
+from lmloom.project.rehearsal import Rehearsal, rehearsing
+from lmloom.tasks import models, snapshot, tokenizers
+from lmloom.trainer.launch import check_installed
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    message: str
+    error: LmloomError | None = None
+
+
+def check(
+    project: str | Path = ".",
+    *,
+    params_file: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> list[Finding]:
+    """One finding for each source, the model, the registry and so on. Invalid params raise at once."""
+    with rehearsing(project, params_file, overrides) as rehearsal:
+        findings = [Finding("params", "valid")]
+        findings += [_attempt(subject, partial(test, rehearsal)) for subject, test in _inputs(rehearsal)]
+        if not any(finding.error for finding in findings):
+            findings.append(_attempt("data", partial(_data, rehearsal, on_event)))
+        findings += [_attempt(subject, partial(test, rehearsal)) for subject, test in _outputs(rehearsal)]
+        for message in snapshot.ignored_settings(rehearsal.params, rehearsal.raw_params):
+            on_event({"stage": "params", "kind": "warning", "message": message})
+    return findings
+
+
+Tests = Iterator[tuple[str, Callable[[Rehearsal], str]]]
+
+
+def _inputs(rehearsal: Rehearsal) -> Tests:
+    yield from ((f"sources.{name}", partial(_source, name)) for name in rehearsal.params.sources)
+    yield "model", _model
+
+
+def _outputs(rehearsal: Rehearsal) -> Tests:
+    yield "train", _trainer
+    yield "registry", _registry
+    if "wandb" in rehearsal.params.train.trackers:
+        yield "wandb", _wandb
+    if read_secret(rehearsal.params.notify.urls_env):
+        yield "notify", _notify
+
+
+def _attempt(subject: str, test: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, test())
+    except Exception as error:
+        explained = explain(error)
+        return Finding(subject, str(explained), explained)
+
+
+def _source(name: str, rehearsal: Rehearsal) -> str:
+    params, context = rehearsal.params, rehearsal.context("check", sample=1)
+    settings, pinned = params.sources[name], snapshot.pin_source(name, params, context)
+    steps_of(name, settings, rehearsal.workspace.project)
+    parts = source_for(settings).read(context.reading(name, settings, params.ingest), pinned["pin"])
+    filled = [split for split, chunks in parts.items() if next(iter(chunks), None)]
+    if not filled:
+        return "reached, and has no records"
+    return "reached" if list(parts) == ["train"] else f"reached, with its own splits: {', '.join(filled)}"
+
+
+def _model(rehearsal: Rehearsal) -> str:
+    model, workspace = rehearsal.params.model, rehearsal.workspace
+    tokenizers.pin(rehearsal.params.tokenize, workspace)
+    if model.base is None:
+        return f"a new GPT-2, size {model.scratch}"
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    folder = models.fetch(models.pin(model.base, workspace), workspace, weights=False)
+    config = atomic.read_json(folder / "config.json")
+    kinds = config.get("architectures") or [config.get("model_type")]
+    if config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or str(kinds[0]).endswith("ForMaskedLM"):
+        raise UserError(f"model.base: {model.base} is a {kinds[0]}, and not a causal language model. Name one that is.")
+    return f"{model.base}, a {kinds[0]}"
+
+
+def _data(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:
+    events: list[Event] = []
+    is_whole = False
+    try:
+        is_whole = rehearsal.tokenize(1, events.append)
+    finally:
+        # A share of a sample is an estimate, and stays a warning.
+        refusals = [event["refusal"] for event in events if is_whole and "refusal" in event]
+        for event in events:
+            if event.get("refusal") not in refusals:
+                on_event(event)
+    if refusals:
+        raise UserError(" ".join(refusals))
+    records, tokens = (atomic.read_json(rehearsal.workspace.metrics(stage)) for stage in ("ingest", "tokenize"))
+    if is_whole and not records["test"]:
+        on_event({"stage": "ingest", "kind": "warning", "message": "The test split is empty, so no model is promoted."})
+    return (
+        f"{'all' if is_whole else 'the first'} {records['read']:,} records give {records['train']:,} to train on, "
+        f"with {tokens['train']['target_tokens']:,} target tokens"
+    )
+
+
+def _trainer(rehearsal: Rehearsal) -> str:
+    train = rehearsal.params.train
+    check_installed(train)
+    return ", ".join([f"strategy {train.strategy}", *(f"{tracker} is installed" for tracker in train.trackers)])
+
+
+def _registry(rehearsal: Rehearsal) -> str:
+    nearest = snapshot.check_registry(rehearsal.params, rehearsal.workspace)
+    with tempfile.TemporaryFile(dir=nearest):
+        return f"{rehearsal.params.registry} can be written to"
+
+
+def _wandb(rehearsal: Rehearsal) -> str:
+    check_installed(rehearsal.params.train)
+    if (mode := os.environ.get("WANDB_MODE", "online")) not in ("online", "shared"):
+        return f"WANDB_MODE is {mode}, so it needs no server"
+    import wandb
+
+    read_secret("WANDB_API_KEY")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    try:
+        return f"signed in as {wandb.Api(timeout=10).viewer.username}"
+    except Exception as error:  # wandb raises its own kinds, and those of its HTTP client.
+        kind = TransientError if "connect" in str(error).lower() else UserError
+        raise kind(
+            f"train.trackers: W&B cannot be used: {first_line(error)} Set WANDB_API_KEY in .env, or WANDB_MODE=offline."
+        ) from None
+
+
+def _notify(rehearsal: Rehearsal) -> str:
+    from lmloom.flows.notify import services_for
+
+    variable, problems = rehearsal.params.notify.urls_env, list[str]()
+    services = services_for(variable, problems.append)
+    if problems:
+        raise UserError(problems[0])
+    return f"{variable} names {len(services)} service{'s' * (len(services) != 1)}. No message was sent"

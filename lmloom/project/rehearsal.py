@@ -1,0 +1,73 @@
+"""Runs the data stages on each source's first records, in a temporary workspace. `preview` and `check` use it."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import NoRecords
+from lmloom.base.events import Event, EventReader, Events
+from lmloom.base.processes import quiet_libraries
+from lmloom.base.workspace import Workspace
+from lmloom.params.load import dump, load, load_environment
+from lmloom.params.schema import Params
+from lmloom.tasks.stage import Context
+
+_LEAST_RECORDS = 1000
+_GROWTH = 16
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    workspace: Workspace
+    params: Params
+    raw_params: dict[str, Any]
+
+    def context(self, stage: str, sample: int = _LEAST_RECORDS) -> Context:
+        return Context(self.workspace, Events(self.workspace.events_file, stage), sample)
+
+    def tokenize(self, wanted: int, on_event: Callable[[Event], None]) -> bool:
+        """Reads until there are `wanted` train records, and returns whether that took all of the data."""
+        from lmloom.tasks import ingest, snapshot, tokenize
+
+        sample, events = max(_LEAST_RECORDS, 2 * wanted), list[Event]()
+        try:
+            while True:
+                atomic.remove(self.workspace.artifacts)
+                reader, events = EventReader(self.workspace.events_file), []
+                snapshot.run(self.context("snapshot", sample))
+                try:
+                    ingest.run(self.context("ingest", sample))
+                    failure, found = None, atomic.read_json(self.workspace.metrics("ingest"))["train"]
+                except NoRecords as error:  # The filters may keep nothing of the first records.
+                    failure, found = error, 0
+                events = reader.read()
+                is_whole = not any(event["kind"] == "sampled" for event in events)
+                if is_whole and failure:
+                    raise failure
+                if is_whole or found >= wanted:
+                    tokenize.run(self.context("tokenize", sample))
+                    return is_whole
+                sample *= _GROWTH
+        finally:
+            for event in events + reader.read():
+                on_event(event)
+
+
+@contextmanager
+def rehearsing(
+    project: str | Path, params_file: str | Path | None, overrides: Mapping[str, Any] | None
+) -> Iterator[Rehearsal]:
+    quiet_libraries()
+    here = Workspace.at(Path(project))
+    params, raw = load(here.root / (params_file or "params.yaml"), overrides)
+    load_environment(here.project)
+    # What a filter prints must not reach a command's JSON.
+    with tempfile.TemporaryDirectory(prefix="lmloom-") as folder, redirect_stdout(sys.stderr):
+        workspace = Workspace(Path(folder), here.project)
+        workspace.params_file.write_text(dump(raw), encoding="utf-8")
+        yield Rehearsal(workspace, params, raw)
