@@ -1,5 +1,7 @@
 """Spreads a function over worker processes, and gives its results in the order of the tasks."""
 
+import fcntl
+import gc
 import multiprocessing
 import os
 import signal
@@ -44,6 +46,8 @@ class Workers:
         if count > 1:
             # Not forked: the caller has threads, and so have pyarrow and tokenizers.
             self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (work,))
+            with suppress(AttributeError, OSError):  # On Linux, a task of a megabyte then needs one write and not 16.
+                fcntl.fcntl(self._pool._call_queue._writer.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)  # type: ignore[attr-defined]
 
     def __enter__(self) -> "Workers":
         return self
@@ -81,6 +85,7 @@ def _start(work: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The processes already fill the cores.
     os.dup2(2, 1)  # What the user's code prints must not reach a command's JSON.
+    gc.freeze()  # Or every collection would walk all that was imported.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

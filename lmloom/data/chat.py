@@ -82,7 +82,8 @@ class ChatTemplate:
                 text += stop
                 end = len(text)
             elif end is None:
-                end = self._position_of_mark(twin, twin_tools, at)[0] if not calls else start
+                so_far = commonprefix([self._render(twin[: at + 1], twin_tools), structure])  # noqa: RUF071
+                end = max(len(so_far), start if calls else self._position_of_mark(twin, twin_tools, at)[0])
             is_whole = all(call["function"]["name"] in text[start:end] for call in calls)
             answers.append(Answer(turn, start, end, is_whole and start < end))
         return Rendered(text, answers, markers)

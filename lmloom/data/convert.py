@@ -3,7 +3,6 @@
 from collections import Counter
 from contextlib import chdir
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from lmloom.data.filters import Draft, Step, steps_of
 from lmloom.data.filters.redaction import redacted
 from lmloom.data.formats import Shapes
 from lmloom.data.reading import Chunk
-from lmloom.data.records import SCHEMA, BadRecord, Filtered, not_utf8, stored
-from lmloom.data.split import BUCKETS, buckets_of
+from lmloom.data.records import SCHEMA, BadRecord, Filtered, even_string_array, not_utf8, stored, string_array
+from lmloom.data.split import BUCKETS, buckets_of, key_of
 from lmloom.params.schema import SplitSettings
-from lmloom.params.sources import SourceSettings
+from lmloom.params.sources import FieldSettings, SourceSettings
 
 
 class Task(NamedTuple):
@@ -55,70 +54,70 @@ class Converter:
         settings, result = self._sources[task.source], Converted(task.source, task.spool)
         if task.source not in self._steps:
             self._steps[task.source] = steps_of(task.source, settings, self._project)
-        shapes, steps, rows = Shapes(settings), self._steps[task.source], []
-        declared = bool(settings.fields.id or settings.fields.group)
+        shapes, steps, names = Shapes(settings), self._steps[task.source], settings.fields
+        redactions = [
+            kind for kind in ("email", "phone") if any(kind in (each.redact or ()) for each in settings.filters)
+        ]
+        rows: list[tuple[Any, ...]] = []
+        ids: dict[int, str] = {}
         for chunk in task.chunks:
             for number, value in chunk.items():
                 try:
-                    row = _filtered(value, shapes, steps) if steps else (*stored(shapes.content(value)), [])
-                    if declared or (type(value) is dict and "_id" in value):
-                        rows.append((*row[:4], *_identified(value, settings, *row[3:])))
-                    else:
-                        rows.append((*row[:4], row[3], row[4]))
+                    row = _filtered(value, shapes, steps) if steps else stored(shapes.content(value))
+                    if names.id or names.group or (type(value) is dict and "_id" in value):
+                        identity, key = _identified(value, names, redactions)
+                        ids[len(rows)], row = identity, (*row[:4], key or row[4])
+                    rows.append(row)
                 except Filtered as reason:
                     result.filtered[str(reason)] += 1
                 except BadRecord as reason:
                     result.rejected.append((chunk.locate(number, value), str(reason)))
         result.notes = shapes.notes
         if rows:
-            _spool(rows, task, result)
+            _spool(rows, ids, task, result)
         return result
 
 
 def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> tuple[Any, ...]:
-    """What `stored` gives, but with the key of the content before the filters, and then what was redacted."""
+    """What `stored` gives, but with the key of the content before the filters."""
     draft = Draft(value, shapes)
     for step in steps:
         step(draft)
     *columns, key = stored(draft.content)
-    if draft.original is None:
-        key = sha256(key_text(value).encode(errors="replace")).hexdigest()[:32]
-    elif draft.original is not draft.content:
+    if draft.original is not draft.content:
         try:
-            key = stored(draft.original)[-1]
+            key = key_of(ascii(value)) if draft.original is None else stored(draft.original)[-1]
         except BadRecord:  # A filter has mended its bytes.
-            key = sha256(ascii(draft.original).encode()).hexdigest()[:32]
-    return *columns, key, draft.redacted
+            key = key_of(ascii(draft.original))
+    return *columns, key
 
 
-def _identified(value: Any, settings: SourceSettings, digest: str, key: str, redactions: list[str]) -> tuple[str, str]:
-    """The record's id, and the key of its split: its group, else its id, else its content."""
-    names, identity = settings.fields, digest
+def _identified(value: Any, names: FieldSettings, redactions: list[str]) -> tuple[str, bytes | None]:
+    """The record's own id, if any, and the key of its split: its group's, else its id's."""
     declared = required(value, names.id, "id") if names.id else value.get("_id") if type(value) is dict else None
-    if declared is not None:
-        identity = key = key_text(declared)
-    if names.group:
-        key = key_text(required(value, names.group, "group"))
+    identity = "" if declared is None else key_text(declared)
     try:
-        (identity + key).encode()
+        key = key_of(identity) if identity else None
+        if key and redactions and redacted(identity, redactions) != identity:
+            identity = key.hex()
+        return identity, key_of(key_text(required(value, names.group, "group"))) if names.group else key
     except UnicodeEncodeError:
         raise not_utf8() from None
-    if redactions and redacted(identity, redactions) != identity:
-        identity = sha256(identity.encode()).hexdigest()[:32]
-    return identity, key
 
 
-def _spool(rows: list[tuple[Any, ...]], task: Task, result: Converted) -> None:
+def _spool(rows: list[tuple[Any, ...]], ids: dict[int, str], task: Task, result: Converted) -> None:
     """Uncompressed Arrow, so that each record is compressed only once, when its duplicates are known."""
-    texts, messages, tools, digests, ids, keys = zip(*rows, strict=True)
-    sources = pa.repeat(task.source, len(rows))
-    contents = [pa.array(column, pa.binary()).view(pa.string()) for column in (texts, messages, tools)]
-    batch = pa.record_batch([pa.array(ids, pa.string()), pa.array(digests, pa.string()), sources, *contents], SCHEMA)
+    *contents, digests, keys = zip(*rows, strict=True)
+    joined, count = b"".join(digests), len(rows)
+    hashes = identities = even_string_array(joined.hex().encode(), count)
+    if ids:
+        identities = string_array([(ids.get(at) or digest.hex()).encode() for at, digest in enumerate(digests)])
+    columns = [identities, hashes, even_string_array(task.source.encode() * count, count), *map(string_array, contents)]
+    batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
     with pa.ipc.new_file(task.spool, SCHEMA) as file:
         file.write(batch)
-    result.size = batch.nbytes
-    result.hashes = np.frombuffer(bytes.fromhex("".join(digests)), np.uint64).reshape(-1, 2)
+    result.size, result.hashes = batch.nbytes, np.frombuffer(joined, np.uint64).reshape(-1, 2)
     if task.given_split == "train":
         result.buckets = buckets_of(keys, task.shares)
     else:
-        result.buckets = np.full(len(rows), BUCKETS[task.given_split][0], np.uint8)
+        result.buckets = np.full(count, BUCKETS[task.given_split][0], np.uint8)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmloom.data.records import SCHEMA
+from lmloom.data.records import SCHEMA, boolean_array
 from lmloom.data.split import BUCKETS, Bucket
 
 _PARTITIONS = 16  # Sorting a part of the hashes at a time needs that much less memory.
@@ -54,5 +54,5 @@ def write_records(file: RecordFile) -> None:
                 records = pa.ipc.open_file(mapped).get_batch(0)
                 for split, writer in writers.items():
                     if (chosen := np.isin(buckets, BUCKETS[split])).any():
-                        writer.write_batch(records.filter(pa.array(chosen)))
+                        writer.write_batch(records.filter(boolean_array(chosen)))
             spool.unlink()

@@ -53,7 +53,8 @@ class Shapes:
                     return content
                 if has_extras:
                     content = self._with_extras(content, row)
-                if not any(map(is_trained, reversed(content.messages))):
+                messages = content.messages
+                if not (messages and is_trained(messages[-1])) and not any(map(is_trained, messages)):
                     raise BadRecord("the conversation has no assistant turn to learn from")
                 return content
         raise self._unknown(value if isinstance(value, dict) else row, has_empty_shape=bool(shapes))

@@ -1,10 +1,11 @@
 """A record, and the Parquet files under `artifacts/records/` that hold them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -46,7 +47,7 @@ class Record(NamedTuple):
 SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
 
 
-def stored(content: Content) -> tuple[bytes | None, bytes | None, bytes | None, str, str]:
+def stored(content: Content) -> tuple[bytes | None, bytes | None, bytes | None, bytes, bytes]:
     """The columns `text`, `messages`, `tools` and `hash`, and the key that decides the split if there is no id.
 
     The key leaves out the tools, so that a conversation has one split whichever tools come with it.
@@ -55,14 +56,14 @@ def stored(content: Content) -> tuple[bytes | None, bytes | None, bytes | None, 
     try:
         if isinstance(content, str):
             text = content.encode()
-            digest = sha256(b"text\0" + text).hexdigest()[:32]
+            digest = sha256(b"text\0" + text).digest()[:16]
             return text, None, None, digest, digest
         messages = orjson.dumps(content.messages, default=str)
-        key = sha256(b"chat\0" + messages).hexdigest()[:32]
+        key = sha256(b"chat\0" + messages).digest()[:16]
         if not content.tools:
             return None, messages, None, key, key
         tools = orjson.dumps(content.tools, default=str)
-        return None, messages, tools, sha256(key.encode() + tools).hexdigest()[:32], key
+        return None, messages, tools, sha256(key + tools).digest()[:16], key
     except (UnicodeEncodeError, orjson.JSONEncodeError) as error:
         if "surrogates" in str(error):
             raise not_utf8() from None
@@ -75,6 +76,28 @@ def not_utf8() -> BadRecord:
 
 def too_large(limit: int) -> BadRecord:
     return BadRecord(f"it is over {limit / 1e6:g} MB. Split it, or raise ingest.max_record_mb")
+
+
+def string_array(values: Sequence[bytes | None]) -> Any:
+    """Empty is null. Built from buffers, since `pa.array` would have every worker import pandas."""
+    if not any(values):
+        return pa.nulls(len(values), pa.string())
+    present = list(filter(None, values))
+    valid = np.ones(len(values), bool) if len(present) == len(values) else np.array([bool(each) for each in values])
+    offsets = np.zeros(len(values) + 1, np.int32)
+    offsets[1:][valid] = list(map(len, present))
+    buffers = np.packbits(valid, bitorder="little"), offsets.cumsum(dtype=np.int32), b"".join(present)
+    return pa.Array.from_buffers(pa.string(), len(values), list(map(pa.py_buffer, buffers)))
+
+
+def even_string_array(joined: bytes, count: int) -> Any:
+    """`count` strings of one length."""
+    offsets = np.arange(count + 1, dtype=np.int32) * np.int32(len(joined) // count)
+    return pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(offsets), pa.py_buffer(joined)])
+
+
+def boolean_array(values: np.ndarray) -> Any:
+    return pa.Array.from_buffers(pa.bool_(), len(values), [None, pa.py_buffer(np.packbits(values, bitorder="little"))])
 
 
 def record_files(folder: Path) -> list[Path]:

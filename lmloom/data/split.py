@@ -22,9 +22,13 @@ class Bucket(IntEnum):
 BUCKETS = {"train": [Bucket.TRAIN], "validation": [Bucket.VALIDATION], "test": [Bucket.GIVEN_TEST, Bucket.TEST]}
 
 
-def buckets_of(keys: Iterable[str], shares: SplitSettings) -> np.ndarray:
+def key_of(identity: str) -> bytes:
+    """The key of a record's id or group. A record with neither has the hash of its content."""
+    return sha256(identity.encode()).digest()[:16]
+
+
+def buckets_of(keys: Iterable[bytes], shares: SplitSettings) -> np.ndarray:
     """Test takes the low end of the range and validation the high end, so neither's share moves the other."""
-    digests = np.frombuffer(b"".join([sha256(key.encode()).digest() for key in keys]), ">u8")
-    points = (digests[::4] >> 16) / 2**48
+    points = (np.frombuffer(b"".join(keys), ">u8")[::2] >> 16) / 2**48
     choices = [points < shares.test, points >= 1 - shares.validation]
     return np.select(choices, [Bucket.TEST, Bucket.VALIDATION], Bucket.TRAIN).astype(np.uint8)

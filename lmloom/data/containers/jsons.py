@@ -1,5 +1,6 @@
 """JSONL, JSON arrays and indented objects, read as a stream. mongoexport writes all three."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -50,10 +51,11 @@ class JsonLines(Placed):
         return len(self.data)
 
     def items(self) -> Iterator[Item]:
-        canonical, limit = b'"$number' in self.data, self.limit
-        for number, line in enumerate(self.data.split(b"\n"), self.first_line):
+        # mongoexport's canonical mode wraps every number.
+        canonical, limit = b'"_id"' in self.data[:4096] and b'"$number' in self.data, self.limit + 1
+        for number, line in enumerate(io.BytesIO(self.data), self.first_line):
             try:
-                value = orjson.loads(line) if len(line) <= limit else too_large(limit)
+                value = orjson.loads(line) if len(line) <= limit else too_large(self.limit)
             except orjson.JSONDecodeError:
                 text = line.decode(errors="surrogateescape").lstrip("\ufeff").strip().rstrip("\x1a,")
                 if not text:
@@ -74,8 +76,8 @@ def json_lines(blocks: Iterable[bytes], name: str, limit: int, kind: type[JsonLi
             line, rest = line + block.count(b"\n"), block[end:]
         else:
             rest += block
-        if len(rest) > limit:
-            yield kind(name, line, rest[: limit + 1], limit)
+        if len(rest) > limit + 1:
+            yield kind(name, line, rest[: limit + 2], limit)
             rest, skipping = b"", True
     if rest:
         yield kind(name, line, rest, limit)
