@@ -129,6 +129,8 @@ def _review(totals: _Totals, settings: TokenizeSettings, encoder: Encoder, has_c
             "In this chat template no token ends an answer, so the model learns to stop only after a conversation's "
             "last, where EOS is added. Write {{ eos_token }} after each answer, or use `plain` or `chatml`."
         )
+    if has_chats and (cue := encoder.chat().probed.cue):
+        warn(f"The chat template ignores add_generation_prompt, so a server's prompts will lack {cue!r}. Add that.")
     if train["unknown_tokens"] > _UNKNOWN_SHARE * train["tokens"]:
         warn(
             f"{train['unknown_tokens'] / train['tokens']:.1%} of the train tokens are the tokenizer's unknown token. "

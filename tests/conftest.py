@@ -8,11 +8,15 @@ from lmloom.base.processes import quiet_libraries
 
 # Set before any library is imported. Only tests that ask for it may reach the Hub.
 quiet_libraries()
-for name in [name for name in os.environ if name.startswith(("PREFECT_API", "PREFECT_PROFILE", "LMLOOM_", "MONGO_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("PREFECT_API", "PREFECT_PROFILE", "LMLOOM_", "MONGO_", "AWS_"))
+]:
     del os.environ[name]
 _HOME = tempfile.TemporaryDirectory(prefix="lmloom-tests-")
 os.environ.update(
+    AWS_CONFIG_FILE=f"{_HOME.name}/aws-config",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_SHARED_CREDENTIALS_FILE=f"{_HOME.name}/aws-credentials",
     CUDA_VISIBLE_DEVICES_FOR_GPU_TESTS=os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"),
     CUDA_VISIBLE_DEVICES="",
     DVC_SITE_CACHE_DIR=f"{_HOME.name}/dvc",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from lmloom.base.workspace import STAGES, Workspace
+from lmloom.base.workspace import SPLITS, STAGES, Workspace
 from lmloom.params.load import dump, load
 from lmloom.tasks.stage import run_stage
 from tests import samples
@@ -54,14 +54,14 @@ class Project:
             run_stage(stage, Workspace.at(self.root))
         return self
 
-    def start(self, program, *arguments, **environment):
+    def start(self, program, *arguments, errors=subprocess.STDOUT, **environment):
         return subprocess.Popen(
             [BIN / program, *map(str, arguments)],
             cwd=self.root,
             env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=errors,
             text=True,
         )
 
@@ -89,13 +89,22 @@ class Project:
     def records(self, split):
         return pq.read_table(self.artifacts / "records" / split).to_pylist()
 
+    def all_records(self):
+        return [record for split in SPLITS for record in self.records(split)]
+
+    def rejected(self):
+        return list(map(json.loads, (self.artifacts / "records" / "rejected.jsonl").read_text().splitlines()))
+
+    def messages(self, kind):
+        return "\n".join(event["message"] for event in self.events(kind))
+
     def events(self, kind):
         path = self.artifacts / "events.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [event for event in map(json.loads, lines) if event["kind"] == kind]
 
     def warnings(self):
-        return "\n".join(event["message"] for event in self.events("warning"))
+        return self.messages("warning")
 
     def stages_run_by(self, *command, **environment):
         before = len(self.events("started"))

@@ -2,6 +2,11 @@
 
 import json
 import random
+from typing import NamedTuple
+
+import numpy as np
+
+from lmloom.trainer.shards import Shard
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -61,6 +66,22 @@ def tokenizer(template=None, *, bos=False, sentencepiece=False):
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=special[0], pad_token=special[0], bos_token="<s>", chat_template=template
+    )
+
+
+class Document(NamedTuple):
+    tokens: np.ndarray
+    mask: np.ndarray
+
+
+def shard(documents):
+    tokens, masks = zip(*documents, strict=True) if documents else ((), ())
+    bounds = np.cumsum([0, *map(len, tokens)])
+    return Shard(
+        np.concatenate([[], *tokens]).astype(int),
+        np.concatenate([[], *masks]).astype(int),
+        bounds,
+        np.arange(len(tokens)),
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -37,7 +38,7 @@ def running_mongod(folder, port, *options):
         try:
             wait_until(lambda: listens(port) or process.poll() is not None)
             assert process.poll() is None, "mongod did not start"
-            yield
+            yield process
         finally:
             process.terminate()
 
@@ -52,6 +53,54 @@ def mongo_uri(tmp_path_factory):
         with pymongo.MongoClient("127.0.0.1", port) as client:
             client.admin.command("createUser", "loom", pwd="s3cret-thread", roles=["root"])
         yield f"mongodb://loom:s3cret-thread@127.0.0.1:{port}/"
+
+
+class S3Server:
+    """SeaweedFS, which keeps its objects over a restart."""
+
+    KEY, SECRET = "loom-key", "s3cret-bobbin"
+
+    def __init__(self, folder):
+        if not shutil.which("weed"):
+            unavailable("SeaweedFS is not installed. Put `weed` on PATH, or install micromamba for scripts/test.")
+        # It also opens each port plus 10,000.
+        spare = (
+            port
+            for port in random.SystemRandom().sample(range(11_000, 21_000), 100)
+            if not listens(port) and not listens(port + 10_000)
+        )
+        self._ports = dict(zip(("master", "volume", "filer", "s3"), spare, strict=False))
+        self._folder, self.url = folder, f"http://127.0.0.1:{self._ports['s3']}"
+
+    def start(self):
+        command = ["weed", "server", f"-dir={self._folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+        command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", "-volume.max=0"]
+        command += [f"-{name}.port={port}" for name, port in self._ports.items()]
+        environment = {**os.environ, "AWS_ACCESS_KEY_ID": self.KEY, "AWS_SECRET_ACCESS_KEY": self.SECRET}
+        self._process = subprocess.Popen(
+            command, cwd=self._folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        wait_until(lambda: listens(self._ports["s3"]) or self._process.poll() is not None)
+        assert self._process.poll() is None, "SeaweedFS did not start"
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def client(self):
+        from s3fs import S3FileSystem
+
+        return S3FileSystem(key=self.KEY, secret=self.SECRET, endpoint_url=self.url, use_listings_cache=False)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    try:
+        yield server
+    finally:
+        server.kill()
 
 
 @contextmanager

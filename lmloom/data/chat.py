@@ -7,10 +7,9 @@ An answer runs from the template's header through the next token that ends one. 
 import json
 import re
 from collections.abc import Iterator
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lmloom.data.probe import any_of, probe
+from lmloom.data.probe import agreed, any_of, probe
 from lmloom.data.records import BadRecord, Message
 from lmloom.data.templates import Renderer
 
@@ -63,9 +62,9 @@ class ChatTemplate:
             structure = self._render(twin, twin_tools, for_reply=for_reply)
             if len(structure) != len(text):
                 raise BadRecord("its text spells a token that the chat template acts on")
-            markers = [match.span() for match in self._marker.finditer(structure)]
+            markers = [match.span() for match in self._marker.finditer(structure + self.probed.cue * for_reply)]
         if for_reply:
-            return Rendered(text, [], markers)
+            return Rendered(text + self.probed.cue, [], markers)
 
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         starts = [match.end() for match in re.finditer(re.escape(self.probed.header or _MARK), structure)]
@@ -82,7 +81,7 @@ class ChatTemplate:
                 text += stop
                 end = len(text)
             elif end is None:
-                so_far = commonprefix([self._render(twin[: at + 1], twin_tools), structure])  # noqa: RUF071
+                so_far = agreed(self._render(twin[: at + 1], twin_tools), structure)
                 end = max(len(so_far), start if calls else self._position_of_mark(twin, twin_tools, at)[0])
             is_whole = all(call["function"]["name"] in text[start:end] for call in calls)
             answers.append(Answer(turn, start, end, is_whole and start < end))
@@ -101,7 +100,7 @@ class ChatTemplate:
         """Where the text after the turn before stops agreeing with the prompt for this answer. Two renderings each."""
         position, after = self._position_of_mark(messages, tools, at - 1)
         prompt = self._render(_marked(messages[:at], at - 1), tools, for_reply=True).partition(_MARK)[2]
-        return position + len(commonprefix([prompt, after]))  # noqa: RUF071 (these are no paths)
+        return position + len(agreed(prompt + self.probed.cue, after))
 
     def _position_of_mark(self, messages: list[Message], tools: Any, at: int) -> tuple[int, str]:
         """Where this turn's words end, and what follows."""

@@ -140,6 +140,8 @@ class Shapes:
             question = f"{question}\n\n{detail}" if question else detail
         if question is None:
             return None
+        if question == "" and name != "prompt":  # OpenAI's old format has empty prompts, for free writing.
+            raise BadRecord(f"`{name}` is empty")
         history = decoded(row.get("history") or [], "`history`") if name in ("instruction", "query") else []
         if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
             raise BadRecord("`history` must be a list of [question, answer] pairs")
@@ -210,6 +212,8 @@ class Shapes:
             return BadRecord(f"it has no value in {listed(empty)}")
         if any(isinstance(inner, list) and len(inner) > 1 and isinstance(inner[0], dict) for inner in row.values()):
             fix = "If a list there holds records, save it as the whole file. If it holds turns, set `fields.messages`"
+        elif "role" in row or "from" in row:
+            fix = "This is one turn. Save a conversation's turns together, as `messages`"
         else:
             fix = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
         wanted = "text or conversation" if self._format == "auto" else f"{self._format} record"

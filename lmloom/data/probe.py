@@ -19,6 +19,8 @@ _NOTHING = "(?!)"
 class Probed(NamedTuple):
     header: str
     """What stands before every answer and nowhere else. Empty if the template has no such text."""
+    cue: str
+    """The header, if the template ignores `add_generation_prompt` and so leaves it out of a prompt."""
     stop: str | None
     """The token that ends an answer. It may be the one that opens the next turn."""
     last_stop: str | None
@@ -31,6 +33,10 @@ class Probed(NamedTuple):
     @property
     def stops(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (self.last_stop, self.stop, self.call_stop))))
+
+
+def agreed(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -50,8 +56,10 @@ def probe(render: Renderer, tokens: Iterable[str], eos: str) -> Probed:
     _, before_answer, after_answer, before_last, after_last = parts
 
     # What follows the question both in training and when a reply is asked for.
-    shared = commonprefix([prompt, before_answer, before_last])  # noqa: RUF071 (these are no paths)
-    header = shared.removeprefix(closing) or shared
+    shared = agreed(prompt, before_answer, before_last)
+    header, cue = shared.removeprefix(closing) or shared, ""
+    if prompt == closing and (unasked := agreed(before_answer, before_last).removeprefix(shared)).strip():
+        header = cue = unasked
     if not header.strip() or text.count(header) != 2:
         header = ""
 
@@ -60,9 +68,9 @@ def probe(render: Renderer, tokens: Iterable[str], eos: str) -> Probed:
         found = token.match(after.lstrip()) or token.search(own)
         return eos if own.strip().endswith(eos) and not own[: own.index(eos)].count("\n") else found and found.group()
 
-    stop = ending(after_answer, commonprefix([after_answer, after_last]))  # noqa: RUF071
+    stop = ending(after_answer, agreed(after_answer, after_last))
     last_stop = stop if stop and after_last.lstrip().startswith(stop) else ending(after_last, after_last) or stop
-    return Probed(header, stop, last_stop, _call_stop(render, token, {stop, last_stop, eos}), text)
+    return Probed(header, cue, stop, last_stop, _call_stop(render, token, {stop, last_stop, eos}), text)
 
 
 def _call_stop(render: Renderer, token: re.Pattern[str], usual: set[str | None]) -> str | None:

@@ -1,68 +1,258 @@
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
+from datetime import datetime
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lmloom.base.errors import UserError
-from lmloom.data.containers import read_items
-from lmloom.data.records import BadRecord
-from lmloom.params.schema import SourceSettings
+from lmloom.data.containers import read_container, streams
+from lmloom.data.formats import Shapes
+from lmloom.data.reading import Reading
+from lmloom.data.records import BadRecord, Chat
+from lmloom.params.sources import SourceSettings
+from lmloom.params.validate import validate
+from tests.samples import chat
 
 ROWS = [{"text": "caf\xe9 \u2028 one \x85 record"}, {"text": "two", "unused": [1]}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+PAIRS = [("Who, me?", 'She said "go";\nthen left'), ("Caf\xe9?", "Oui"), ("42", "0.5")]
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(data, name="data", **settings):
-        data = data if isinstance(data, bytes) else data.encode()
-        (tmp_path / name).write_bytes(data)
-        return list(read_items(tmp_path / name, name, len(data), SourceSettings(path=name, **settings)))
-
-    return read
+def read(data, name="data", limit=10**6, warn=pytest.fail, **settings):
+    """The location and the value of each item."""
+    reading = Reading("notes", validate(SourceSettings, {"path": name, **settings}), None, limit, warn)
+    chunks = read_container(io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, reading)
+    return [(chunk.locate(number, value), value) for chunk in chunks for number, value in chunk.items()]
 
 
+def values(*arguments, **settings):
+    return [value for _, value in read(*arguments, **settings)]
+
+
+def contents(data, name="data", **settings):
+    shapes = Shapes(validate(SourceSettings, {"path": name, **settings}))
+    return list(map(shapes.content, values(data, name, **settings)))
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def table(rows, header=("prompt", "completion"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def parquet(rows):
+    data = io.BytesIO()
+    pq.write_table(rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows), data)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("name", ["data", "data.csv", "data.txt", "data.jsonl.gz"])
 @pytest.mark.parametrize(
     "data",
     [
         JSONL,
-        JSONL.encode("utf-8-sig"),
-        JSONL.encode("utf-16"),
+        *(JSONL.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         JSONL.replace("\n", "\r\n"),
+        JSONL.replace("\n", "\r"),
         "\n\n" + JSONL.replace("\n", "\n \n").rstrip(),
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
         "\n".join(json.dumps(row, indent=1) for row in ROWS),
+        gzip.compress(JSONL.encode("utf-16"), mtime=0),
+        b"".join(zstd(line + b"\n") for line in JSONL.encode().split(b"\n")),
+        bz2.compress(JSONL.encode()),
+        lzma.compress(JSONL.encode()),
+    ],
+    ids=lambda data: str(len(data)),
+)
+def test_json_reads_the_same_however_it_was_saved_or_named(data, name):
+    assert values(data, name) == ROWS
+
+
+@pytest.mark.parametrize("body", [JSONL, json.dumps(ROWS, indent=1)])
+@pytest.mark.parametrize("frame", ["```json\n{}\n```", "// exported today\n{}"])
+def test_a_fence_or_a_comment_is_no_record(frame, body):
+    assert values(frame.format(body), "data.json") == ROWS
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries({"text": st.text(max_size=30), "n": st.integers(-9, 10**6) | st.none()}), min_size=1
+    ),
+    st.sampled_from(["lines", None, 1]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(120, 200),
+)
+def test_no_block_boundary_changes_what_json_holds(rows, layout, encoding, newline, block):
+    lines = (json.dumps(row, ensure_ascii=False) for row in rows)
+    text = "\n".join(lines) if layout == "lines" else json.dumps(rows, indent=layout, ensure_ascii=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams, "CHUNK_BYTES", block)
+        items = read(text.replace("\n", newline).encode(encoding))
+    assert [value for _, value in items] == rows
+    step, first = {"lines": (1, 1), None: (0, 1), 1: (4, 2)}[layout]
+    assert [location for location, _ in items] == [f"data:{first + step * at}" for at in range(len(rows))]
+
+
+def test_a_bad_line_spoils_no_other_even_if_it_is_the_first():
+    items = read('{"text": "cut\n' + JSONL + "[" * 100_000 + "\n")
+    assert [isinstance(value, BadRecord) for _, value in items] == [True, False, False, True]
+    assert [location for location, _ in items] == ["data:1", "data:2", "data:3", "data:4"]
+    assert "nested" in str(items[3][1])
+
+
+@pytest.mark.parametrize("size", [200, 3_000_000])
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [('{{"text": "{}"}}\n', {}), ("{}\n", {"format": "lines"}), ('"{}",1\n', {}), (" = T = \n \n {}\n \n", {})],
+)
+def test_a_record_over_the_limit_is_rejected_and_the_next_is_read(layout, settings, size):
+    data = "text,n\n" * layout.endswith("1\n") + "".join(map(layout.format, ["first", "x" * size, "last"]))
+    first, large, last = values(data, limit=100, **settings)
+    assert "first" in str(first)
+    assert "ingest.max_record_mb" in str(large)
+    assert "last" in str(last)
+
+
+@pytest.mark.parametrize("name", ["data.csv", "data"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        table(PAIRS),
+        *(table(PAIRS, delimiter=separator, lineterminator="\n") for separator in ";\t|"),
+        table(PAIRS, quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+        table(PAIRS, delimiter="\t").encode("utf-16"),
+        table(PAIRS, (" Prompt ", "COMPLETION")),
+        table([("", ""), *PAIRS, (), ("", " ")]),
+        "sep=;\r\nSupport export, March;\r\n\r\n" + table(PAIRS, delimiter=";"),
+        table([(1, *pair, "") for pair in PAIRS], ("", "prompt", "completion", "")),
+        table(PAIRS[:1]) + table(PAIRS[1:]),
+        zstd(table(PAIRS).encode()),
+    ],
+    ids=lambda data: str(len(data)),
+)
+def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(data, name):
+    assert contents(data, name) == [Chat(chat(*pair)) for pair in PAIRS]
+
+
+CELL = st.text(st.sampled_from('ab ,;\t"|\n\xe9\u2028'), max_size=8).map(lambda text: f"x{text}")
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1), st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n"]))
+def test_a_table_gives_back_every_cell(rows, separator, newline):
+    data = table(rows, delimiter=separator, lineterminator=newline)
+    assert values(data, "data.csv") == [{"prompt": prompt, "completion": answer} for prompt, answer in rows]
+
+
+def test_a_bad_row_spoils_no_other():
+    items = read('text,n\n"open,1\nfine,2\ntoo,many,3\n"two\nlines",4\nshort\n', "data.csv")
+    assert [location[-1] for location, value in items if isinstance(value, BadRecord)] == ["2", "4", "7"]
+    assert [value["text"] for _, value in items if isinstance(value, dict)] == ["fine", "two\nlines"]
+
+
+def test_unquoted_cells_keep_their_quotes_and_commas():
+    assert contents('text\tn\n"Go," she said\t1\n"Open\t2\n') == ['"Go," she said', '"Open']
+    assert contents("Notes\n\nText\none, two\n", "data.csv") == ["one, two"]
+
+
+def test_other_encodings_are_named_and_never_guessed():
+    data = table(PAIRS).encode("cp1252")
+    assert contents(data, encoding="cp1252") == [Chat(chat(*pair)) for pair in PAIRS]
+    assert "\udce9" in values(data)[1]["prompt"]
+
+
+def test_a_cell_holds_a_conversation_as_json_or_as_pandas_writes_it():
+    turns = chat("Hi", "It's me")
+    assert contents(table([(json.dumps(turns),), (repr(turns),)], ["messages"])) == [Chat(turns)] * 2
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_parquet_gives_each_tool_call_only_its_own_arguments(pack):
+    def calling(**arguments):
+        call = {"type": "function", "function": {"name": "fly", "arguments": arguments}}
+        return [*chat("Go"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+    rows = [{"messages": calling(up=3), "at": datetime(2026, 1, 1)}, {"messages": calling(left=4), "at": None}]
+    assert contents(pack(parquet(rows)), "data.jsonl") == [Chat(row["messages"]) for row in rows]
+
+
+def test_a_parquet_column_that_python_cannot_hold_fails_nothing():
+    rows = pa.table({"text": [b"one", b"two"], "at": pa.array([2**60, 0], pa.timestamp("ms"))})
+    assert contents(parquet(rows)) == ["one", "two"]
+
+
+@pytest.mark.parametrize("save", [parquet, lambda rows: "\n".join(map(json.dumps, rows))])
+def test_wikitext_rows_are_joined_into_articles(save):
+    lines = ["", " = A = \n", "", " One . \n", "", " = B = \n", "", " Two . \n"]
+    assert values(save([{"text": line} for line in lines])) == [" = A = \n \n One . ", " = B = \n \n Two . "]
+
+
+def test_mongoexport_numbers_are_numbers():
+    row = {"_id": {"$oid": "ab" * 12}, "messages": chat("a", "bad", "c", "good")}
+    row["messages"][1]["weight"] = {"$numberInt": "0"}
+    for data in (json.dumps(row), json.dumps([row]), json.dumps(row, indent="\t")):
+        assert contents(data)[0].messages[1]["weight"] == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[Chapter 1] It began.\n\nThen it went on.",
+        "{braces} open this text",
+        "[1] A note",
+        "It reads images, text, and sound\nand much else besides.\nReally.",
+        "Text\nA heading, and prose below it.",
+        "| text | n |\n|---|---|\n| a | 1 |",
     ],
 )
-def test_json_reads_the_same_however_it_was_saved(read, data):
-    assert [item.value for item in read(data)] == ROWS
+def test_prose_that_resembles_json_or_a_table_is_text(text):
+    assert values(text) == values(text.encode("utf-16")) == values(text.replace("\n", "\r\n")) == [text]
 
 
-def test_a_bad_line_spoils_no_other_even_if_it_is_the_first(read):
-    items = read('{"text": "cut\n' + JSONL + "[" * 100_000 + "\n")
-    assert [isinstance(item.value, BadRecord) for item in items] == [True, False, False, True]
-    assert [item.location for item in items] == ["data:1", "data:2", "data:3", "data:4"]
+def test_prose_under_the_name_of_json_is_read_with_a_warning():
+    warnings = []
+    assert values("Only words.", "data.jsonl", warn=warnings.append) == ["Only words."]
+    assert warnings == ["data.jsonl holds no JSON, so it is read as plain text."]
 
 
-@pytest.mark.parametrize("text", ["[Chapter 1] It began.\n\nThen it went on.", "{braces} open this text", "[1] A note"])
-def test_prose_that_starts_with_a_bracket_is_text(read, text):
-    assert [item.value for item in read(text)] == [text]
-
-
-def test_lines_are_records_when_asked(read):
+def test_lines_are_records_when_asked():
     assert read("one\r\n\r\ntwo", format="lines") == [("data:1", "one"), ("data:3", "two")]
 
 
 @pytest.mark.parametrize(
     ("data", "name", "message"),
     [
-        (gzip.compress(JSONL.encode(), mtime=0), "data.jsonl", "is a gzip file"),
-        ("text,label\nhello,1\n", "data.csv", "tables are not read"),
-        ('[\n{"text": "a"},\n{"text": b}\n]', "data.json", "data.json:3: not valid JSON"),
+        (gzip.compress(JSONL.encode(), mtime=0)[:-12], "data", "incomplete gzip file"),
+        (zstd(JSONL.encode() * 9)[:-5], "data", "incomplete zstd file"),
+        (parquet(ROWS[:1])[:-20], "data", "incomplete Parquet file"),
+        (b"PK\x03\x04rest", "data.xlsx", "save the sheet as CSV"),
+        (bytes(range(256)) * 4, "data", "binary file"),
+        ("version https://git-lfs.github.com/spec/v1\n", "data.jsonl", "git lfs pull"),
+        ("<!DOCTYPE html>\n<html>", "data.jsonl", "web page"),
+        ("id,body\n1,a\n2,b\n3,c\n", "data", r"data:1: .*columns id, body.*fields\.text"),
+        ("Some words here.,1\n", "data.csv", "no header"),
+        ("text,Text\na,b\n", "data.csv", "2 columns are named `text`"),
+        ('[\n{"text": "a"},\n{"text": b} ' + " " * 20 + "\n]", "data.json", "data.json:3: not valid JSON"),
         ('[\n{"text": "a"},\n', "data.json", "cut short"),
+        ('[\n{"text": "a"},\n{"text": "b', "data.json", "data.json:3: .*cut short"),
+        ('[{"text": "' + "x" * 3_000_000, "data.json", "max_record_mb"),
+        ('[{"a": ' + "[" * 100_000, "data.json", "nested"),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
-def test_a_file_that_cannot_be_read_rightly_is_refused(read, data, name, message):
+def test_a_file_that_cannot_be_read_rightly_is_refused(data, name, message):
     with pytest.raises(UserError, match=message):
         read(data, name)

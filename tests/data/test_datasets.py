@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmloom.base.errors import UserError
-from tests.samples import sentences
+from tests.samples import chat, chats, sentences, write_jsonl
 from tests.servers import free_port, serving
 
 CARD = """---
@@ -63,3 +63,37 @@ def test_without_the_hub_the_error_names_the_offline_example(project, offline, s
     )
     assert "cannot be reached" in output
     assert "--example offline" in output
+
+
+def test_a_datasets_own_split_names_are_chosen_and_never_guessed(project):
+    import datasets
+
+    parts = {"train_sft": chats(9), "train_gen": chats(20)[9:], "test_sft": chats(23)[20:]}
+    datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in parts.items()}).save_to_disk(
+        project.root / "saved"
+    )
+    with pytest.raises(UserError, match=r"train_sft, train_gen, test_sft\. Say which"):
+        project.set({"sources.notes": {"dataset": "saved"}, "split.validation": 0}).stages("ingest")
+    project.set({"sources.notes.splits": {"train": "train_sft", "test": "test_sft"}}).stages("ingest")
+    assert [json.loads(record["messages"]) for record in project.all_records()] == [
+        row["messages"] for row in parts["train_sft"] + parts["test_sft"]
+    ]
+
+
+def test_a_dataset_of_mixed_types_reads_as_its_file_does(project):
+    def calling(**arguments):
+        return {
+            "messages": [
+                *chat("Go"),
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]},
+            ]
+        }
+
+    rows = [calling(up=1), calling(left="far"), {"messages": chat([{"type": "text", "text": "a"}], "b")}]
+    write_jsonl(project.root / "mixed" / "train.jsonl", rows)
+    project.set({"split": {"test": 0, "validation": 0}})
+    from_dataset, from_file = (
+        project.set({"sources.notes": {kind: "mixed"}}).stages("ingest").all_records() for kind in ("dataset", "path")
+    )
+    assert from_dataset == from_file
+    assert len(from_file) == 3

@@ -1,13 +1,16 @@
 import json
-from datetime import datetime
+import threading
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 
 import pymongo
 import pytest
 from bson import ObjectId
 
 from lmloom.base.errors import TransientError, UserError
+from lmloom.data.sources.mongo import dump
 from tests import samples
-from tests.servers import free_port
+from tests.servers import free_port, running_mongod
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mongo")]
 
@@ -22,7 +25,7 @@ def collection(mongo_uri, project, monkeypatch):
     }
     project.set({"sources": {"support": source}, "model.max_length": 64})
     with pymongo.MongoClient(mongo_uri) as client:
-        client.app.chats.drop()
+        client.drop_database("app")
         client.app.chats.insert_many(
             {
                 "_id": n if n % 2 else ObjectId(f"{n:024x}"),
@@ -33,6 +36,14 @@ def collection(mongo_uri, project, monkeypatch):
             for n, row in enumerate(samples.chats(120))
         )
         yield client.app.chats
+
+
+def pinned(project):
+    return (project.stages("snapshot").artifacts / "snapshot" / "ingest.json").read_text()
+
+
+def using(project, fields=None, **mongo):
+    return project.set({"sources.support": {"mongo": {"database": "app", **mongo}, "fields": fields}})
 
 
 def splits(project):
@@ -47,18 +58,15 @@ def test_a_query_is_trained_and_published_and_its_password_is_stored_nowhere(pro
 
 
 def test_the_snapshot_changes_with_the_collection_and_only_then(project, collection):
-    def pinned():
-        return (project.stages("snapshot").artifacts / "snapshot" / "ingest.json").read_text()
-
-    seen = [pinned()]
+    seen = [pinned(project)]
     collection.update_one({"_id": 3}, {"$set": {"outside": "the query"}})
-    assert pinned() == seen[0]
+    assert pinned(project) == seen[0]
     collection.insert_one({"rating": 5, "at": datetime(2026, 7, 1)})
-    seen.append(pinned())
+    seen.append(pinned(project))
     collection.update_one({"_id": 31}, {"$set": {"rating": 5}})
-    seen.append(pinned())
+    seen.append(pinned(project))
     collection.delete_one({"_id": 31})
-    assert len({*seen, pinned()}) == 4
+    assert len({*seen, pinned(project)}) == 4
 
 
 def test_edited_documents_keep_their_split_and_ingest_reads_only_the_snapshot(project, collection):
@@ -69,7 +77,7 @@ def test_edited_documents_keep_their_split_and_ingest_reads_only_the_snapshot(pr
     collection.delete_many({})
     del before["31"]
     assert splits(project.stages("ingest", start="ingest")) == before
-    assert json.loads((project.artifacts / "records" / "rejected.jsonl").read_text())["location"] == "_id 31"
+    assert [row["location"] for row in project.rejected()] == ["_id 31"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,10 @@ def test_edited_documents_keep_their_split_and_ingest_reads_only_the_snapshot(pr
         ("{uri}", {"collection": "chat"}, UserError, "Did you mean `chats`"),
         ("{uri}", {"query": {"rating": {"$more": 1}}}, UserError, "unknown operator"),
         ("{uri}", {"query": {"_id": {"$oid": "short"}}}, UserError, "Extended JSON"),
+        ("{uri}", {"pipeline": [{"$projekt": {}}]}, UserError, "Check `pipeline`"),
+        ("{uri}", {"window": {"field": "rating", "days": 1}}, UserError, "must hold dates"),
+        ("{uri}", {"watermark": "updated"}, UserError, "has a field `updated`"),
+        ("{uri}", {"group_by": "rating", "order_by": "At"}, UserError, "has a field `At`"),
         ("", {}, UserError, "MONGO_URI is not set"),
         ("mongodb://loom:s3cret-wrong@127.0.0.1:{port}", {}, UserError, "Check the user, password"),
         ("mongodb://loom:s3cret@x@127.0.0.1:{port}", {}, UserError, "percent-encoded"),
@@ -99,3 +111,121 @@ def test_only_a_lost_connection_is_worth_a_retry(
     with pytest.raises(kind, match=message) as failure:
         project.stages("snapshot")
     assert "s3cret" not in str(failure.value)
+
+
+def test_several_collections_and_a_view(project, collection):
+    database = collection.database
+    database.notes.insert_many([{"_id": 1, "text": "Wool"}, {"_id": 2, "text": 7}, {"_id": 3, "text": "x" * 2000}])
+    database.create_collection("answers", viewOn="chats", pipeline=[{"$project": {"messages": "$thread.turns"}}])
+    using(project, collection=["notes", "answers"]).set({"ingest.max_record_mb": 0.001}).stages("ingest")
+    assert len(project.all_records()) == 121
+    assert [row["location"] for row in project.rejected()] == ["notes _id 2", "notes _id 3"]
+
+
+def test_a_pipeline_gives_the_same_bytes_whatever_order_the_server_answers_in(project, collection):
+    pipeline = [
+        {"$match": {"_id": {"$ne": {"$oid": f"{30:024x}"}}, "at": {"$gte": {"$date": "2026-01-01"}}}},
+        {"$sample": {"size": 1000}},
+        {"$unwind": "$thread.turns"},
+        {"$project": {"_id": 0, "text": "$thread.turns.content"}},
+    ]
+    using(project, collection="chats", query={"rating": 3}, pipeline=pipeline)
+    assert pinned(project) == pinned(project)
+    assert project.stages("ingest").metrics("ingest")["read"] == 2 * 29
+
+
+@pytest.mark.parametrize("stage", [{"$out": "copy"}, {"$facet": {"inner": [{"$merge": "copy"}]}}])
+def test_a_pipeline_that_writes_is_refused(project, collection, stage):
+    with pytest.raises(UserError, match="writes to the database"):
+        using(project, collection="chats", pipeline=[stage]).stages("snapshot")
+    assert collection.database.list_collection_names() == ["chats"]
+
+
+def test_one_message_documents_become_conversations(project, collection):
+    turns = [
+        {"chat": {"id": n}, "at": at, "by": ("client", "agent")[at % 2], "body": f"{n}.{at}"}
+        for at in (3, 0, 2, 1)
+        for n in (1, "one", ObjectId(b"1" * 12))
+    ]
+    collection.database.turns.insert_many([*turns, {"_id": "lost", "by": "agent", "body": "?"}])
+    fields = {"role": "by", "content": "body", "roles": {"client": "user", "agent": "assistant"}}
+    using(project, fields, collection="turns", group_by="chat.id", order_by="at").stages("ingest")
+    assert {record["id"]: json.loads(record["messages"]) for record in project.all_records()} == {
+        n: samples.chat(*(f"{n}.{at}" for at in range(4))) for n in ("1", "one", "31" * 12)
+    }
+    assert project.rejected() == [{"source": "support", "location": "_id lost", "reason": "it has no `chat.id`"}]
+
+
+@pytest.mark.parametrize("field", ["at", "_id"])
+def test_a_window_holds_the_last_days(project, collection, field):
+    moments = {days: datetime.now(UTC) - timedelta(days=days) for days in (0, 89, 92, 400)}
+    rows = [{"_id": ObjectId.from_datetime(at), "at": at, "text": str(days)} for days, at in moments.items()]
+    collection.database.notes.insert_many(rows)
+    using(project, collection="notes", window={"field": field, "days": 90}).set({"split": {"test": 0, "validation": 0}})
+    assert {record["text"] for record in project.stages("ingest").all_records()} == {"0", "89"}
+
+
+def test_a_watermark_spares_the_read_and_misses_only_an_edit_that_leaves_it_alone(project, collection):
+    using(project, {"messages": "thread.turns"}, collection="chats", watermark="at")
+    seen = [pinned(project)]
+    collection.update_one({"_id": 1}, {"$set": {"thread.turns.1.content": "Unseen."}})
+    assert pinned(project) == seen[0]
+    assert "Unseen." not in str(project.stages("ingest").all_records())
+    collection.update_one({"_id": 3}, {"$set": {"at": datetime(2026, 6, 1)}})
+    seen.append(pinned(project))
+    collection.update_one({"_id": 5}, {"$set": {"at": datetime(2026, 7, 1)}})
+    seen.append(pinned(project))
+    collection.delete_one({"_id": 7})
+    assert len({*seen, pinned(project)}) == 4
+    assert "Unseen." in str(project.stages("ingest").all_records())
+
+
+def interrupting(monkeypatch, after, interrupt):
+    """Calls `interrupt` once, when that many documents have been written."""
+    written, as_json = [], dump._json
+
+    def counted(document):
+        written.append(document)
+        if len(written) == after:
+            interrupt()
+        return as_json(document)
+
+    monkeypatch.setattr(dump, "BATCH_DOCUMENTS", 10)
+    monkeypatch.setattr(dump, "_json", counted)
+    return written
+
+
+@pytest.mark.parametrize(
+    ("change", "reads"), [({}, 120), ({"pipeline": [{"$unset": "at"}]}, 150), ({"group_by": "_id"}, 300)]
+)
+def test_a_lost_cursor_loses_and_repeats_no_document_of_any_id_type(project, collection, monkeypatch, change, reads):
+    def kill_cursors():
+        idle = collection.database.client.admin.aggregate([{"$currentOp": {"idleCursors": True}}])
+        cursors = [each["cursor"]["cursorId"] for each in idle if each["type"] == "idleCursor"]
+        assert collection.database.command("killCursors", "chats", cursors=cursors)["cursorsKilled"]
+
+    unbroken = pinned(using(project, collection="chats", **change))
+    written = interrupting(monkeypatch, 45 if "group_by" in change else 25, kill_cursors)  # Among the numbers.
+    assert pinned(project) == unbroken
+    assert len(written) == reads
+    assert "Trying again" in project.warnings()
+
+
+def test_a_server_that_restarts_in_mid_read_is_waited_for(project, tmp_path, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("MONGO_URI", f"mongodb://127.0.0.1:{port}/?serverSelectionTimeoutMS=300")
+    project.set({"sources": {"support": {"mongo": {"database": "app", "collection": "notes"}}}})
+    with ExitStack() as servers:
+        first = servers.enter_context(running_mongod(tmp_path, port))
+        restart = threading.Timer(1, lambda: servers.enter_context(running_mongod(tmp_path, port)))
+        with pymongo.MongoClient("127.0.0.1", port, journal=True) as client:
+            client.app.notes.insert_many(
+                {"_id": n if n % 2 else str(n), **row} for n, row in enumerate(samples.texts(90))
+            )
+        interrupting(monkeypatch, 25, lambda: (first.kill(), first.wait(), restart.start()))
+        try:
+            project.stages("ingest")
+        finally:
+            restart.join()
+    assert sorted(int(record["id"]) for record in project.all_records()) == list(range(90))
+    assert "Trying again" in project.warnings()

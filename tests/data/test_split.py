@@ -3,9 +3,14 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmloom.data.records import Content
-from lmloom.data.split import split_of
+from lmloom.data.records import Chat, stored
+from lmloom.data.split import Bucket, buckets_of, key_of
 from lmloom.params.schema import SplitSettings
+from tests.samples import chat
+
+
+def split_of(identity, shares):
+    return Bucket(buckets_of([key_of(identity)], shares)[0]).name.lower()
 
 
 def test_the_shares_are_met():
@@ -25,7 +30,14 @@ def test_one_share_does_not_move_the_other_split(key, fixed, first, second):
 
 def test_the_hashes_never_change():
     """Or an upgrade would move trained records into the test split. The values are from `sha256sum`."""
-    assert Content(text="warp").digest() == "293ccb43468fe8ea752b29232029b669"
+    assert stored("warp")[3].hex() == "293ccb43468fe8ea752b29232029b669"
+    assert stored(Chat(chat("a", "b")))[3].hex() == "902e2b65652c8f4d891b52c743e16511"
     # SHA-256 of "abc" starts with 0xba7816bf, which is 0.72840 of the range.
     assert split_of("abc", SplitSettings(validation=0, test=0.7283)) == "train"
     assert split_of("abc", SplitSettings(validation=0, test=0.7285)) == "test"
+
+
+@given(st.lists(st.text()), st.text(), st.lists(st.text()))
+def test_a_records_split_does_not_depend_on_the_records_around_it(before, key, after):
+    shares = SplitSettings(validation=0.3, test=0.3)
+    assert buckets_of(map(key_of, [*before, key, *after]), shares)[len(before)] == buckets_of([key_of(key)], shares)[0]

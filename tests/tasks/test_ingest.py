@@ -1,8 +1,9 @@
+import gzip
 import json
 
 import pytest
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import TransientError, UserError
 from lmloom.base.hashing import hash_folder
 from lmloom.base.workspace import SPLITS
 from tests import samples
@@ -20,8 +21,7 @@ def test_every_record_is_accounted_for(project):
     metrics = project.stages("ingest").metrics("ingest")
     assert [metrics[name] for name in ("read", "kept", "duplicate", "filtered", "rejected")] == [70, 60, 5, 1, 4]
     assert [metrics[split] for split in SPLITS] == [len(project.records(split)) for split in SPLITS]
-    rejected = map(json.loads, (project.artifacts / "records" / "rejected.jsonl").read_text().splitlines())
-    assert [row["location"] for row in rejected] == [f"data.jsonl:{line}" for line in (67, 68, 69, 70)]
+    assert [row["location"] for row in project.rejected()] == [f"data.jsonl:{line}" for line in (67, 68, 69, 70)]
     assert "4 of 70 records were rejected" in project.warnings()
     with pytest.raises(UserError, match=r"data\.jsonl:67.*raise ingest\.max_rejected"):
         project.set({"ingest.max_rejected": 0.01}).stages("ingest")
@@ -79,7 +79,7 @@ def test_ingest_reads_what_was_pinned_and_nothing_newer(project):
     [
         ("data.json", r"Did you mean `data\.jsonl`"),
         ("empty.txt", "no record is left"),
-        ("s3://bucket/x", "only local files"),
+        ("https://example.invalid/x", "only local files and s3"),
     ],
 )
 def test_a_source_with_nothing_to_read_stops_the_run(project, path, message):
@@ -100,3 +100,76 @@ def test_a_wide_glob_leaves_out_what_runs_wrote(project):
 def test_a_stage_names_the_earlier_one_that_is_missing(project):
     with pytest.raises(UserError, match="Run `lmloom stage ingest` first"):
         project.stages("snapshot").stages("train", start="train")
+
+
+def test_a_source_can_keep_its_duplicates_and_is_told_of_a_leak(project):
+    samples.write_jsonl(project.root / "test.jsonl", samples.texts(2))
+    source = {"path": {"train": ["data.jsonl", "again.jsonl"], "test": "test.jsonl"}, "deduplicate": False}
+    samples.write_jsonl(project.root / "again.jsonl", samples.texts(10))
+    project.set({"sources.notes": source, "split.validation": 0}).stages("ingest")
+    assert len(project.records("train")) == 70
+    assert "4 train records have a copy in the test" in project.warnings()
+
+
+def test_a_repeated_conversation_is_never_in_two_splits_whatever_its_id_or_tools(project):
+    rows = [{**row, "tools": [{"name": f"tool{copy}"}]} for row in samples.chats(60) for copy in range(3)]
+    rows += [{"_id": n, **row} for n, row in enumerate(samples.chats(90)[60:] * 3)]
+    samples.write_jsonl(project.root / "data.jsonl", rows)
+    project.stages("ingest")
+    seen = [{record["messages"] for record in project.records(split)} for split in SPLITS]
+    assert all(seen)
+    assert sum(map(len, seen)) == len(set.union(*seen)) == 90
+
+
+def test_rows_are_read_one_at_a_time_and_the_user_hears_how(project):
+    rows = [
+        {"messages": samples.chat("a", "b"), "extra": 1},
+        {"messages": samples.chat([{"type": "text", "text": "c"}], "d"), "extra": {"now": "a mapping"}},
+        {"prompt": "e", "chosen": "f", "rejected": "never trained"},
+        {"messages": samples.chat("g", "never trained"), "label": False},
+    ]
+    samples.write_jsonl(project.root / "data.jsonl", rows)
+    records = project.set({"split": {"test": 0, "validation": 0}}).stages("ingest").records("train")
+    assert [json.loads(record["messages"]) for record in records] == [
+        samples.chat(*pair) for pair in ("ab", "cd", "ef")
+    ]
+    assert "Only the preferred answer" in project.messages("info")
+    assert "marks the answer as bad" in project.messages("info")
+    assert "The test split is empty" in project.warnings()
+
+
+def test_a_mongoexport_file_keeps_its_ids_in_any_of_its_forms(project):
+    rows = [{"_id": {"$oid": f"{n:024x}"}, **row} for n, row in enumerate(samples.texts(40))]
+    (project.root / "export.json").write_bytes(gzip.compress(json.dumps(rows).encode()))
+    table = "".join(f"ObjectId({row['_id']['$oid']}),{row['text']} Edited.\n" for row in rows)
+    (project.root / "export.csv").write_text("_id,text\n" + table)
+    first, second = (
+        split_by(project.set({"sources.notes.path": path}).stages("ingest"), "id")
+        for path in ("export.json", "export.csv")
+    )
+    assert first == second
+    assert set(first) == {f"{n:024x}" for n in range(40)}
+
+
+@pytest.mark.slow
+def test_both_data_stages_write_the_same_bytes_with_any_number_of_workers(project):
+    rows = [row for pair in zip(samples.texts(9000), samples.chats(9000), strict=True) for row in (*pair, {"x": 1})]
+    samples.write_jsonl(project.root / "data.jsonl", rows + rows[:50])
+    (project.root / "mine.py").write_text("def keep(record):\n    return '7.' not in record.get('text', '')")
+    project.set(
+        {"sources.notes.filters": [{"python": "mine.py:keep"}], "ingest.max_rejected": 1, "tokenize.max_lost": 1}
+    )
+    results = []
+    for workers in (1, 3):
+        project.set({"ingest.workers": workers, "tokenize.workers": workers}).stages("tokenize")
+        results.append([hash_folder(project.artifacts / output) for output in ("records", "tokens", "metrics")])
+    assert results[0] == results[1]
+    assert all(project.metrics("ingest")[name] for name in ("filtered", "duplicate", "rejected"))
+
+
+@pytest.mark.slow
+def test_a_killed_worker_is_a_fault_that_can_pass(project):
+    (project.root / "mine.py").write_text("import os\ndef keep(record):\n    os.kill(os.getpid(), 9)")
+    project.set({"sources.notes.filters": [{"python": "mine.py:keep"}], "ingest.workers": 2})
+    with pytest.raises(TransientError, match="worker process was killed"):
+        project.stages("ingest")

@@ -5,6 +5,7 @@ import pytest
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_files
 from lmloom.tasks.fingerprint import modules_of
+from tests import samples
 
 
 def changed_by(project, change):
@@ -20,6 +21,9 @@ def changed_by(project, change):
         ({"train.learning_rate": 0.1}, {"train"}),
         ({"seed": 1, "model.lora": {}}, {"train"}),
         ({"model.max_length": 16}, {"tokenize"}),
+        ({"tokenize.turns": "last"}, {"tokenize", "evaluate"}),
+        ({"sources.notes.filters": [{"min_chars": 3}]}, {"ingest"}),
+        ({"ingest.workers": 3, "tokenize.workers": 3, "sources.notes.s3.anonymous": True}, set()),
         ({"split.test": 0.3}, {"ingest"}),
         ({"evaluate.stride": 4}, {"evaluate"}),
         ({"train.epochs": 1, "train.processes_per_node": 2, "train.checkpoint.steps": 1, "notify.events": []}, set()),
@@ -36,6 +40,35 @@ def test_files_are_pinned_by_content(project, gpt2):
     assert changed_by(project, lambda: config.write_text(config.read_text() + " ")) == {"tokenize", "train", "evaluate"}
 
 
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        *(
+            (name, {"ingest"})
+            for name in ("rules/mine.py", "rules/words.py", "shared/__init__.py", "shared/deep.py", "banned.txt")
+        ),
+        *((name, {"tokenize"}) for name in ("chat.jinja", "vocabulary/tokenizer.json")),
+        ("rules/unused.py", set()),
+    ],
+)
+def test_an_edit_to_a_file_that_params_reach_reruns_its_stage(project, gpt2, name, stages):
+    files = {
+        "rules/mine.py": "import json, words\ndef keep(record):\n    import shared\n",
+        "shared/__init__.py": "from . import deep\n",
+        "chat.jinja": samples.CHATML,
+        **dict.fromkeys(("rules/words.py", "rules/unused.py", "shared/deep.py", "banned.txt"), ""),
+    }
+    for path, text in files.items():
+        (project.root / path).parent.mkdir(exist_ok=True)
+        (project.root / path).write_text(text)
+    shutil.copytree(gpt2, project.root / "vocabulary")
+    project.set({"sources.notes.filters": [{"python": "rules/mine.py:keep", "deps": ["banned.txt"]}]})
+    project.set({"tokenize": {"template": "chat.jinja", "tokenizer": "vocabulary"}})
+    path = project.root / name
+    assert changed_by(project, path.touch) == set()
+    assert changed_by(project, lambda: path.write_text(path.read_text() + "\n")) == stages
+
+
 def test_settings_that_would_be_ignored_or_fail_late_show_at_once(project):
     project.set({"model.lora": None, "train.deepspeed.stage": 3}).stages("snapshot")
     assert "lora: {}" in project.warnings()
@@ -45,7 +78,9 @@ def test_settings_that_would_be_ignored_or_fail_late_show_at_once(project):
 
 
 def test_a_stages_code_is_what_it_can_reach():
-    assert {"data.sources.mongo", "data.split", "data.prose"} <= modules_of("ingest").keys()
+    assert {"data.sources.mongo", "data.split", "data.containers.prose", "data.filters.redaction"} <= modules_of(
+        "ingest"
+    ).keys()
     assert {"data.chat", "trainer.shards"} <= modules_of("tokenize").keys()
     assert {"trainer.loop", "trainer.loss", "trainer.strategies.zero"} <= modules_of("train").keys()
     assert "trainer.loss" in modules_of("evaluate")

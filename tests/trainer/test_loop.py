@@ -39,7 +39,7 @@ def reference_run(project, base, lora):
         {"params": [each for each in weights if (each.ndim > 1) == decays], "weight_decay": 0.1 * decays}
         for decays in (True, False)
     ]
-    optimizer, tokens = torch.optim.AdamW(groups), Tokens(project.artifacts / "tokens")
+    optimizer, tokens = torch.optim.AdamW(groups), Tokens.open(project.artifacts / "tokens")
 
     def mean_loss(shards, pieces):
         total = targets = 0
@@ -48,8 +48,10 @@ def reference_run(project, base, lora):
                 torch.tensor(array[None, start : start + length].astype(int))
                 for array in (shards[shard].tokens, shards[shard].mask)
             )
-            total += model(input_ids=ids, labels=ids.masked_fill(mask == 0, -100)).loss * mask[0, 1:].sum()
-            targets += mask[0, 1:].sum()
+            for flag, weight in {1: 1.0, 2: tokens.prompt_weight}.items():
+                if share := weight * (mask[0, 1:] == flag).sum():
+                    total += model(input_ids=ids, labels=ids.masked_fill(mask != flag, -100)).loss * share
+                    targets += share
         return total / targets
 
     shards, figures = tokens.split("train"), []
@@ -72,7 +74,7 @@ def use_sixteen_rows(project, rows):
     """Trims the data until it packs into three steps of five rows and a step of one."""
     for count in range(len(rows), 0, -1):
         samples.write_jsonl(project.root / "data.jsonl", rows[:count])
-        tokens = Tokens(project.stages("tokenize").artifacts / "tokens")
+        tokens = Tokens.open(project.stages("tokenize").artifacts / "tokens")
         if len(Rows(cut(tokens.split("train"), tokens.max_length), tokens.max_length, packed=True)) == 16:
             return
     raise AssertionError("no part of the data packs into sixteen rows")
@@ -87,7 +89,9 @@ def use_sixteen_rows(project, rows):
         pytest.param("gpt2", False, zero(3), "deepspeed stage 3", id="zero3"),
         pytest.param("llama", False, zero(3, offload_optimizer=True), "deepspeed stage 3", id="zero3-offload-untied"),
         pytest.param("llama", True, {**TWO, "train.gradient_checkpointing": True}, "ddp", id="ddp-lora-recomputed"),
-        pytest.param("llama", True, zero(1), "deepspeed stage 1", id="zero1-lora"),
+        pytest.param(
+            "llama", True, {**zero(1), "tokenize.prompt_weight": 0.2}, "deepspeed stage 1", id="zero1-lora-prompts"
+        ),
         pytest.param("llama", True, zero(3), "deepspeed stage 3", id="zero3-lora"),
     ],
 )
@@ -95,7 +99,7 @@ def test_every_strategy_follows_the_reference(project, request, family, lora, se
     base = request.getfixturevalue(family)
     project.set({"train.micro_batch_size": 2, "train.weight_decay": 0.1, "train.max_grad_norm": 0.5, **settings})
     project.set({"model": {"base": str(base), "max_length": 64, "dropout": 0.0, "lora": {} if lora else None}})
-    use_sixteen_rows(project, samples.chats(30) if family == "llama" else samples.texts(40))
+    use_sixteen_rows(project, samples.chats(40) if family == "llama" else samples.texts(50))
     project.stages("train", start="train")
 
     reference, figures, validation_loss = reference_run(project, base, lora)

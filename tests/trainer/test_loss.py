@@ -8,7 +8,6 @@ from torch.nn import functional
 from lmloom.trainer import fast_paths, loss
 from lmloom.trainer.batches import collate
 from lmloom.trainer.packing import Rows, cut
-from lmloom.trainer.shards import Document, Shard
 from tests import samples
 
 CPU = torch.device("cpu")
@@ -18,13 +17,13 @@ def documents(*lengths):
     """Each starts with an untrained prompt and ends with token 0, which is also the padding's id."""
     random = np.random.default_rng(0)
     return [
-        Document(n, np.append(random.integers(4, 400, length - 1), 0), np.arange(length) > length // 3)
+        samples.Document(np.append(random.integers(4, 400, length - 1), 0), np.arange(length) > length // 3)
         for n, length in enumerate(lengths)
     ]
 
 
 def batch_of(docs, packed=True):
-    shards = [Shard.of(docs, 400)]
+    shards = [samples.shard(docs)]
     rows = Rows(cut(shards, 40), 40, packed=packed)
     rows = [rows[number] for number in range(len(rows))]
     return collate(shards, rows), [docs[number] for number in np.concatenate(rows)["document"]]

@@ -7,7 +7,7 @@ from lmloom.trainer.batches import StepOrder, collate, local_batches
 from lmloom.trainer.optimizer import learning_rate
 from lmloom.trainer.packing import Rows, cut
 from lmloom.trainer.settings import TrainSettings
-from lmloom.trainer.shards import Document, Shard
+from tests import samples
 
 LENGTHS = st.lists(st.integers(2, 90), min_size=1, max_size=25)
 
@@ -15,9 +15,7 @@ LENGTHS = st.lists(st.integers(2, 90), min_size=1, max_size=25)
 def counting_shard(lengths):
     """Every token is its own offset in the shard."""
     starts = np.cumsum([0, *lengths])
-    return Shard.of(
-        (Document(n, starts[n] + np.arange(size), np.arange(size) > 0) for n, size in enumerate(lengths)), 1 << 20
-    )
+    return samples.shard([(starts[n] + np.arange(size), np.arange(size) > 0) for n, size in enumerate(lengths)])
 
 
 @given(LENGTHS, st.integers(2, 40), st.integers(1, 50), st.booleans())

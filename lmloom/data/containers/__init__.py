@@ -43,7 +43,9 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
     suffix = match[1] if (match := _SUFFIX.search(name.lower())) else ""
     says_json, says_table = suffix in (".json", ".jsonl", ".ndjson"), suffix in (".csv", ".tsv", ".tab")
     as_it_stands = settings.format in _TEXT_FORMATS and suffix in (".txt", ".md") and not settings.fields.text
-    if not as_it_stands and (jsons.is_json(filled) or (says_json and "".join(filled).lstrip()[:1] in '{["')):
+    if not as_it_stands and (
+        jsons.is_json(filled) or (says_json and any(line.lstrip()[0] in '{["' for line in filled[:5]))
+    ):
         return as_articles(jsons.read_json(filled, blocks, name, limit), name, reading)
     if (says_json or says_table) and filled and _WEB_PAGE.match(filled[0]):
         raise UserError(f"{name} is a web page, and not the data. Download the raw file.")
@@ -58,7 +60,7 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
             f"{name} is plain text, and sources.{reading.name} expects conversations. Save them as JSONL or as a "
             "table, or narrow `path` so that it leaves this file out."
         )
-    if says_json and settings.format == "auto":
+    if says_json and filled and settings.format == "auto":
         reading.warn(f"{name} holds no JSON, so it is read as plain text.")
     if settings.format == "lines":
         return in_chunks(name, prose.lines(lines, limit))

@@ -16,7 +16,8 @@ from lmloom.data.reading import Chunk, Item, Placed, in_chunks
 from lmloom.data.records import BadRecord, too_large
 
 _STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["']|\{\s*\w+\s*:\s*["'\[{]|\[\s*(\{\s*["'}]|"|\[\s*\{|\]\s*$))""")
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_REMARKS = ("//", "#", "```")  # Comments, and the fence round an answer that was copied from a chatbot.
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*\n|```\w*\Z)*+")
 _DECODER = json.JSONDecoder(strict=False)
 _TOO_DEEP = "it is nested about 1,000 levels deep or more, or holds a number that is too long"
 
@@ -29,6 +30,7 @@ def is_json(filled_lines: list[str]) -> bool:
 
 
 def read_json(filled_lines: list[str], blocks: Iterable[bytes], name: str, limit: int) -> Iterator[Chunk]:
+    filled_lines = [line for line in filled_lines if not line.startswith(_REMARKS)]
     first = filled_lines[0].strip() if filled_lines else ""
     if first.startswith("["):
         is_document = sum(line.startswith("[") and _parses(line) for line in filled_lines) < 2
@@ -58,7 +60,7 @@ class JsonLines(Placed):
                 value = orjson.loads(line) if len(line) <= limit else too_large(self.limit)
             except orjson.JSONDecodeError:
                 text = line.decode(errors="surrogateescape").lstrip("\ufeff").strip().rstrip("\x1a,")
-                if not text:
+                if not text or text.startswith(_REMARKS):
                     continue
                 value = _leniently(text)
             yield number, plain(value) if canonical else value

@@ -82,6 +82,8 @@ def read_table(
     for (number, cells), size in _rows(header, lines, limit):
         if isinstance(cells, BadRecord):
             yield (number, cells), size
+        elif size > limit:
+            yield (number, too_large(limit)), 0
         elif len(cells) < width or any(map(str.strip, cells[len(columns) :])):
             fix = "Put quotes round a cell that holds the separator or a line break"
             yield (number, BadRecord(f"it has {len(cells)} cells, and the header has {len(columns)}. {fix}")), size
@@ -102,7 +104,7 @@ def _rows(header: Header, lines: Iterable[tuple[int, str]], limit: int) -> Itera
                 raise csv.Error("field larger than field limit")
             yield item[1]
 
-    csv.field_size_limit(limit)
+    csv.field_size_limit(max(limit, 1 << 17))  # It is global, so never below its default.
     refused = 0
     while True:
         try:
