@@ -3,7 +3,7 @@
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UnusableTokenizer
 from lmloom.params.schema import EvaluateSettings
 from lmloom.params.validate import validate
 from lmloom.tasks import models
@@ -27,7 +27,7 @@ def run(context: Context) -> str:
         context.events.info(f"scoring the base, {base['reference']}")
         try:
             scores["base"] = score_once(base, lambda: models.fetch(base, workspace), protocol, context)
-        except UserError as error:  # It may lack a tokenizer or a usable template, and have been given others.
+        except UnusableTokenizer as error:  # It may lack a tokenizer or a usable template, and have been given others.
             context.events.warn(f"The base is not scored: {error}")
     with atomic.building(workspace.artifacts / "scores") as folder:
         for name, table in scores.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UnusableTokenizer, UserError
 from lmloom.base.parallel import Workers, worker_count
 from lmloom.data.encoder import Encoder
 from lmloom.data.records import has_conversations, read_split, record_files, row_groups
@@ -76,7 +76,7 @@ def run(context: Context) -> str:
     tokenizer.save_pretrained(folder / "tokenizer")
     changed = {}
     if base and (settings.tokenizer or len(tokenizer) > size_before):
-        with suppress(UserError):  # A base without a tokenizer is taken to have been trained with this one.
+        with suppress(UnusableTokenizer):  # A base without a tokenizer is taken to have been trained with this one.
             changed = origins(tokenizer, load_tokenizer(base))
     index = Index(
         max_length=wanted or min(-(-totals.longest // 64) * 64, limit or totals.longest),

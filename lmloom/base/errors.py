@@ -26,6 +26,10 @@ class NoRecords(UserError):
     """Nothing is left to train on."""
 
 
+class UnusableTokenizer(UserError):
+    """A tokenizer, or its chat template, cannot encode records."""
+
+
 class TransientError(LmloomError):
     """A fault that can pass, such as a lost connection or a killed process. Only these are retried."""
 
@@ -34,7 +38,7 @@ class Interrupted(LmloomError):
     """Someone asked the run to stop."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, NoRecords, TransientError, Interrupted)}
+_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, TransientError, Interrupted)}
 _FIXES = {
     errno.ENOSPC: "Free some disk space and run again.",
     errno.EDQUOT: "Free some disk space and run again.",
@@ -44,6 +48,11 @@ _FIXES = {
     errno.ENOTDIR: "A file stands where a folder is needed: move it, or use another path.",
     errno.EEXIST: "A file stands where a folder is needed: move it, or use another path.",
 }
+
+
+def kind_of(error: LmloomError) -> str:
+    """Its name in an event: that of the nearest class which decides the exit status and the retry."""
+    return next(each.__name__ for each in type(error).__mro__ if each.__name__ in _BY_NAME)
 
 
 def restore_error(kind: str, message: str) -> LmloomError:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import LmloomError, restore_error
+from lmloom.base.errors import LmloomError, kind_of, restore_error
 from lmloom.base.secrets import redact
 
 FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ class Events:
         self.emit("progress", "", unit=unit, done=done, total=total, **figures)
 
     def error(self, kind: str, error: LmloomError) -> None:
-        self.emit(kind, str(error), error=type(error).__name__)
+        self.emit(kind, str(error), error=kind_of(error))
 
 
 class EventReader:

@@ -13,6 +13,7 @@ import numpy as np
 import orjson
 from tokenizers import AddedToken, Tokenizer
 
+from lmloom.base.errors import UnusableTokenizer
 from lmloom.data.chat import ChatTemplate, Rendered, omissions
 from lmloom.data.conversations import answer_text, is_trained, trained_turns
 from lmloom.data.records import BadRecord, Message, Record
@@ -51,6 +52,8 @@ class Encoder:
         with_prompts: bool = False,
         chat_limit: int | None = None,
     ) -> None:
+        if tokenizer.eos_token is None:
+            raise UnusableTokenizer("The model's tokenizer has no token that ends a text. Use another model.")
         self.turns, self.with_prompts, self.chat_limit = turns, with_prompts, chat_limit
         self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
         self._backend: str = tokenizer.backend_tokenizer.to_str()

@@ -28,6 +28,8 @@ def reaching_hub(key: str, repository: str) -> Iterator[None]:
             raise UserError(
                 f"{key}: `{repository}` is gated. Accept its terms on the Hub, and set HF_TOKEN in .env."
             ) from None
+        if isinstance(cause, errors.RevisionNotFoundError):
+            raise UserError(f"{key}: `{repository}` has no such revision. Check `revision`.") from None
         if isinstance(cause, errors.RemoteEntryNotFoundError):
             raise UserError(
                 f"{key}: `{repository}` on the Hub is not a whole transformers model. Name one that is."

@@ -6,7 +6,7 @@ from contextlib import suppress
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UnusableTokenizer
 from lmloom.data.records import BadRecord
 from lmloom.data.templates import Renderer
 
@@ -92,5 +92,5 @@ def _call_stop(render: Renderer, token: re.Pattern[str], usual: set[str | None])
     return None
 
 
-def _unusable(cause: str) -> UserError:
-    return UserError(f"tokenize.template: {cause}. Correct the template, or use `plain` or `chatml`.")
+def _unusable(cause: str) -> UnusableTokenizer:
+    return UnusableTokenizer(f"tokenize.template: {cause}. Correct the template, or use `plain` or `chatml`.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from lmloom.base.errors import UserError, first_line
+from lmloom.base.errors import UnusableTokenizer, UserError, first_line
 from lmloom.data.conversations import answer_text
 from lmloom.data.encoder import Encoder, adds_bos
 from lmloom.data.records import Record
@@ -39,12 +39,12 @@ def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each tokenizer class raises its own kind.
-        raise UserError(f"{key}: the tokenizer in {folder} does not load: {first_line(error)} {fix}") from error
+        raise UnusableTokenizer(f"{key}: the tokenizer in {folder} does not load: {first_line(error)} {fix}") from error
     # Without its files, transformers makes a tokenizer of special tokens alone, and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-        raise UserError(f"{key}: {folder} holds no tokenizer. {fix}")
+        raise UnusableTokenizer(f"{key}: {folder} holds no tokenizer. {fix}")
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(
+        raise UnusableTokenizer(
             f"{key}: {type(tokenizer).__name__} is written in Python and gives no offsets, which masks need. Name "
             "one that has a tokenizer.json in tokenize.tokenizer."
         )

@@ -6,10 +6,16 @@ import psutil
 import pytest
 
 from lmloom.base import atomic
-from lmloom.base.errors import TransientError, UserError, explain
+from lmloom.base.errors import NoRecords, TransientError, UserError, explain
 from lmloom.base.events import EventReader, Events, first_error
 from lmloom.base.secrets import read_secret
 from tests.projects import wait_until
+
+
+def test_a_narrower_error_keeps_its_exit_status_through_the_events(tmp_path):
+    reader = EventReader(tmp_path / "events")
+    Events(tmp_path / "events", "ingest").error("failed", NoRecords("None is left."))
+    assert first_error(reader.read(), "failed").exit_status == 2
 
 
 def test_a_folder_that_fails_half_way_leaves_the_old_one(tmp_path):

@@ -208,3 +208,11 @@ def test_lora_learns_new_tokens_and_its_adapter_and_merged_model_agree(project, 
     original.resize_token_embeddings(len(tokenizer))
     adapted = PeftModel.from_pretrained(original, project.artifacts / "adapter").eval()
     torch.testing.assert_close(adapted(**prompt).logits, merged(**prompt).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_base_without_a_tokenizer_trains_with_a_given_one_and_goes_unscored(project, gpt2):
+    shutil.copytree(gpt2, project.root / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    project.set({"model.base": "bare", "tokenize.tokenizer": str(gpt2)}).stages("evaluate")
+    assert project.metrics("evaluate")["base"] is None
+    assert "The base is not scored" in project.warnings()

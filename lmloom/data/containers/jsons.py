@@ -25,8 +25,7 @@ _TOO_DEEP = "it is nested about 1,000 levels deep or more, or holds a number tha
 def is_json(filled_lines: list[str]) -> bool:
     """Also JSONL whose first line is broken, and near misses such as Python's dicts, which must not pass for prose."""
     objects = sum(line.startswith("{") and _parses(line) for line in filled_lines)
-    strings = all(line.startswith('"') and _parses(line) for line in filled_lines) and "\\n" in "".join(filled_lines)
-    return bool(_STARTS_AS_JSON.match("\n".join(filled_lines))) or 2 * objects >= max(len(filled_lines), 1) or strings
+    return bool(_STARTS_AS_JSON.match("\n".join(filled_lines))) or 2 * objects >= max(len(filled_lines), 1)
 
 
 def read_json(filled_lines: list[str], blocks: Iterable[bytes], name: str, limit: int) -> Iterator[Chunk]:

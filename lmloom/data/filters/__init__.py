@@ -18,7 +18,7 @@ def steps_of(name: str, settings: SourceSettings, project: Path) -> list[Step]:
     for at, entry in enumerate(settings.filters):
         for key, value in entry.given().items():
             if key == "python":
-                steps.append(PythonFilter(f"sources.{name}.filters.{at}.python", value, project))
+                steps.append(PythonFilter(f"sources.{name}.filters.{at}.python", value, settings, project))
             elif key == "redact":
                 steps.append(partial(redact, [value] if isinstance(value, str) else value))
             elif key != "field":

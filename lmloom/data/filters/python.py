@@ -4,7 +4,6 @@ import ast
 import sys
 import traceback
 from collections.abc import Iterator
-from copy import deepcopy
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,10 +20,10 @@ from lmloom.params.sources import SourceSettings
 class PythonFilter:
     """`key` is the setting, and `reference` its value, FILE.py:FUNCTION."""
 
-    def __init__(self, key: str, reference: str, project: Path) -> None:
+    def __init__(self, key: str, reference: str, settings: SourceSettings, project: Path) -> None:
         file, _, name = reference.rpartition(":")
         self._key, self._reference, self._path = key, reference, project / Path(file).expanduser()
-        self._usual = Shapes(SourceSettings(path=file))
+        self._sources, self._usual = Shapes(settings), Shapes(SourceSettings(path=file))
         module = self._load(project)
         functions = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
         if not callable(getattr(module, name, None)):
@@ -46,10 +45,9 @@ class PythonFilter:
         return module
 
     def __call__(self, draft: Draft) -> None:
-        before = draft.readable_content()
-        shown = _as_fields(before)
-        fields = plain(draft.row)
-        record = deepcopy({**fields, **shown})
+        shown = _as_fields(draft.readable_content())
+        given = plain({**draft.row, **shown})
+        record = plain(given)  # A deep copy.
         try:
             result = self._function(record)
             keep = isinstance(result, dict) or bool(result)
@@ -63,29 +61,28 @@ class PythonFilter:
                 "to keep it, and False or None to drop it."
             )
         record = result if isinstance(result, dict) else record
-        if before is not None and record == {**fields, **shown}:
+        if shown and record == given:
             return
-        draft.content = self._content_of(record, fields, shown, draft)
+        draft.content = self._content_of(record, given, shown, draft)
         draft.row = record
         if draft.redacted:  # The function may have copied from a field that was not redacted.
             redact(draft.redacted, draft)
 
-    def _content_of(self, record: Row, fields: Row, shown: Row, draft: Draft) -> Content:
-        """A change to `text` or `messages` counts. Failing that, one to the fields that they were made from does."""
-        if any(record.get(name) != shown.get(name) for name in ("text", "messages", "tools") if name in shown):
-            made = {name: record.get(name) for name in ("text", "messages", "tools") if name in record}
-            return self._usual.content(made or record)
-        for name in ("messages", "text"):
-            if record.get(name) is not None and name not in shown and record[name] != fields.get(name):
-                return self._usual.content({name: record[name], "tools": record.get("tools")})
-        own = {name: value for name, value in {**record, **fields}.items() if name in shown and name in fields}
-        own |= {name: value for name, value in record.items() if name not in shown}
-        notes = draft.shapes.notes.copy()
-        content = draft.shapes.content(own)
-        if shown:  # Read a second time, and counted once.
-            draft.shapes.notes.clear()
-            draft.shapes.notes.update(notes)
-        return draft.content if shown and content == draft.original else content
+    def _content_of(self, record: Row, given: Row, shown: Row, draft: Draft) -> Content:
+        """A change to `messages` or `text` counts. Failing that, one to the fields that they were made from does."""
+        changed = {name for name in ("messages", "tools", "text") if record.get(name) != given.get(name)}
+        if changed & {"messages", "tools"} and record.get("messages") is not None:
+            return self._usual.content({"messages": record["messages"], "tools": record.get("tools")})
+        if "text" in changed and record.get("text") is not None:
+            return self._usual.content({"text": record["text"]})
+        if changed or not shown:  # The function has built a new record, or mended one.
+            try:
+                return self._sources.content(record)
+            except BadRecord:
+                return self._usual.content(record)
+        own = {name: value for name, value in record.items() if name not in shown}
+        content = self._sources.content(own | {name: draft.row[name] for name in shown if name in draft.row})
+        return draft.content if content == draft.original else content
 
     def _described(self, error: BaseException) -> str:
         lines = [
