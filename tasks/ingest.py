@@ -43,6 +43,7 @@ class _Tally:
     first_rejection: str = ""
     filtered: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    seen: set[str] = field(default_factory=set)
 
     def figures(self) -> dict[str, int]:
         counts = sum((np.bincount(part.buckets, minlength=len(Bucket)) for part in self.parts), np.zeros(len(Bucket)))
@@ -77,7 +78,7 @@ def run(context: Context) -> str:
         with Workers(Converter(sources, workspace.project), worker_count(current.ingest.workers, is_small)) as workers:
             _tally(workers.map(chain(first, tasks)), tallies, folder / "rejected.jsonl")
             for name, tally in tallies.items():
-                _review(name, tally, limits, context)
+                _review(name, sources[name], tally, limits, context)
             _deduplicate(sources, tallies, context)
             for _ in workers.map(_record_files(tallies, folder), write_records):
                 pass
@@ -130,11 +131,12 @@ def _tally(results: Iterable[Converted], tallies: dict[str, _Tally], listing: Pa
             tally.rejected += len(result.rejected)
             tally.filtered += result.filtered
             tally.notes += result.notes
+            tally.seen |= result.seen
             if result.size:
                 tally.parts.append(replace(result, rejected=[]))
 
 
-def _review(name: str, tally: _Tally, limits: IngestSettings, context: Context) -> None:
+def _review(name: str, settings: SourceSettings, tally: _Tally, limits: IngestSettings, context: Context) -> None:
     read, events = tally.figures()["read"], context.events
     if tally.rejected:
         message = (
@@ -152,8 +154,12 @@ def _review(name: str, tally: _Tally, limits: IngestSettings, context: Context) 
     for reason, number in tally.filtered.items():
         say = events.info if tally.parts else events.warn
         say(f"sources.{name}: left out {number:,} of {read:,} records: {reason}.")
+    named = [settings.fields.system, settings.fields.label, *(each.field for each in settings.filters)]
+    for missing in dict.fromkeys(each for each in named if each and each not in tally.seen and tally.parts):
+        events.warn(f"sources.{name}: no record has a value in the field `{missing}`. Check that name.")
     if not read:
-        events.warn(f"sources.{name} has no records. Check its path or query.")
+        fix = 'Check its query, in which a date is {$date: "2026-01-31"}' if settings.mongo else "Check its files"
+        events.warn(f"sources.{name} has no records. {fix}.")
 
 
 def _deduplicate(sources: dict[str, SourceSettings], tallies: dict[str, _Tally], context: Context) -> None:

@@ -75,15 +75,12 @@ def _with_dropout(config: Any, rate: float | None) -> Any:
     return config
 
 
-def _add_lora(model: Any, lora: LoraSettings, new_ids: list[int]) -> Any:
-    """Changes `model` in place. The embeddings of new tokens are trained beside the adapter."""
-    from peft import LoraConfig, get_peft_model
-
-    head = model.get_output_embeddings()
+def adaptable_layers(model: Any, lora: LoraSettings) -> dict[str, Any]:
+    """The inner linear layers. Raises if a target module is none of them."""
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
     }
     for wanted in lora.target_modules or ():
         if not any(name == wanted or name.endswith(f".{wanted}") for name in layers):
@@ -91,6 +88,20 @@ def _add_lora(model: Any, lora: LoraSettings, new_ids: list[int]) -> Any:
             raise UserError(
                 f"model.lora.target_modules: no inner layer is named `{wanted}`. {did_you_mean(wanted, known)}"
             )
+    return layers
+
+
+def skeleton(folder: Path) -> Any:
+    """The model's layers without any weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+
+def _add_lora(model: Any, lora: LoraSettings, new_ids: list[int]) -> Any:
+    """Changes `model` in place. The embeddings of new tokens are trained beside the adapter."""
+    from peft import LoraConfig, get_peft_model
+
+    head, layers = model.get_output_embeddings(), adaptable_layers(model, lora)
     embedding = model.get_input_embeddings()
     ends = [embedding] if head.weight is embedding.weight else [embedding, head]
     new_rows = {name: new_ids for name, module in model.named_modules() if module in ends and new_ids}

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from lmloom.data.fields import folded, listed, lookup, required, within_depth
+from lmloom.data.fields import folded, listed, lookup, required, truth, within_depth
 from lmloom.data.records import BadRecord, Message
 from lmloom.params.sources import FieldSettings
 
@@ -98,7 +98,7 @@ class TurnReader:
                 message[name] = turn[name]
         if message["role"] == "assistant":
             weight = turn.get("weight", turn.get("loss_weight", 1))
-            if weight in (0, "0"):
+            if weight in (0, "0") or any(truth(turn.get(name)) is False for name in ("train", "training", "loss")):
                 message["weight"] = 0
             elif not (calls or message["content"].strip()):
                 raise BadRecord("the answer is empty")
@@ -129,7 +129,9 @@ def _text(content: Any) -> str:
     texts: list[Any] = []
     for part in content:
         if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text", "output_text"):
-            raise BadRecord(f"it holds a part of type `{str(part['type'])[:40]}`, and a text model reads only text")
+            kind = str(part["type"])[:40]
+            why = "Save tool use as OpenAI's `tool_calls`" if "tool" in kind else "A text model reads only text"
+            raise BadRecord(f"it holds a part of type `{kind}`. {why}")
         texts.append(part.get("text", part.get("value")) if isinstance(part, dict) else part)
     if not all(isinstance(text, str) for text in texts):
         raise BadRecord("a part of its content has no text")
@@ -154,7 +156,7 @@ def decoded(value: Any, what: str) -> Any:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
         try:
-            if len(value) < 1e6 and value.startswith(("[{'", "{'")):
+            if len(value) < 1e6 and value.startswith(("[{'", "{'", "['")):
                 return ast.literal_eval(value)
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             pass

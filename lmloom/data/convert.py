@@ -39,6 +39,7 @@ class Converted:
     """The location and the reason of each."""
     filtered: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    seen: set[str] = field(default_factory=set)
 
 
 class Converter:
@@ -72,7 +73,7 @@ class Converter:
                     result.filtered[str(reason)] += 1
                 except BadRecord as reason:
                     result.rejected.append((chunk.locate(number, value), str(reason)))
-        result.notes = shapes.notes
+        result.notes, result.seen = shapes.notes, shapes.seen
         if rows:
             _spool(rows, ids, task, result)
         return result

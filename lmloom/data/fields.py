@@ -10,6 +10,10 @@ from lmloom.data.records import BadRecord
 
 _NUMBERS = {"$numberInt": int, "$numberLong": int, "$numberDouble": float, "$numberDecimal": float}
 _EXPORTED_ID = re.compile(r'ObjectId\("?([0-9a-f]{24})"?\)')  # mongoexport's spelling in CSV.
+_TRUTHS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "y", "good", "desirable"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "no", "n", "bad", "undesirable"), False),
+}
 MAX_DEPTH = 64
 
 
@@ -74,6 +78,11 @@ def plain(value: Any, depth: int = 0) -> Any:
                 moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=plain(inner, depth + 1))
                 return moment.isoformat(timespec="milliseconds").replace(".000", "").replace("+00:00", "Z")
     return {key: plain(each, depth + 1) for key, each in value.items()}
+
+
+def truth(value: Any) -> bool | None:
+    """A yes or a no, as JSON, a spreadsheet or a person writes one. None for anything else."""
+    return None if isinstance(value, dict | list) else _TRUTHS.get(str(value).strip().lower())
 
 
 def key_text(value: Any) -> str:

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from lmloom.data.conversations import TurnReader, as_context, decoded, is_trained, transcript
-from lmloom.data.fields import folded, listed, lookup, plain, required, within_depth
+from lmloom.data.fields import folded, listed, lookup, plain, required, truth, within_depth
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message
 from lmloom.params.sources import FieldSettings, SourceSettings
 
@@ -19,8 +19,8 @@ _QUESTIONS = ("prompt", "instruction", "question", "query", "input")
 _ANSWERS = ("completion", "output", "response", "answer", "target")
 _USUAL_PAIRS = [("prompt", "completion"), ("instruction", "output")]
 _LABELS = ("label", "kto_tag")
-_BAD_LABELS = {"false", "0", "0.0"}
-_GOOD_LABELS = {"true", "1", "1.0"}
+_EXTRAS = {"system", "system_prompt", "tools", "functions", *_LABELS}
+_BY_COLUMN = 'it holds a whole table, column by column. In pandas, save it with orient="records"'
 _PREFERENCE_NOTE = "are preference pairs. Only the preferred answer of each is trained"
 
 
@@ -30,6 +30,7 @@ class _Layout(NamedTuple):
     renames: dict[str, str]
     shapes: list[Shape]
     has_extras: bool
+    note: str
 
 
 class Shapes:
@@ -37,6 +38,8 @@ class Shapes:
 
     def __init__(self, settings: SourceSettings) -> None:
         self.notes: Counter[str] = Counter()
+        self.seen: set[str] = set()
+        """Of the fields that params name and that a record may lack, those that some record has had."""
         self._format, self._names = settings.format, settings.fields
         self._turns = TurnReader(settings.fields, self.notes)
         self._layout = lru_cache(256)(self._layout_of)
@@ -44,11 +47,21 @@ class Shapes:
     def content(self, value: Any) -> Content:
         """Raises BadRecord or Filtered. A field that is not used cannot fail a record."""
         row = value if type(value) is dict else self.as_row(value)
-        renames, shapes, has_extras = self._layout(tuple(row))
+        renames, shapes, has_extras, note = self._layout(tuple(row))
         if renames:
             row = {**row, **{usual: row[name] for name, usual in renames.items()}}
         for shape in shapes:
-            if (content := shape(row)) is not None:
+            try:
+                content = shape(row)
+            except BadRecord as error:
+                raise (
+                    BadRecord(_BY_COLUMN)
+                    if all(isinstance(each, dict) and "0" in each for each in row.values())
+                    else error
+                ) from None
+            if content is not None:
+                if note:
+                    self.notes[note] += 1
                 if isinstance(content, str):
                     return content
                 if has_extras:
@@ -80,8 +93,22 @@ class Shapes:
     def _layout_of(self, keys: tuple[str, ...]) -> _Layout:
         renames = {key: folded(key) for key in keys if folded(key) not in keys}
         names = {*keys, *renames.values()}
-        extras = {"system", "tools", "functions", *_LABELS} & names or self._names.system or self._names.label
-        return _Layout(renames, self._shapes_for(names), bool(extras))
+        extras = _EXTRAS & names or self._names.system or self._names.label
+        return _Layout(renames, self._shapes_for(names), bool(extras), self._left_unread(names))
+
+    def _left_unread(self, names: set[str]) -> str:
+        """A note on fields that look like a part of the record, and that its shape has no place for."""
+        if (
+            self._format != "auto"
+            or self._names.text
+            or self._names.messages
+            or self._names.prompt
+            or names & {*_MESSAGES}
+        ):
+            return ""
+        is_text = "text" in names and not any(map(names.issuperset, _USUAL_PAIRS))
+        unread = [name for name in (_ANSWERS[:-1] if is_text else ("choices", "options")) if name in names]
+        return f"are read without their `{unread[0]}`. To use it, set `fields` or a Python filter" if unread else ""
 
     def _shapes_for(self, names: set[str]) -> list[Shape]:
         """Each shape that has its fields here, by precedence. One whose values are null gives way to the next."""
@@ -135,7 +162,9 @@ class Shapes:
     def _question(self, name: str, row: Row) -> list[Message] | None:
         """With Alpaca's `input` or Dolly's `context` after it, and the earlier exchanges of `history` before it."""
         question = row[name]
-        detail = None if name in ("prompt", "input") else row.get("input") or row.get("context")
+        detail = (name != "input" and row.get("input")) or row.get("context") or None
+        if name == "prompt" and isinstance(question, str) and str(detail) in question:  # It was filled in already.
+            detail = None
         if isinstance(detail, str | int | float) and detail == detail and isinstance(question, str | None):
             question = f"{question}\n\n{detail}" if question else detail
         if question is None:
@@ -196,12 +225,15 @@ class Shapes:
         messages, names = chat.messages, self._names
         for name in _LABELS if names.label is None else filter(None, [names.label]):
             label = plain(lookup(row, name) if names.label else row.get(name))
-            verdict = "" if isinstance(label, dict | list) else str(label).strip().lower()
-            if verdict in _BAD_LABELS:
+            if label is not None:
+                self.seen.add(name)
+            if (verdict := truth(label)) is False:
                 raise Filtered(f'`{name}` marks the answer as bad (if it means something else, set `fields.label: ""`)')
-            if verdict in _GOOD_LABELS:  # The verdict says nothing of the earlier answers.
+            if verdict:  # The verdict says nothing of the earlier answers.
                 messages = as_context(messages[:-1]) + messages[-1:]
-        system = lookup(row, names.system) if names.system else row.get("system")
+        system = lookup(row, names.system) if names.system else row.get("system") or row.get("system_prompt")
+        if system is not None:
+            self.seen.add(str(names.system))
         if isinstance(system, str) and system and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": system}, *messages]
         return Chat(messages, chat.tools or _tools(row))

@@ -3,6 +3,7 @@
 import codecs
 import re
 from dataclasses import dataclass, fields
+from datetime import datetime
 from typing import Any, Literal
 
 from lmloom.base.secrets import check_variable_name
@@ -71,7 +72,7 @@ class FieldSettings:
     messages: str | None = setting(None, "The field that holds the list of turns.")
     prompt: str | None = setting(None, "The field that holds the question. It goes with `completion`.")
     completion: str | None = setting(None, "The field that holds the answer.")
-    system: str | None = setting(None, "The field that holds a system prompt. Absent: `system`.")
+    system: str | None = setting(None, "The field that holds a system prompt. Absent: `system` or `system_prompt`.")
     role: str | None = setting(None, "Within a turn, the field that names the speaker. Absent: `role` or `from`.")
     content: str | None = setting(None, "Within a turn, the field with the words. Absent: `content` or `value`.")
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = setting(
@@ -127,6 +128,12 @@ class FilterSettings:
             raise ValueError("expected FILE.py:FUNCTION, such as filters.py:keep", "python")
         if self.deps and not self.python:
             raise ValueError("this goes with `python`. Remove it", "deps")
+        for name in ("min", "max"):
+            if isinstance(bound := given.get(name), str):
+                try:
+                    datetime.fromisoformat(bound if "-" in bound else "")
+                except ValueError:
+                    raise ValueError('expected a number, or a quoted date such as "2026-01-31"', name) from None
         for name in given.keys() & {"matches", "excludes"}:
             try:
                 re.compile(given[name])

@@ -88,12 +88,17 @@ def _model(rehearsal: Rehearsal) -> str:
         return f"a new GPT-2, size {model.scratch}"
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    from lmloom.trainer.model import adaptable_layers, skeleton
+
     folder = models.fetch(models.pin(model.base, workspace), workspace, weights=False)
     config = atomic.read_json(folder / "config.json")
     kinds = config.get("architectures") or [config.get("model_type")]
     if config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or str(kinds[0]).endswith("ForMaskedLM"):
         raise UserError(f"model.base: {model.base} is a {kinds[0]}, and not a causal language model. Name one that is.")
-    return f"{model.base}, a {kinds[0]}"
+    layers = skeleton(folder)
+    if model.lora:
+        adaptable_layers(layers, model.lora)
+    return f"{model.base}, a {kinds[0]} of {layers.num_parameters():,} parameters"
 
 
 def _data(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:

@@ -39,7 +39,7 @@ def values(*arguments, **settings):
 
 def contents(data, name="data", **settings):
     shapes = Shapes(validate(SourceSettings, {"path": name, **settings}))
-    return list(map(shapes.content, values(data, name, **settings)))
+    return list(map(shapes.content, values(data, name, warn=print, **settings)))
 
 
 def zstd(data):
@@ -215,6 +215,7 @@ def test_mongoexport_numbers_are_numbers():
         "[1] A note",
         "It reads images, text, and sound\nand much else besides.\nReally.",
         "Text\nA heading, and prose below it.",
+        "Some prose.\n\nField | Text\n--- | ---\nid | the id",
         "| text | n |\n|---|---|\n| a | 1 |",
     ],
 )

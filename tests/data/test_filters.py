@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -58,6 +59,30 @@ def test_a_field_test_drops_a_record_before_its_shape_can_reject_it(project):
     assert (project.metrics("ingest")["filtered"], project.rejected()) == (2, [])
 
 
+@pytest.mark.parametrize(
+    ("test", "good", "unclear", "kind"),
+    [({"min": "2026-01-01"}, "2026-03-01", "5/1/2019", "ISO date"), ({"min": 1000}, "1200,5", "1,200", "plain number")],
+)
+def test_a_value_that_a_bound_cannot_read_is_rejected_and_never_guessed(project, test, good, unclear, kind):
+    rows = [{"text": value, "it": value} for value in (good, unclear)]
+    assert [record["text"] for record in ingested(project, [{"field": "it", **test}], rows)] == [good]
+    assert kind in project.rejected()[0]["reason"]
+
+
+def test_a_tables_lists_and_yeses_are_understood(project):
+    cells = [("['spam', 'x']", "no"), ('["spam"]', ""), ("[]", "Y"), ("['ham']", "N")]
+    rows = [{"text": str(n), "tags": tags, "banned": banned} for n, (tags, banned) in enumerate(cells)]
+    filters = [{"field": "tags", "none_of": ["spam"]}, {"field": "banned", "not_equals": True}]
+    assert [record["text"] for record in ingested(project, filters, rows)] == ["3"]
+
+
+def test_a_misspelt_field_that_lets_everything_pass_is_named(project):
+    ingested(
+        project, [{"field": "tagz", "none_of": ["a"]}, {"field": "stars", "not_equals": 1}], fields={"system": "sys"}
+    )
+    assert re.findall("no record has a value in the field `(.*)`", project.warnings()) == ["sys", "tagz"]
+
+
 def test_a_misspelt_field_is_named_when_nothing_is_left(project):
     with pytest.raises(UserError, match=r"no record is left.*\{field: star, min: 4\}, as they lack that field"):
         ingested(project, [{"field": "star", "min": 4}])
@@ -73,6 +98,7 @@ def test_a_misspelt_field_is_named_when_nothing_is_left(project):
         ({"matches": "("}, "not a valid regex"),
         ({"min": 3}, "with `field`"),
         ({"field": "x"}, "tests nothing"),
+        ({"field": "at", "min": "31/01/2026"}, "quoted date such as"),
         ({"python": "keep"}, "FILE.py:FUNCTION"),
         ({"redact": "names"}, "`email`, `phone`"),
     ],

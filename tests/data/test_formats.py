@@ -72,6 +72,26 @@ def test_fields_give_other_names(fields, row):
     assert shapes(**fields).content(row) == Chat(HELLO)
 
 
+@pytest.mark.parametrize("prompt", ["Translate", "Translate\n\nbonjour"])
+def test_an_input_and_a_system_prompt_beside_a_prompt_are_used_once(prompt):
+    row = {"prompt": prompt, "input": "bonjour", "completion": "hello", "system_prompt": "Be brief."}
+    assert [turn["content"] for turn in shapes().content(row).messages] == [
+        "Be brief.",
+        "Translate\n\nbonjour",
+        "hello",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "unread"),
+    [({"text": "a", "response": "b"}, "response"), ({"question": "a", "answer": 1, "choices": []}, "choices")],
+)
+def test_a_field_that_looks_needed_and_is_not_read_is_named(row, unread):
+    reader = shapes()
+    reader.content(row)
+    assert f"without their `{unread}`" in " ".join(reader.notes)
+
+
 def test_tool_arguments_are_decoded_once():
     call = {"id": "1", "type": "function", "function": {"name": "fly", "arguments": '{"height": 3}'}}
     row = {"messages": [HELLO[0], {"role": "assistant", "tool_calls": [call]}], "tools": '[{"name": "fly"}]'}
@@ -117,7 +137,7 @@ def test_an_answer_that_nobody_judged_is_only_context(row):
 @pytest.mark.parametrize(
     ("row", "kind", "reason"),
     [
-        *(({"messages": HELLO, "label": label}, Filtered, "as bad") for label in (False, "FALSE", 0)),
+        *(({"messages": HELLO, "label": label}, Filtered, "as bad") for label in (False, "FALSE", 0, -1, "bad")),
         ({"instruction": "Hi", "output": "No", "kto_tag": False}, Filtered, "as bad"),
         ({"prompt": "Hi", "completion": "No", "Label": False, "text": "Hi No"}, Filtered, "as bad"),
         ({"text": " \n"}, Filtered, "empty"),
@@ -132,6 +152,8 @@ def test_an_answer_that_nobody_judged_is_only_context(row):
         ({"prompt": "Hi", "completion": None}, BadRecord, "no value in completion"),
         ({"input": "", "output": "x"}, BadRecord, "`input` is empty"),
         ({"body": "x"}, BadRecord, "fields body.*`fields.text`"),
+        ({"text": {"0": "a", "1": "b"}}, BadRecord, 'orient="records"'),
+        ({"conversations": [HELLO[0], {"from": "gpt", "value": "No", "train": False}]}, BadRecord, "no assistant turn"),
         ({"text": 3}, BadRecord, "not a string"),
         (7, BadRecord, "expected a JSON object"),
     ],

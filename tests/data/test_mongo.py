@@ -147,13 +147,18 @@ def test_one_message_documents_become_conversations(project, collection):
         for at in (3, 0, 2, 1)
         for n in (1, "one", ObjectId(b"1" * 12))
     ]
-    collection.database.turns.insert_many([*turns, {"_id": "lost", "by": "agent", "body": "?"}])
+    unordered = [{"chat": {"id": 2}, "at": at, "by": "agent", "body": "?"} for at in (1, None)]
+    project.set({"ingest.max_rejected": 0.5})
+    collection.database.turns.insert_many([*turns, *unordered, {"_id": "lost", "by": "agent", "body": "?"}])
     fields = {"role": "by", "content": "body", "roles": {"client": "user", "agent": "assistant"}}
     using(project, fields, collection="turns", group_by="chat.id", order_by="at").stages("ingest")
     assert {record["id"]: json.loads(record["messages"]) for record in project.all_records()} == {
         n: samples.chat(*(f"{n}.{at}" for at in range(4))) for n in ("1", "one", "31" * 12)
     }
-    assert project.rejected() == [{"source": "support", "location": "_id lost", "reason": "it has no `chat.id`"}]
+    assert {row["location"]: row["reason"] for row in project.rejected()} == {
+        "_id lost": "it has no `chat.id`",
+        "_id 2": "one of its turns has no `at`, so their order is unknown",
+    }
 
 
 @pytest.mark.parametrize("field", ["at", "_id"])

@@ -52,7 +52,8 @@ def test_data_that_would_stop_a_run_fails(project):
     assert failures(project, **{"ingest.max_rejected": 0.5}) == {}
 
 
-def test_a_model_that_is_no_language_model_fails(project):
+def test_a_model_that_cannot_be_trained_as_asked_fails(project):
+    assert "Did you mean `c_proj`" in failures(project, **{"model.lora.target_modules": ["q_proj"]})["model"]
     (project.root / "t5").mkdir()
     (project.root / "t5" / "config.json").write_text('{"model_type": "t5"}')
     assert "not a causal language model" in failures(project, **{"model.base": "t5"})["model"]

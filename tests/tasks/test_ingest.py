@@ -97,6 +97,15 @@ def test_a_wide_glob_leaves_out_what_runs_wrote(project):
         project.set({"sources.notes.path": {"train": "data.jsonl", "test": "data.jsonl"}}).stages("ingest")
 
 
+def test_a_folder_gives_its_data_and_names_the_kinds_of_file_in_it(project):
+    (project.root / "docs").mkdir()
+    for name in ("README.md", "a.md", "a.md~", "style.css", "deploy.env", "_SUCCESS", ".hidden"):
+        (project.root / "docs" / name).write_text(name)
+    project.set({"sources.notes.path": "docs", "split": {"test": 0, "validation": 0}}).stages("ingest")
+    assert [record["text"] for record in project.records("train")] == ["README.md", "a.md", "style.css"]
+    assert "several kinds: 2 .md, 1 .css" in project.warnings()
+
+
 def test_a_stage_names_the_earlier_one_that_is_missing(project):
     with pytest.raises(UserError, match="Run `lmloom stage ingest` first"):
         project.stages("snapshot").stages("train", start="train")

@@ -51,8 +51,10 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
         raise UserError(f"{name} is a web page, and not the data. Download the raw file.")
 
     lines, fits = streams.numbered_lines(blocks, limit), Shapes(settings).fits
-    may_be_table = not as_it_stands and settings.format != "lines"
+    may_be_table = not as_it_stands and settings.format != "lines" and suffix != ".md"
     if may_be_table and (header := tables.find_header(head, name, fits, likely=says_table)):
+        if not says_table and any(map(str.strip, head[: header.line - 1])):
+            reading.warn(f"{name} is read as a table, and what stands above line {header.line} as its title.")
         return as_articles(in_chunks(name, tables.read_table(header, lines, name, limit, fits)), name, reading)
     names = settings.fields
     if filled and (settings.format in ("chat", "alpaca") or names.messages or names.prompt):

@@ -14,6 +14,7 @@ from lmloom.data.records import BadRecord, too_large
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
 _COLUMN_NAME = re.compile(r"[\w.$#()/-][\w .$#()/%-]{0,39}")
+_MARKDOWN_RULE = re.compile(r"[\s:|]*--[\s:|-]*")
 _HEADER_LINES = 20
 _FIX = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
 
@@ -39,7 +40,7 @@ def find_header(head: list[str], name: str, fits: Callable[[list[str]], bool], *
             padded = line.count(separator) == line.count(separator + " ") > 0
             header = Header(at + 1, separator, [column.strip() for column in columns], padded)
             if fits(header.columns):
-                alone = separator == _NO_SEPARATOR and not any(map(str.strip, head[:at])) and not name.endswith(".md")
+                alone = separator == _NO_SEPARATOR and not any(map(str.strip, head[:at]))
                 if likely or (alone and line.strip().strip('"').islower()) or _rows_agree(header, head, least=1):
                     return header
             elif not unfit and _looks_like_names(header) and _rows_agree(header, head, least=1 if likely else 3):
@@ -63,7 +64,7 @@ def _looks_like_names(header: Header) -> bool:
 
 
 def _rows_agree(header: Header, head: list[str], least: int) -> bool:
-    if header.separator == _NO_SEPARATOR or (header.separator == "|" and not header.columns[0]):  # Markdown's.
+    if header.separator == _NO_SEPARATOR or _MARKDOWN_RULE.fullmatch("".join(head[header.line : header.line + 1])):
         return False
     rows = [value for (_, value), _ in _rows(header, enumerate(head, 1), 1 << 24)]
     sound = sum(not isinstance(row, BadRecord) and len(row) == len(header.columns) for row in rows)

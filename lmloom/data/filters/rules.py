@@ -7,11 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from itertools import product
 from typing import Any
 
-from lmloom.data.fields import lookup, plain
+from lmloom.data.conversations import decoded
+from lmloom.data.fields import lookup, plain, truth
 from lmloom.data.filters.draft import Draft
-from lmloom.data.records import Content, Filtered
+from lmloom.data.records import BadRecord, Content, Filtered
 
 _CONTENT_RULES: dict[str, Callable[[Content, Any], bool]] = {
     "min_chars": lambda content, least: sum(map(len, _texts(content))) >= least,
@@ -23,17 +25,17 @@ _CONTENT_RULES: dict[str, Callable[[Content, Any], bool]] = {
 }
 # Each gets the field's values: none if it is missing or null, and several if it is a list.
 _FIELD_RULES: dict[str, Callable[[list[Any], Any], bool]] = {
-    "equals": lambda values, wanted: _any(values, operator.eq, [wanted]),
-    "not_equals": lambda values, unwanted: not _any(values, operator.eq, [unwanted]),
-    "one_of": lambda values, wanted: _any(values, operator.eq, wanted),
-    "none_of": lambda values, unwanted: not _any(values, operator.eq, unwanted),
-    "min": lambda values, least: _any(values, operator.ge, [least]),
-    "max": lambda values, most: _any(values, operator.le, [most]),
+    "equals": lambda values, wanted: _among(values, [wanted]),
+    "not_equals": lambda values, unwanted: not _among(values, [unwanted]),
+    "one_of": lambda values, wanted: _among(values, wanted),
+    "none_of": lambda values, unwanted: not _among(values, unwanted),
+    "min": lambda values, least: any(operator.ge(*_alike(value, least)) for value in values),
+    "max": lambda values, most: any(operator.le(*_alike(value, most)) for value in values),
     "exists": lambda values, wanted: bool(values) == wanted,
     "matches": lambda values, pattern: any(re.search(pattern, str(value)) for value in values),
     "excludes": lambda values, pattern: not any(re.search(pattern, str(value)) for value in values),
 }
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 
 
 def rule(key: str, wanted: Any, field: str | None) -> Callable[[Draft], None]:
@@ -44,9 +46,14 @@ def rule(key: str, wanted: Any, field: str | None) -> Callable[[Draft], None]:
             raise Filtered(f"the filter {{{shown}}}")
 
     def test_field(draft: Draft) -> None:
-        found = plain(lookup(draft.row, str(field)))
-        values = [each for each in (found if isinstance(found, list) else [found]) if each is not None and each == each]
-        if not _FIELD_RULES[key](values, wanted):
+        if values := _values(plain(lookup(draft.row, str(field)))):
+            draft.shapes.seen.add(str(field))
+        try:
+            passes = _FIELD_RULES[key](values, wanted)
+        except (TypeError, ValueError):
+            kind = "an ISO date, such as 2026-01-31" if _is_date(plain(wanted)) else "a plain number, such as 1200.5"
+            raise BadRecord(f"the filter {{field: {field}, {shown}}} needs `{field}` to be {kind}") from None
+        if not passes:
             raise Filtered(f"the filter {{field: {field}, {shown}}}{'' if values else ', as they lack that field'}")
 
     return test_field if field and key in _FIELD_RULES else test_content
@@ -61,30 +68,40 @@ def _turns(content: Content, of_a_text: int) -> int:
     return of_a_text if isinstance(content, str) else sum(each["role"] != "system" for each in content.messages)
 
 
-def _any(values: list[Any], compare: Callable[[Any, Any], bool], operands: list[Any]) -> bool:
-    for value in values:
-        for operand in operands:
-            with suppress(TypeError, ValueError):  # Values of different kinds pass no test.
-                if compare(*_alike(value, plain(operand))):
-                    return True
+def _values(found: Any) -> list[Any]:
+    if isinstance(found, str) and found.startswith("["):  # A list in a table's cell.
+        with suppress(BadRecord):
+            found = decoded(found, "")
+    return [each for each in (found if isinstance(found, list) else [found]) if each not in (None, "") and each == each]
+
+
+def _among(values: list[Any], operands: list[Any]) -> bool:
+    for value, operand in product(values, operands):
+        with suppress(TypeError, ValueError):  # Values of different kinds are not equal.
+            if operator.eq(*_alike(value, operand)):
+                return True
     return False
 
 
 def _alike(value: Any, operand: Any) -> tuple[Any, Any]:
     """The operand's type decides how to read the value, since in a table every cell is text."""
+    operand = plain(operand)
     if isinstance(operand, bool):
-        return {"true": True, "false": False, "1": True, "0": False}.get(str(value).strip().lower()), operand
+        return truth(value), operand
     if isinstance(operand, int | float):
         if isinstance(value, str):  # A comma before one or two digits is a decimal comma, and groups no thousands.
             value = re.sub(r"^(\s*-?\d+),(\d\d?\s*)$", r"\1.\2", value)
         return float(value) if isinstance(value, str | Decimal) else value, operand
-    if isinstance(operand, str) and _ISO_DATE.match(operand):
-        with suppress(ValueError):
-            moment = _moment(value)
-            return (moment.date(), date.fromisoformat(operand)) if len(operand) == 10 else (moment, _moment(operand))
+    if _is_date(operand):
+        moment = _moment(value)
+        return (moment.date(), date.fromisoformat(operand)) if len(operand) == 10 else (moment, _moment(operand))
     return str(value) if isinstance(operand, str) and type(value) is int else value, operand
 
 
+def _is_date(operand: Any) -> bool:
+    return isinstance(operand, str) and bool(_ISO_DATE.match(operand))
+
+
 def _moment(value: Any) -> datetime:
-    moment = datetime.fromisoformat(str(value))
+    moment = datetime.fromisoformat(str(value).strip())
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)

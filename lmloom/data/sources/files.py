@@ -3,6 +3,8 @@
 import glob
 import io
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +19,7 @@ from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.s3 import Bucket, is_s3
 
 # What stands beside data in a folder without being data.
-_COMPANIONS = {"_SUCCESS", "Thumbs.db", "desktop.ini", "README.md", "dataset_info.json", "dataset_infos.json"}
+_COMPANION = re.compile(r"_SUCCESS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|~\$.*|.*(~|\.(bak|env|key|pem))")
 
 
 def pin(reading: Reading) -> dict[str, list[Pin]]:
@@ -30,6 +32,10 @@ def pin(reading: Reading) -> dict[str, list[Pin]]:
             found = bucket.pin(pattern) if is_s3(pattern) else _pin_local(pattern, reading)
             files |= {file["path"]: file for file in _without_companions(found)}
         pinned[split] = list(files.values())
+        suffixes = Counter(Path(name).suffix.lower() or "without a suffix" for name in files)
+        if len(suffixes) > 1 and len(files) > (1 if isinstance(patterns, str) else len(patterns)):
+            kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(8))
+            reading.warn(f"sources.{reading.name} reads files of several kinds: {kinds}. A glob can narrow that.")
     return pinned
 
 
@@ -49,11 +55,10 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
 
 
 def _without_companions(files: list[Pin]) -> list[Pin]:
-    """A folder of Markdown keeps its README, and so does a path that names one."""
-    others = [file for file in files if Path(file["path"]).name not in _COMPANIONS]
-    if any(file["path"].endswith(".md") for file in others):
-        return [file for file in files if Path(file["path"]).name not in _COMPANIONS - {"README.md"}]
-    return others or files
+    """A folder of Markdown keeps its README, and a path that names one such file gets it."""
+    data = [file for file in files if not _COMPANION.fullmatch(Path(file["path"]).name)] or files
+    others = [file for file in data if Path(file["path"]).name != "README.md"]
+    return data if not others or any(file["path"].endswith(".md") for file in others) else others
 
 
 class _Pinned(io.RawIOBase):

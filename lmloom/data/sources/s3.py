@@ -13,7 +13,7 @@ from lmloom.data.pins import Pin, changed
 from lmloom.data.reading import Reading
 
 _SCHEME = "s3://"
-_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in .env, or `s3.profile`, or `s3.anonymous`."
+_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in .env, or set `s3.profile` or `s3.anonymous`."
 
 
 def is_s3(path: str) -> bool:

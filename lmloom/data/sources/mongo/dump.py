@@ -91,6 +91,8 @@ class Dump:
                 self._written += 1
             elif group != current:
                 shared = {name: value for name, value in turn.items() if name not in ("_id", "messages")}
+                if value_at(turn, order_by) is None:  # Such a turn sorts first.
+                    shared["$rejected"] = f"one of its turns has no `{order_by}`, so their order is unknown"
                 file.write(closing + _json({"_id": group, **shared})[:-1] + b',"messages":[' + _json(turn))
                 current, closing = group, b"]}\n"
                 self._written += 1
