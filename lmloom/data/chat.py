@@ -44,10 +44,8 @@ class ChatTemplate:
         text = probe(render, special, eos).text
         self.markers = special + [token for token in added if not added[token] and token in text and _TAG.match(token)]
         self.probed = probe(render, self.markers, eos)
-        self._marker, self._stop = (
-            any_of(self.markers),
-            any_of([self.probed.stop or "", self.probed.last_stop or "", eos]),
-        )
+        self._marker = any_of(self.markers)
+        self._stop = any_of([self.probed.stop or "", self.probed.last_stop or "", eos])
         self._call_stop = any_of([*self.probed.stops, eos])
         self._misleading = any_of([*self.markers, self.probed.header.rstrip()])
 
@@ -74,7 +72,10 @@ class ChatTemplate:
         for at, start, limit in zip(turns, starts, [*starts[1:], len(structure)], strict=True):
             turn, is_last = messages[at], at == len(messages) - 1
             calls = turn.get("tool_calls", ())
-            end = self._end(structure, start, limit, bool(calls)) if self.probed.stop or is_last else None
+            # Where no token ends such a turn, the next one would be that of another's turn.
+            before_result = calls and not is_last and messages[at + 1]["role"] == "tool"
+            has_stop = is_last or (self.probed.call_stop if before_result else self.probed.stop)
+            end = self._end(structure, start, limit, bool(calls)) if has_stop else None
             if end is None and is_last:  # Some templates end an answer only with the next turn's token.
                 stop = (calls and self.probed.call_stop) or self.probed.last_stop or self._eos
                 markers = markers if markers is None else [*markers, (len(text), len(text) + len(stop))]

@@ -123,6 +123,13 @@ def test_markers_that_the_tokenizer_lacks_are_added_and_a_call_ends_before_its_r
     assert encoded.encoder.chat().probed.stops == ["<|ask|>", "<|seen|>"]
 
 
+def test_a_tools_result_is_not_trained_where_no_token_ends_the_call():
+    messages = [*chat("Fly", ""), {"role": "tool", "content": "high"}, *chat("", "Done")[1:]]
+    messages[1]["tool_calls"] = [CALL]
+    encoded = Encoding(chosen=TOOLS_INLINE.replace("<|seen|>{{ m.content }} => ", " -> {{ m.content }}<|ask|><|say|>"))
+    assert encoded(messages).runs() == [CALL_TEXT, "Done<|ask|>"]
+
+
 def test_an_end_token_that_swallows_white_space_is_still_trained():
     tokenizer = samples.tokenizer(CHATML.replace(END, "<|end|>"))
     tokenizer.add_tokens([AddedToken("<|end|>", rstrip=True, special=True)], special_tokens=True)
