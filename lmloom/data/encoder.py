@@ -18,6 +18,7 @@ from lmloom.data.chat import ChatTemplate, Rendered, omissions
 from lmloom.data.conversations import answer_text, is_trained, trained_turns
 from lmloom.data.records import BadRecord, Message, Record
 from lmloom.data.templates import Renderer, built_in
+from lmloom.data.words import TextEncoder
 from lmloom.trainer.shards import PROMPT, TARGET, Shard, token_dtype
 
 _BATCH_CHARACTERS = 1 << 17  # An encoding takes about a hundred bytes for each token.
@@ -97,11 +98,11 @@ class Encoder:
             result.counts["unknown_tokens"] = int((ids_array == self._unknown_id).sum())
         return result
 
-    def _texts(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[tuple[int, list[int], Any]]:
-        encodings = self._literal.encode_batch_fast([records[at].text for at in batch], add_special_tokens=False)
-        for at, encoding in zip(batch, encodings, strict=True):
-            ids = self._start_ids + encoding.ids + self._end_ids
-            if len(ids) < 2 or not len(encoding):
+    def _texts(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[tuple[int, Any, Any]]:
+        start, end = (array("I", ids).tobytes() for ids in (self._start_ids, self._end_ids))
+        for at, encoded in zip(batch, self._literal.encode([records[at].text for at in batch]), strict=True):
+            ids = array("I", start + encoded + end)
+            if len(ids) < 2 or not encoded:
                 result.dropped.append((at, "it has no token to learn from"))
                 continue
             result.longest_text = max(result.longest_text, len(ids))
@@ -179,7 +180,7 @@ class Encoder:
     def prompt_ids(self, prompt: str, *, as_chat: bool) -> list[int]:
         """What the model saw in training before such an answer or continuation."""
         if not as_chat:
-            return self._start_ids + self._literal.encode(prompt, add_special_tokens=False).ids
+            return [*self._start_ids, *array("I", self._literal.encode([prompt])[0])]
         chat = self.chat().render([{"role": "user", "content": prompt}], None, for_reply=True)
         if chat.markers is None:
             return self._marked.encode(chat.text, add_special_tokens=False).ids
@@ -199,8 +200,8 @@ class Encoder:
         return self._new_backend(literal=False)
 
     @cached_property
-    def _literal(self) -> Any:
-        return self._new_backend(literal=True)
+    def _literal(self) -> TextEncoder:
+        return TextEncoder(self._new_backend(literal=True))
 
     @cached_property
     def _disguised(self) -> tuple[Any, dict[str, str], dict[int, int]]:

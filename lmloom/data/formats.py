@@ -41,6 +41,7 @@ class Shapes:
         self.seen: set[str] = set()
         """Of the fields that params name and that a record may lack, those that some record has had."""
         self._format, self._names = settings.format, settings.fields
+        self._declared = self._names.text or self._names.messages or self._names.prompt
         self._turns = TurnReader(settings.fields, self.notes)
         self._layout = lru_cache(256)(self._layout_of)
 
@@ -53,12 +54,10 @@ class Shapes:
         for shape in shapes:
             try:
                 content = shape(row)
-            except BadRecord as error:
-                raise (
-                    BadRecord(_BY_COLUMN)
-                    if all(isinstance(each, dict) and "0" in each for each in row.values())
-                    else error
-                ) from None
+            except BadRecord:
+                if all(isinstance(each, dict) and "0" in each for each in row.values()):
+                    raise BadRecord(_BY_COLUMN) from None
+                raise
             if content is not None:
                 if note:
                     self.notes[note] += 1
@@ -86,8 +85,8 @@ class Shapes:
     def fits(self, columns: Iterable[str]) -> bool:
         """Whether a table with these columns holds records."""
         names = set(map(folded, columns))
-        if declared := [each for each in (self._names.text, self._names.messages, self._names.prompt) if each]:
-            return bool({folded(declared[0]), folded(declared[0].partition(".")[0])} & names)
+        if self._declared:
+            return bool({folded(self._declared), folded(self._declared.partition(".")[0])} & names)
         return bool(self._shapes_for(names))
 
     def _layout_of(self, keys: tuple[str, ...]) -> _Layout:
@@ -98,13 +97,7 @@ class Shapes:
 
     def _left_unread(self, names: set[str]) -> str:
         """A note on fields that look like a part of the record, and that its shape has no place for."""
-        if (
-            self._format != "auto"
-            or self._names.text
-            or self._names.messages
-            or self._names.prompt
-            or names & {*_MESSAGES}
-        ):
+        if self._format != "auto" or self._declared or names.intersection(_MESSAGES):
             return ""
         is_text = "text" in names and not any(map(names.issuperset, _USUAL_PAIRS))
         unread = [name for name in (_ANSWERS[:-1] if is_text else ("choices", "options")) if name in names]
