@@ -1,8 +1,8 @@
 """Encodes texts a word at a time from a cache, for the tokenizers where that gives the very same ids.
 
-A tokenizer spends most of its time splitting text, and splits the same words again and again. GPT-2's
-pattern never joins a space to the non-space before it, and never looks behind. So a text can be cut at
-each such place, and the parts encoded apart.
+A tokenizer spends most of its time splitting text, and splits the same words again and again. The patterns of
+GPT-2, Llama 3 and Qwen never join a space to the non-space before it, and never look behind. So a text can be
+cut at each such place, and the parts encoded apart.
 """
 
 import re
@@ -14,6 +14,11 @@ import orjson
 
 # From one such place to the next.
 _WORD = re.compile(r"\s*+\S++(?:(?! )\s*+\S++)*+(?:(?! )\s++\Z)?|\s+")
+SAFE_PATTERNS = [
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for digits in (r"\p{N}{1,3}", r"\p{N}")  # Llama 3's, and Qwen's.
+]
 _MOST_BYTES = 60_000_000
 _ENTRY_BYTES, _CHARACTER_BYTES = 180, 3  # Roughly, with the ids.
 _WORDS_PER_MISS = 3  # A word encoded alone costs about as much as this many in a text.
@@ -47,15 +52,20 @@ class TextEncoder:
 
 
 def splits_before_spaces(backend: Any) -> bool:
-    """Only what is known to be safe: GPT-2's own pattern, alone or after a split at digits."""
+    """Only what is known to be safe: one of those patterns, alone or with a split at digits."""
     if backend.pre_tokenizer is None:
         return False
     splitter = orjson.loads(backend.pre_tokenizer.__getstate__())
     *others, last = splitter.get("pretokenizers") or [splitter]
     added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
+    splits = [each for each in others if each["type"] != "Digits"]
+    safe = [
+        {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False} for each in SAFE_PATTERNS
+    ]
     return (
-        (last["type"], last.get("use_regex"), last.get("add_prefix_space")) == ("ByteLevel", True, False)
-        and all(each["type"] == "Digits" for each in others)
+        (last["type"], last.get("add_prefix_space")) == ("ByteLevel", False)
+        and bool(splits or last["use_regex"])
+        and all(each in safe for each in splits)
         and type(backend.normalizer).__name__ in ("NoneType", "NFC")
         and not getattr(backend.model, "dropout", None)
         and not any(token.rstrip or token.single_word or " " in token.content for token in added)

@@ -3,7 +3,7 @@ from array import array
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from lmloom.data import words
 from tests import samples
@@ -31,7 +31,9 @@ PARTS = [
 TEXT = st.lists(st.sampled_from(PARTS), max_size=14).map("".join)
 
 
-@pytest.fixture(scope="module", params=["gpt2", "digits"])
+@pytest.fixture(
+    scope="module", params=["gpt2", "digits", *words.SAFE_PATTERNS], ids=["gpt2", "digits", "llama3", "qwen"]
+)
 def backend(request):
     """It merges every pair that its pattern allows, so that a wrong cut shows in the ids."""
     backend, byte_level = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -39,6 +41,11 @@ def backend(request):
     if request.param == "digits":
         backend.normalizer = normalizers.NFC()
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), byte_level])
+    elif request.param != "gpt2":
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex(request.param), "isolated"), as_bytes]
+        )
     trainer = trainers.BpeTrainer(vocab_size=9000, initial_alphabet=byte_level.alphabet(), show_progress=False)
     backend.train_from_iterator([a + b + c for a in PARTS for b in PARTS for c in PARTS], trainer)
     backend.add_tokens([AddedToken("<sku>", lstrip=True)])
@@ -60,6 +67,12 @@ def test_a_full_cache_starts_again(backend, monkeypatch):
     for text in ("wool a", "42 wool"):
         assert array("I", encoder.encode([text] * 4)[0]).tolist() == backend.encode(text).ids
     assert set(encoder._known) == {"42", " wool"}
+
+
+def test_qwens_pattern_is_the_one_in_transformers():
+    from transformers import Qwen2Tokenizer
+
+    assert words.splits_before_spaces(Qwen2Tokenizer().backend_tokenizer)
 
 
 def test_a_tokenizer_that_can_join_words_gets_no_cache():
