@@ -38,6 +38,7 @@ stages:
       - artifacts/model
       - artifacts/adapter
       - artifacts/metrics/steps.csv
+      - artifacts/metrics/validation.csv
     metrics:
       - artifacts/metrics/train.json
   evaluate:
@@ -66,6 +67,10 @@ plots:
       x: step
       y:
         artifacts/metrics/steps.csv: loss
+  - validation_loss:
+      x: step
+      y:
+        artifacts/metrics/validation.csv: loss
   - learning_rate:
       x: step
       y:

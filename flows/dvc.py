@@ -10,7 +10,7 @@ from lmloom.base.events import EventReader, first_error
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import Workspace
 
-_STOP_SECONDS = 130  # A little more than the trainer gets for its last checkpoint.
+_STOP_SECONDS = 900  # For the trainer's step and its last checkpoint.
 
 
 def initialize(folder: Path, *options: str) -> None:

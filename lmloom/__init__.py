@@ -11,6 +11,8 @@ _HOMES = {
     "init": "lmloom.project.init",
     "check": "lmloom.project.check",
     "preview": "lmloom.project.preview",
+    "checkpoints": "lmloom.project.training",
+    "export": "lmloom.project.training",
     "LmloomError": "lmloom.base.errors",
     "UserError": "lmloom.base.errors",
 }

@@ -7,12 +7,13 @@ from typing import Any
 from lmloom.base.errors import UserError
 from lmloom.base.events import Event, following
 from lmloom.base.processes import quiet_libraries
+from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.flows.server import prefect_api
 from lmloom.flows.workspace import plan_run
 from lmloom.params.load import load_environment
 from lmloom.params.overrides import flatten
-from lmloom.tasks import models
+from lmloom.tasks import models, starts
 from lmloom.tasks.summary import RunResult
 
 
@@ -50,6 +51,7 @@ def generate(
     seed: int = 0,
     raw: bool = False,
     project: str | Path = ".",
+    trust_remote_code: bool = False,
 ) -> str:
     """The model's reply if it has a chat template and `raw` is off. Otherwise the prompt with its continuation."""
     if not prompt.strip():
@@ -57,17 +59,18 @@ def generate(
     quiet_libraries()
     workspace = Workspace.at(Path(project))
     load_environment(workspace.project)
-    folder = models.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
-    from lmloom.data.encoder import Encoder
-    from lmloom.data.tokenizer import load_tokenizer
-    from lmloom.trainer.sample import sample
+    with trusting(trust_remote_code):
+        folder = starts.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
+        from lmloom.data.encoder import Encoder
+        from lmloom.data.tokenizer import load_tokenizer
+        from lmloom.trainer.sample import sample
 
-    tokenizer = load_tokenizer(folder)
-    as_chat = bool(tokenizer.chat_template) and not raw
-    ids = Encoder(tokenizer).prompt_ids(prompt, as_chat=as_chat)
-    if limit := models.length_limit(folder):
-        if len(ids) >= limit:
-            raise UserError(f"PROMPT is {len(ids):,} tokens long, and the model reads {limit:,} in all. Shorten it.")
-        max_new_tokens = min(max_new_tokens, limit - len(ids))
-    new_ids = sample(folder, ids, max_new_tokens, temperature, seed)
-    return tokenizer.decode(new_ids if as_chat else ids + new_ids, skip_special_tokens=True)
+        tokenizer = load_tokenizer(folder)
+        as_chat = bool(tokenizer.chat_template) and not raw
+        ids = Encoder(tokenizer).prompt_ids(prompt, as_chat=as_chat)
+        if limit := models.length_limit(folder):
+            if len(ids) >= limit:
+                raise UserError(f"PROMPT is {len(ids):,} tokens long, and the model reads {limit:,}. Shorten it.")
+            max_new_tokens = min(max_new_tokens, limit - len(ids))
+        new_ids = sample(folder, ids, max_new_tokens, temperature, seed)
+        return tokenizer.decode(new_ids if as_chat else ids + new_ids, skip_special_tokens=True)

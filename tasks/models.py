@@ -1,19 +1,21 @@
-"""Pins a MODEL (a folder, a Hub id or `registry:NAME[@VERSION]`), and later finds its files."""
+"""Pins a MODEL (a folder, a checkpoint, a Hub id or `registry:NAME[@VERSION]`), and later finds its files."""
 
 from pathlib import Path
 from typing import Any
 
-from lmloom.base import atomic
+from lmloom.base import atomic, remote_code
 from lmloom.base.errors import UserError, did_you_mean
-from lmloom.base.hashing import hash_file, hash_value
+from lmloom.base.hashing import hash_file, hash_folder, hash_value
 from lmloom.base.workspace import Workspace
 from lmloom.data.hub import reaching_hub
 from lmloom.data.pins import changed
 from lmloom.params.load import load
 from lmloom.registry.pointer import production
 from lmloom.registry.versions import Versions
+from lmloom.trainer import checkpoints
+from lmloom.trainer.adapters import is_adapter
 
-Pin = dict[str, str]
+Pin = dict[str, Any]
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -24,11 +26,19 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base", *, tokeni
         versions, version = _in_registry(reference, workspace, key)
         return {"reference": f"registry:{versions.name}@{version}", "identity": versions.manifest(version)["identity"]}
     folder = workspace.resolve(reference)
+    if (folder / checkpoints.INDEX).exists() or (folder.name.startswith("step-") and not folder.exists()):
+        checkpoints.Checkpoint.named(folder, key)
+        return {"reference": reference, "checkpoint": hash_folder(folder)}
     if folder.is_dir() and tokenizer_only:
         small = {path.name: hash_file(path) for pattern in _SMALL_FILES for path in folder.glob(pattern)}
         return {"reference": reference, "tokenizer_sha256": hash_value(small)}
+    if folder.is_file():
+        raise UserError(
+            f"{key}: {folder} is a file. Name a model's folder. A state dict goes in model.weights, beside a "
+            "base, and a config file in model.config."
+        )
     if folder.exists():
-        if not (folder / "config.json").is_file():
+        if not ((folder / "config.json").is_file() or is_adapter(folder)):
             wholes = (each for each in (folder / "model", folder.parent / "model") if (each / "config.json").is_file())
             fix = next((f"Did you mean {each}?" for each in wholes), "Name the folder of a whole, merged model.")
             cause = "is a LoRA adapter" if (folder / "adapter_config.json").is_file() else "has no config.json"
@@ -47,8 +57,8 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base", *, tokeni
     return {"reference": reference, "revision": Path(file).parent.name}
 
 
-def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights: bool = True) -> Path:
-    """A local folder with the pinned model, or with all of it but the weights."""
+def locate(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights: bool = True) -> Path:
+    """The local folder of what was pinned. From the Hub, `weights` says whether to fetch those too."""
     reference = pinned["reference"]
     if "revision" in pinned:
         return _download(reference, pinned["revision"], key, weights)
@@ -62,7 +72,10 @@ def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights
 
 def length_limit(folder: Path) -> int | None:
     """The most tokens that the model reads at once, if it has a limit."""
-    config: dict[str, Any] = atomic.read_json(folder / "config.json")
+    return limit_in(atomic.read_json(folder / "config.json"))
+
+
+def limit_in(config: dict[str, Any]) -> int | None:
     config = config.get("text_config") or config
     return next((config[name] for name in _LIMIT_KEYS if isinstance(config.get(name), int) and config[name] > 0), None)
 
@@ -76,7 +89,8 @@ def _download(repository: str, revision: str, key: str, weights: bool) -> Path:
                 snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
             )
 
-    folder = download(_SMALL_FILES + (["model*.safetensors"] if weights else []))
+    code = ["*.py"] if remote_code.is_trusted() else []
+    folder = download(_SMALL_FILES + code + (["model*.safetensors"] if weights else []))
     if weights and not any(folder.glob("model*.safetensors")):
         download(["pytorch_model*.bin"])
     return folder

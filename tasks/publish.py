@@ -11,6 +11,7 @@ from lmloom.base.workspace import Workspace, experiment_baseline
 from lmloom.params.load import load, parse
 from lmloom.registry.pointer import production, promote
 from lmloom.registry.versions import Versions
+from lmloom.tasks import starts
 from lmloom.tasks.gate import Verdict, decide
 from lmloom.tasks.scoring import Protocol, score_once
 from lmloom.tasks.stage import Context
@@ -54,9 +55,8 @@ def _gate(versions: Versions, current: dict[str, Any] | None, context: Context) 
         return decide(candidate, pq.read_table(base) if base.exists() else None, "its base")
     number = current["version"]
     protocol = Protocol(**atomic.read_json(context.workspace.metrics("evaluate"))["protocol"])
-    rival = score_once(
-        versions.manifest(number)["identity"], lambda: versions.folder(number) / "model", protocol, context
-    )
+    identity, folder = versions.manifest(number)["identity"], versions.folder(number) / "model"
+    rival = score_once(identity, lambda: starts.whole(folder, context.workspace), protocol, context)
     return decide(candidate, rival, f"version {number}")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_folder
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import Workspace
 from lmloom.data.filters.python import code_files
@@ -19,29 +20,40 @@ from lmloom.data.pins import pin_file, pin_named
 from lmloom.data.sources import source_for
 from lmloom.params.load import load
 from lmloom.params.schema import Params
-from lmloom.tasks import models, tokenizers
+from lmloom.tasks import models, starts, tokenizers
 from lmloom.tasks.fingerprint import code_hash
+from lmloom.tasks.resolving import continuing, resolved
 from lmloom.tasks.stage import PINNED_VERSION, Context
+from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.launch import check_installed
-from lmloom.trainer.settings import DeepSpeedSettings
+from lmloom.trainer.settings import DeepSpeedSettings, WandbSettings
 
 
 def run(context: Context) -> str:
     workspace = context.workspace
     params, raw = load(workspace.params_file)
+    params, deepspeed = resolved(params, raw, workspace)
     if not context.sample:  # These would otherwise show only after hours of training, or never.
         check_installed(params.train)
         check_registry(params, workspace)
         for message in ignored_settings(params, raw):
             context.events.warn(message)
-    base = models.pin(params.model.base, workspace) if params.model.base else None
+    base, lora = starts.pin_base(params.model, workspace), params.model.lora
+    architecture = None if base else starts.architecture_of(params.model, workspace)
+    adapter = starts.adapter_of(base, workspace) if base and lora and not lora.fresh else None
+    if adapter and lora:
+        params.model.lora = continuing(lora, raw, adapter)
+        context.events.info(f"Continuing the adapter of {params.model.base}, on the base that it was trained on.")
+    resume_from = params.train.resume_from and _pin_checkpoint(params.train.resume_from, workspace)
     atomic.remove(workspace.artifacts / "snapshot" / "dumps")
     files = tokenizers.pin(params.tokenize, workspace)
     pins = {name: pin_source(name, params, context) for name in sorted(params.sources)}
 
     settings = shaping(params)
     # The trainer takes the row length from the tokens, and the base from its pin.
-    model = {**settings["model"], "base": base and base["reference"], "max_length": "auto"}
+    model = {**settings["model"], "max_length": "auto"}
+    if base and not params.model.weights:
+        model["base"] = base["reference"]
     targets = {"turns": params.tokenize.turns, "add_eos": params.tokenize.add_eos}
     inputs: dict[str, dict[str, Any]] = {
         "ingest": {
@@ -51,11 +63,22 @@ def run(context: Context) -> str:
         },
         "tokenize": {
             "base": base,
+            "limit": architecture and models.limit_in(architecture),
+            "grows": bool(architecture and params.model.scratch),  # A preset gets as many positions as a row has.
             "max_length": params.model.max_length,
             "tokenize": settings["tokenize"],
             "files": files,
         },
-        "train": {"base": base, "seed": params.seed, "model": model, "train": settings["train"]},
+        "train": {
+            "base": base,
+            "adapter": adapter and hash_folder(adapter),
+            "architecture": architecture,
+            "seed": params.seed,
+            "model": model,
+            "train": settings["train"],
+            "scheduler": deepspeed.scheduler,
+            "resume_from": resume_from,
+        },
         "evaluate": {"base": base, "evaluate": settings["evaluate"], "targets": targets},
         "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},
     }
@@ -64,6 +87,11 @@ def run(context: Context) -> str:
             workspace.pinned(stage), {"format_version": PINNED_VERSION, "code": code_hash(stage), **pinned}
         )
     return f"pinned {', '.join([*pins, *([base['reference']] if base else [])])}"
+
+
+def _pin_checkpoint(path: str, workspace: Workspace) -> models.Pin:
+    Checkpoint.named(workspace.resolve(path), "train.resume_from")
+    return models.pin(path, workspace, "train.resume_from")
 
 
 def pin_source(name: str, params: Params, context: Context) -> dict[str, Any]:
@@ -93,5 +121,7 @@ def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
         yield "model.lora is empty, so every weight is trained. For LoRA, write `lora: {}`."
     if params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":
         yield "train.deepspeed has no effect without `strategy: deepspeed`."
+    if params.train.wandb != WandbSettings() and "wandb" not in params.train.trackers:
+        yield "train.wandb has no effect without `trackers: [wandb]`."
     if "vocab_size" in (raw.get("tokenize") or {}) and params.model.base and params.tokenize.tokenizer != "train":
         yield "tokenize.vocab_size has no effect without `tokenizer: train`."

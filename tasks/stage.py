@@ -8,10 +8,11 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
 from lmloom.base.events import Events
+from lmloom.base.remote_code import trusting
 from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.data.reading import Reading
-from lmloom.params.load import load_environment
+from lmloom.params.load import load, load_environment
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
 
@@ -23,7 +24,7 @@ OUTPUTS = {
     "snapshot": [f"snapshot/{stage}.json" for stage in reversed(STAGES[1:])],
     "ingest": ["metrics/ingest.json", "records"],
     "tokenize": ["metrics/tokenize.json", "tokens"],
-    "train": ["metrics/train.json", "metrics/steps.csv", "model", "adapter"],
+    "train": ["metrics/train.json", "metrics/steps.csv", "metrics/validation.csv", "model", "adapter"],
     "evaluate": ["metrics/evaluate.json", "scores"],
     "publish": ["metrics/publish.json"],
 }
@@ -79,7 +80,8 @@ def run_stage(stage: str, workspace: Workspace) -> None:
                 raise UserError(f"{stage} needs the output of {earlier}. Run `lmloom stage {earlier}` first.")
         for output in OUTPUTS[stage]:
             atomic.remove(workspace.artifacts / output)
-        summary = import_module(f"lmloom.tasks.{stage}").run(Context(workspace, events))
+        with trusting(load(workspace.params_file)[0].model.trust_remote_code):
+            summary = import_module(f"lmloom.tasks.{stage}").run(Context(workspace, events))
     except (Exception, KeyboardInterrupt) as error:
         if not isinstance(error, LmloomError):
             atomic.write_text(workspace.log(stage), redact(traceback.format_exc()))

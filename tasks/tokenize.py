@@ -19,13 +19,12 @@ from lmloom.data.tokenizer import customized, load_tokenizer, origins
 from lmloom.params.load import load
 from lmloom.params.schema import TokenizeSettings
 from lmloom.params.validate import validate
-from lmloom.tasks import models
+from lmloom.tasks import models, starts
 from lmloom.tasks.stage import Context
 from lmloom.tasks.tokenizers import starting_tokenizer
 from lmloom.trainer.shards import TARGET, Index, Shard
 
 _AUTO_TEXT_LENGTH = 2048  # Long text continues in the next row, so longer rows would only cost memory.
-_SCRATCH_LIMIT = 1024
 _FEW_TASKS = 6  # Fewer are done before a process has started.
 _UNKNOWN_SHARE = 0.01
 _SPLITS = ("train", "validation")
@@ -47,11 +46,11 @@ def run(context: Context) -> str:
     pinned, workspace = context.pinned(), context.workspace
     settings = validate(TokenizeSettings, pinned["tokenize"])
     records, folder = workspace.artifacts / "records", workspace.artifacts / "tokens"
-    base = models.fetch(pinned["base"], workspace, weights=False) if pinned["base"] else None
+    base = starts.fetch(pinned["base"], workspace, weights=False) if pinned["base"] else None
     wanted = None if pinned["max_length"] == "auto" else pinned["max_length"]
-    limit = models.length_limit(base) if base else _SCRATCH_LIMIT
-    if base and wanted and limit and wanted > limit:
-        reference = pinned["base"]["reference"]
+    limit = models.length_limit(base) if base else pinned["limit"]
+    if wanted and limit and wanted > limit and not pinned["grows"]:
+        reference = pinned["base"]["reference"] if base else "the model of model.config"
         raise UserError(f"model.max_length: {reference} reads at most {limit} tokens, not {wanted}. Lower it.")
 
     has_chats = any(map(has_conversations, records.glob("*/*.parquet")))

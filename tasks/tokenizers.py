@@ -8,7 +8,7 @@ from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.workspace import Workspace
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.schema import TokenizeSettings
-from lmloom.tasks import models
+from lmloom.tasks import models, starts
 
 _TEMPLATES = ("auto", "plain", "chatml")
 _KEY = "tokenize.tokenizer"
@@ -62,5 +62,5 @@ def starting_tokenizer(
         merges = unchanged(pinned["merges"], workspace) if "merges" in pinned else None
         return tokenizer_from_files(unchanged(pinned["file"], workspace), merges)
     if "model" in pinned:
-        return load_tokenizer(models.fetch(pinned["model"], workspace, _KEY, weights=False), _KEY)
+        return load_tokenizer(starts.fetch(pinned["model"], workspace, _KEY, weights=False), _KEY)
     return train_tokenizer(train(), settings) if settings.tokenizer or base is None else load_tokenizer(base)

@@ -1,50 +1,120 @@
 """Stage 4: launches the trainer, which resumes from a checkpoint if the same run was cut short."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
 
 from lmloom.base import atomic
+from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder, hash_value
-from lmloom.base.locks import locked
 from lmloom.base.settings import shaping
+from lmloom.data.examples import marked_example
 from lmloom.params.load import load
 from lmloom.params.validate import validate
-from lmloom.tasks import models
+from lmloom.tasks import checkpoint_store, models, starts
+from lmloom.tasks.resolving import resolved
 from lmloom.tasks.stage import Context
+from lmloom.tasks.summary import nearby
+from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.job import Job
 from lmloom.trainer.launch import launch
-from lmloom.trainer.settings import Job, ModelSettings
+from lmloom.trainer.settings import SampleSettings, TrainSettings
+from lmloom.trainer.shards import Tokens
+
+_ORDER_KEYS = ("global_batch_size", "packing", "mixture")
 
 
 def run(context: Context) -> str:
-    workspace, pinned = context.workspace, context.pinned()
-    # Operational settings are read afresh, so that a smaller micro-batch applies to a resumed run.
-    params, _ = load(workspace.params_file)
-    model, train = validate(ModelSettings, pinned["model"]), replace(params.train, **pinned["train"])
-    base, tokens = pinned["base"], workspace.artifacts / "tokens"
-    if shaping(params.train) != pinned["train"]:
-        context.events.warn("`train` has changed in params.yaml since the snapshot, whose settings still apply.")
-    if base:
-        context.events.info(f"loading {base['reference']}")
-
-    # The code is no part of the key: a checkpoint outlives an upgrade.
-    chosen = shaping({"model": model, "train": train}, keep_defaults=False)
-    key = hash_value([hash_folder(tokens), base, pinned["seed"], chosen])[:16]
-    job = Job(
-        name=params.name,
-        seed=pinned["seed"],
-        model=model,
-        train=train,
-        base_folder=models.fetch(base, workspace) if base else None,
-        base_revision=base.get("revision") if base else None,
-        tokens=tokens,
-        output=workspace.artifacts,
-        checkpoints=workspace.state / "checkpoints" / key,
-        events=context.events,
-    )
-    waiting = "Another run is training this very model. Waiting for it."
-    with locked(workspace.state / "locks" / f"train-{key}", lambda: context.events.info(waiting)):
-        launch(job)
-        atomic.remove(job.checkpoints)
+    workspace = context.workspace
+    job, key = job_of(context)
+    _introduce(Tokens.open(job.tokens), context)
+    with checkpoint_store.claimed(workspace, key, context.events) as (folder, run_id):
+        launch(replace(job, checkpoints=folder, run_id=run_id))
+    if (keep := job.train.checkpoint.keep_runs) != "all":
+        named = (workspace.resolve(path) for path in (job.start.model.base, job.train.resume_from) if path)
+        checkpoint_store.prune(workspace, keep, named)
+    if folder.exists():
+        context.events.info(f"The checkpoints are in {nearby(folder)}.")
 
     metrics = atomic.read_json(workspace.metrics("train"))
     validation = "" if metrics["validation_loss"] is None else f", validation loss {metrics['validation_loss']:.3f}"
     return f"{metrics['steps']:,} steps at {metrics['tokens_per_second']:,.0f} tokens/s{validation}"
+
+
+def job_of(context: Context) -> tuple[Job, str]:
+    """The job, which still needs a folder for its checkpoints, and the key of that folder."""
+    workspace, pinned = context.workspace, context.pinned()
+    # Operational settings are read afresh, so that a smaller micro-batch applies to a resumed run.
+    params, deepspeed = resolved(*load(workspace.params_file), workspace)
+    then = validate(TrainSettings, pinned["train"])
+    train = replace(params.train, **{name: getattr(then, name) for name in pinned["train"]})
+    if shaping(params.train) != pinned["train"]:
+        context.events.warn("`train` has changed in params.yaml since the snapshot, whose settings still apply.")
+    if pinned["base"]:
+        context.events.info(f"loading {pinned['base']['reference']}")
+
+    tokens = Tokens.open(workspace.artifacts / "tokens")
+    origin = {name: pinned[name] for name in ("base", "adapter", "architecture", "seed", "model")}
+    origin |= {"tokens": hash_folder(tokens.folder), **{name: pinned["train"][name] for name in _ORDER_KEYS}}
+    start = starts.start_of(origin, workspace)
+    start.model.trust_remote_code = params.model.trust_remote_code
+    # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
+    chosen = shaping({"model": start.model, "train": train}, keep_defaults=False)
+    key = hash_value([origin | chosen, pinned["scheduler"], pinned["resume_from"]])[:16]
+    job = Job(
+        name=params.name,
+        run_id="",
+        start=start,
+        train=train,
+        origin=origin,
+        tokens=tokens.folder,
+        output=workspace.artifacts,
+        checkpoints=Path(),
+        events=context.events,
+        resume_from=pinned["resume_from"] and _to_resume(pinned["resume_from"], origin, context),
+        prompt_ids=_prompt_ids(train.samples, tokens),
+        deepspeed=deepspeed.engine,
+        scheduler=pinned["scheduler"],
+    )
+    return job, key
+
+
+def _to_resume(pinned: models.Pin, origin: dict[str, Any], context: Context) -> Path:
+    checkpoint = Checkpoint.named(models.locate(pinned, context.workspace, "train.resume_from"), "train.resume_from")
+    if differing := [name for name, value in checkpoint.index["origin"].items() if origin.get(name) != value]:
+        raise UserError(
+            f"train.resume_from: that checkpoint's run differs from this one in: {', '.join(differing)}. Restore "
+            "that, or name the checkpoint as model.base to start from its weights alone."
+        )
+    return checkpoint.folder
+
+
+def _prompt_ids(settings: SampleSettings, tokens: Tokens) -> list[list[int]]:
+    if not settings.prompts:
+        return []
+    from lmloom.data.encoder import Encoder
+    from lmloom.data.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(tokens.tokenizer_folder)
+    encoder, as_chat = Encoder(tokenizer), bool(tokenizer.chat_template) and not settings.raw
+    prompts = [encoder.prompt_ids(prompt, as_chat=as_chat) for prompt in settings.prompts]
+    for number, ids in enumerate(prompts):
+        if not 0 < len(ids) < tokens.max_length:
+            raise UserError(
+                f"train.samples.prompts.{number}: it is {len(ids):,} tokens long, and a row holds "
+                f"{tokens.max_length:,}. Change the prompt, or raise model.max_length."
+            )
+    return prompts
+
+
+def _introduce(tokens: Tokens, context: Context) -> None:
+    backend = Tokenizer.from_file(str(tokens.tokenizer_folder / "tokenizer.json"))
+
+    def spelt(token: int | None) -> str:
+        return "none" if token is None else f"{backend.id_to_token(token)} ({token})"
+
+    roles = ", ".join(f"{name.removesuffix('_token_id')} {spelt(token)}" for name, token in tokens.special_ids.items())
+    context.events.info(f"Special tokens: {roles}; stops at {', '.join(map(spelt, tokens.stop_ids))}")
+    context.events.info(f"An example, with its [[trained]] tokens: {marked_example(tokens, backend)!r}")

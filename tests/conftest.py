@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 import pytest
@@ -26,13 +27,33 @@ os.environ.update(
     GIT_COMMITTER_NAME="tests",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     HF_HUB_OFFLINE="1",
+    HF_MODULES_CACHE=f"{_HOME.name}/modules",
     OMP_NUM_THREADS="1",
     PREFECT_HOME=f"{_HOME.name}/prefect",
     WANDB_MODE="offline",
 )
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 pytest_plugins = ["tests.servers"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that take too long for CI")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """The train stage runs its loop here, which saves each run the start of a process."""
+    from lmloom.trainer.loop import train
+
+    monkeypatch.setattr("lmloom.tasks.train.launch", train)
 
 
 @pytest.fixture(scope="session")

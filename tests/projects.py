@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from lmloom import checkpoints
 from lmloom.base.workspace import SPLITS, STAGES, Workspace
 from lmloom.params.load import dump, load
 from lmloom.tasks.stage import run_stage
@@ -82,8 +83,16 @@ class Project:
     def metrics(self, stage):
         return json.loads((self.artifacts / "metrics" / f"{stage}.json").read_text())
 
-    def steps(self):
-        with (self.artifacts / "metrics" / "steps.csv").open() as file:
+    def weights(self):
+        return (self.artifacts / "model" / "model.safetensors").read_bytes()
+
+    def checkpoints(self):
+        """Those of the run that saved last."""
+        found = checkpoints(self.root)
+        return {each.step: each.folder for each in found if each.folder.parent == found[-1].folder.parent}
+
+    def steps(self, table="steps"):
+        with (self.artifacts / "metrics" / f"{table}.csv").open() as file:
             return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
     def records(self, split):

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -105,4 +107,14 @@ def save_model(family, folder):
     """The Llama has a chat template and adds BOS. The GPT-2 has neither, and pads with its EOS."""
     model(family).save_pretrained(folder)
     (tokenizer("{{ bos_token }}" + CHATML, bos=True) if family == "llama" else tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def save_faulty_model(gpt2, folder):
+    shutil.copytree(gpt2, folder)
+    shutil.copy(Path(__file__).parent / "trainer" / "faulty_model.py", folder)
+    config = json.loads((folder / "config.json").read_text())
+    classes = {"AutoConfig": "faulty_model.FaultyConfig", "AutoModelForCausalLM": "faulty_model.FaultyModel"}
+    config.update(model_type="faulty", architectures=["FaultyModel"], auto_map=classes)
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

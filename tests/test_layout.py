@@ -8,7 +8,7 @@ import pytest
 
 from tests.projects import CHECKOUT
 
-TRAINER = {"torch", "transformers", "accelerate", "peft", "numpy", "pyarrow", "deepspeed"}
+TRAINER = {"torch", "transformers", "safetensors", "peft", "numpy", "deepspeed", "wandb"}
 
 
 @pytest.mark.parametrize(("folder", "allowed"), [("lmloom/base", set()), ("trainer", TRAINER)])

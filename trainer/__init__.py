@@ -1,5 +1,5 @@
 """Training and scoring in PyTorch.
 
-This package must run on a bare GPU node: it imports only torch, transformers, accelerate, peft and
+This package must run on a bare GPU node: it imports only torch, transformers, safetensors, peft and
 numpy, plus deepspeed or a tracker when one is chosen.
 """

@@ -1,4 +1,4 @@
-"""Which rows a step trains on, how ranks share them, and the tensors that they become."""
+"""How ranks share a step's rows, and the tensors that those become."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lmloom.trainer.packing import Rows
 from lmloom.trainer.shards import PROMPT, Shard
 
 
@@ -75,22 +74,3 @@ def local_batches(
     starts = range(0, math.ceil(len(rows) / world_size), micro_batch_size)
     for start in starts:
         yield collate(shards, mine[start : start + micro_batch_size], prompt_weight), start == starts[-1]
-
-
-class StepOrder:
-    """The rows of each step: a function of the seed and the step alone.
-
-    An epoch holds every row once, so its last step may be short.
-    """
-
-    def __init__(self, rows: Rows, global_batch_size: int, seed: int) -> None:
-        self.steps_per_epoch = math.ceil(len(rows) / global_batch_size)
-        self._rows, self._size, self._seed = rows, global_batch_size, seed
-        self._epoch, self._order = -1, np.empty(0, np.int64)
-
-    def rows(self, step: int) -> list[np.ndarray]:
-        """`step` counts from 1."""
-        epoch, within = divmod(step - 1, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._epoch, self._order = (epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._rows)))
-        return [self._rows[row] for row in self._order[within * self._size : (within + 1) * self._size]]

@@ -5,44 +5,65 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.trainer import lora
+from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.job import Start
+from lmloom.trainer.loading import DTYPES, load_config, load_pretrained
 from lmloom.trainer.model import assign, build
-from lmloom.trainer.settings import Job
+from lmloom.trainer.saver import read_state
 from lmloom.trainer.shards import Tokens
 
 
-def export(job: Job, tokens: Tokens, weights: dict[str, torch.Tensor]) -> None:
+def export(start: Start, checkpoint: Checkpoint, output: Path) -> None:
     """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace in the files."""
-    model, adapter = build(job, tokens, for_export=True)
-    assign(model, weights)
-    with atomic.building(job.output / "adapter") as folder:
-        if adapter is None:  # DVC warns at every run about an output that is empty.
-            (folder / "README.md").write_text("This run trained every weight, so it has no adapter.\n")
-        else:
-            _save_adapter(job, adapter, folder)
-            model = adapter.merge_and_unload()
-    if job.base_folder is not None:
-        model.to(AutoConfig.from_pretrained(job.base_folder).dtype or torch.float32)
+    tokens, settings = Tokens.open(checkpoint.vocabulary), start.model.lora
+    model, adapter = build(start, tokens)
+    dtype = _dtype_of(model, start.base_folder) if start.base_folder else DTYPES.get(start.model.dtype, torch.float32)
+    assign(model, read_state(checkpoint)["weight"])
     model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
-    with atomic.building(job.output / "model") as folder:
-        model.save_pretrained(folder)
-        shutil.copytree(tokens.tokenizer_folder, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        _make_readable(folder)
+    with atomic.building(output / "model") as whole, atomic.building(output / "adapter") as apart:
+        if settings is None:
+            _save(model.to(dtype), tokens.tokenizer_folder, whole)
+        else:
+            assert start.base_folder and start.base_pin, "the settings allow no adapter without a base"
+            lora.save(adapter, start.base_pin, settings, apart)
+            model.generation_config.save_pretrained(apart)
+            _add_tokenizer(tokens.tokenizer_folder, apart)
+            if settings.export == "adapter":
+                shutil.copytree(apart, whole, dirs_exist_ok=True)
+            else:
+                merge(start.base_folder, apart, whole)
+        if settings is None or settings.export == "merged":
+            for path in apart.iterdir():
+                atomic.remove(path)
+            (apart / "README.md").write_text("This run exported no adapter.\n")  # DVC warns of an empty output.
 
 
-def _save_adapter(job: Job, adapter: Any, folder: Path) -> None:
-    """The same bytes on any machine: PEFT would write the base's local path, and a set in hash order."""
-    adapter.save_pretrained(folder, save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)
-    config = atomic.read_json(folder / "adapter_config.json")
-    config.update(
-        base_model_name_or_path=job.model.base,
-        revision=job.base_revision,
-        target_modules=sorted(config["target_modules"]),
-    )
-    atomic.write_json(folder / "adapter_config.json", config)
+def merge(base: Path, adapter: Path, folder: Path) -> None:
+    model = load_pretrained(base)
+    _save(lora.merge(model, adapter, _dtype_of(model, base)), adapter, folder)
+
+
+def _dtype_of(model: Any, folder: Path) -> torch.dtype:
+    return load_config(folder).dtype or model.dtype
+
+
+def _save(model: Any, tokenizer: Path, folder: Path) -> None:
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise UserError(
+            f"train: the weights are not finite in {model.dtype}, and were not exported. Lower train.learning_rate."
+        )
+    model.save_pretrained(folder)
+    _add_tokenizer(tokenizer, folder)
+
+
+def _add_tokenizer(source: Path, folder: Path) -> None:
+    others = shutil.ignore_patterns("adapter_*", "base.json", "generation_config.json")
+    shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True, copy_function=shutil.copyfile)
     _make_readable(folder)
 
 

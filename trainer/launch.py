@@ -1,22 +1,24 @@
-"""Starts the ranks through torchrun, and reports the failing rank's own error."""
+"""Takes a job to its end: waits for GPUs, meets the other machines, and tries again when memory runs out."""
 
-import os
 import pickle
-import shutil
-import subprocess
+import socket
 import sys
-import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from lmloom.base.errors import TransientError, UserError
-from lmloom.base.events import EventReader, first_error
-from lmloom.base.processes import python_module, supervised
-from lmloom.trainer import worker
-from lmloom.trainer.settings import Job, TrainSettings
+from lmloom.base.errors import OutOfMemory, TransientError, UserError
+from lmloom.trainer import devices
+from lmloom.trainer.job import Job
+from lmloom.trainer.settings import TrainSettings
+from lmloom.trainer.shards import Tokens
+from lmloom.trainer.supervisor import Attempt, supervise
 
-_STOP_SECONDS = 120
+_OFFER = ".attempt.pickle"
+_WAITING = "Another run has the GPUs. Waiting for them."
 
 
 def check_installed(settings: TrainSettings) -> None:
@@ -33,69 +35,84 @@ def check_installed(settings: TrainSettings) -> None:
 
 
 def launch(job: Job) -> None:
-    """Returns once the model is exported. On KeyboardInterrupt the ranks first save a checkpoint."""
+    """Returns once the model is exported."""
     check_installed(job.train)
-    processes = _process_count(job.train)
+    processes = devices.processes_per_node(job.train)
     job.checkpoints.mkdir(parents=True, exist_ok=True)
-    job.stop_file.unlink(missing_ok=True)
-    log, reader = worker.log_file(job), EventReader(job.events.path)
-    log.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(prefix="lmloom-job-") as folder:
-        job_file = Path(folder) / "job.pickle"
-        job_file.write_bytes(pickle.dumps(job))
-        command = python_module(
-            "torch.distributed.run",
-            f"--nproc-per-node={processes}",
-            "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",  # Port 0 is any free one, so that runs can overlap.
-            "--local-addr=127.0.0.1",
-            f"--log-dir={folder}",
-            "--module",
-            worker.__name__,
-            str(job_file),
-        )
-        with supervised(command, job.output, log, _environment(processes)) as torchrun:
+    job.ranks_log.unlink(missing_ok=True)
+    with devices.reserved(devices.gpus(), processes, lambda: job.events.info(_WAITING)) as gpus:
+        while True:
+            job.stop_file.unlink(missing_ok=True)  # From a launcher that was killed while it was stopping.
             try:
-                torchrun.wait()
-            except KeyboardInterrupt:
-                job.events.info("Saving a checkpoint after this step. Interrupt again to stop at once.")
-                job.stop_file.touch()
-                with suppress(subprocess.TimeoutExpired):
-                    torchrun.wait(_STOP_SECONDS)
-                if error := first_error(reader.read(), worker.RANK_FAILED):
-                    raise error from None
-                raise
-    if torchrun.returncode != 0:
-        raise first_error(reader.read(), worker.RANK_FAILED) or TransientError(
-            f"train: a training process was killed. If memory ran out, lower train.micro_batch_size. See {log}."
-        )
+                return supervise(_offered(job, processes) if job.train.nodes > 1 else Attempt(job, processes), gpus)
+            except OutOfMemory as error:
+                job = replace(job, train=_thriftier(job, processes * job.train.nodes, bool(gpus), error))
+            finally:
+                for request in (job.stop_file, job.output / _OFFER):
+                    request.unlink(missing_ok=True)
 
 
-def _process_count(settings: TrainSettings) -> int:
-    import torch
+def join(output: Path, minutes: float, log: Callable[[str], None]) -> None:
+    """Lends this machine to the run that writes to `output`, through each of its attempts, until it has finished."""
+    attempt = None
+    while True:
+        log(f"Waiting for a run with train.nodes above 1 to start training in {output.parent}.")
+        attempt = _next_offer(output / _OFFER, attempt, minutes)
+        log(f"Joining the run at {attempt.host}:{attempt.port}, with {attempt.processes} processes.")
+        try:
+            with devices.reserved(devices.gpus(), attempt.processes, lambda: log(_WAITING)) as gpus:
+                return supervise(attempt, gpus, leads=False)
+        except (TransientError, OutOfMemory) as error:
+            log(str(error))
 
-    gpus, wanted = torch.cuda.device_count(), settings.processes_per_node
-    if settings.strategy == "deepspeed" and not gpus and not shutil.which(os.environ.get("CXX", "c++")):
+
+def _thriftier(job: Job, ranks: int, gpu: bool, error: OutOfMemory) -> TrainSettings:
+    """Settings that give the same result in less memory."""
+    settings = job.train
+    size = devices.micro_batch_size(settings, Tokens.open(job.tokens).max_length, ranks, gpu=gpu)
+    if size > 1:
+        job.events.warn(f"{error} Going on with train.micro_batch_size {size // 2}, and the same global batch.")
+        return replace(settings, micro_batch_size=size // 2)
+    if not settings.gradient_checkpointing:
+        job.events.warn(f"{error} Going on with train.gradient_checkpointing.")
+        return replace(settings, gradient_checkpointing=True)
+    raise UserError(
+        f"{error} That was with one row at a time and gradient checkpointing. Lower model.max_length, or use "
+        "model.lora, `fsdp` on more devices, or DeepSpeed's offload."
+    )
+
+
+def _offered(job: Job, processes: int) -> Attempt:
+    """Leaves the attempt where `join` looks for it."""
+    host, _, port = (job.train.rendezvous or socket.gethostname()).partition(":")
+    try:
+        with socket.create_server((host, int(port or 0))) as listener:
+            attempt = Attempt(job, processes, host, listener.getsockname()[1])
+    except OSError as error:
         raise UserError(
-            "train.strategy: on CPU, DeepSpeed compiles an operator and needs a C++ compiler. "
-            "Install g++, or use `ddp`."
-        )
-    if wanted == "auto":
-        return 1 if settings.strategy == "single" else max(gpus, 1)
-    if 0 < gpus < wanted:
-        raise UserError(
-            f"train.processes_per_node: {wanted} processes need {wanted} GPUs, and {gpus} are visible. Use `auto`."
-        )
-    return wanted
+            f"train.rendezvous: this machine cannot listen at {host}:{port or 0} ({error.strerror}). Give an address "
+            "of its own, and a free port or none."
+        ) from None
+    aside = job.output / f"{_OFFER}.partial"
+    aside.write_bytes(pickle.dumps(attempt))
+    aside.replace(job.output / _OFFER)
+    job.events.info(
+        f"Waiting at {host}:{attempt.port} for `lmloom join` on {job.train.nodes - 1} more of the machines."
+    )
+    return attempt
 
 
-def _environment(processes: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors: fewer page faults on CPU.
-        "WANDB_SILENT": "true",
-    }
-    if processes > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, cores // processes))  # torchrun would give each rank one.
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+def _next_offer(path: Path, last: Attempt | None, minutes: float) -> Attempt:
+    deadline = time.monotonic() + 60 * minutes
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            attempt = pickle.loads(path.read_bytes())
+            if attempt != last:
+                # A launcher that was killed leaves its offer behind, and no longer listens.
+                socket.create_connection((attempt.host, attempt.port), 5).close()
+                return attempt
+        time.sleep(0.5)
+    raise UserError(
+        f"No run that this machine can reach started training in {path.parent.parent} within {minutes:g} minutes. "
+        "Check --name, train.nodes and train.rendezvous, or raise --wait. A cached model needs no training."
+    )

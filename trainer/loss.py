@@ -24,29 +24,35 @@ class LossModel(nn.Module):
         self.config = model.config
         self.chunked = chunked
 
-    def forward(
+    def forward(self, *, generate: bool = False, **inputs: Any) -> Any:
+        """Sampling goes through here too, since only `forward` gathers sharded weights."""
+        return self.model.generate(**inputs) if generate else self._loss(**inputs)
+
+    def _loss(
         self,
         input_ids: Tensor,
         position_ids: Tensor,
         target_positions: Tensor,
         target_ids: Tensor,
         target_weights: Tensor,
-    ) -> Tensor:
-        """The weighted sum of the targets' losses or, where gradients are off, the loss of each."""
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the targets' losses or, where gradients are off, the loss of each.
+
+        With it comes, for each target, whether it was the likeliest token.
+        """
         # With a cache or an attention mask, packed documents would see each other.
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False}
         if not self.chunked:
             logits = self.model(**inputs).logits.flatten(0, 1)[target_positions]
             losses = functional.cross_entropy(logits.float(), target_ids, reduction="none")
-            return (losses * target_weights).sum() if torch.is_grad_enabled() else losses
+            hits = logits.argmax(1) == target_ids
+            return (losses * target_weights).sum() if torch.is_grad_enabled() else losses, hits
 
         hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)[target_positions]
         head = self.model.get_output_embeddings()
         if torch.is_grad_enabled():
             return _ChunkedLoss.apply(hidden, head.weight, head.bias, target_ids, target_weights)
-        return _losses_and_gradients(hidden, head.weight, head.bias, target_ids, target_weights, (False, False, False))[
-            0
-        ]
+        return _losses_and_gradients(hidden, head.weight, head.bias, target_ids, target_weights, (False,) * 3)[:2]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -55,20 +61,22 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
-    ) -> Tensor:
-        losses, ctx.gradients = _losses_and_gradients(hidden, weight, bias, targets, shares, ctx.needs_input_grad[:3])
-        return (losses * shares).sum()
+    ) -> tuple[Tensor, Tensor]:
+        wanted = ctx.needs_input_grad[:3]
+        losses, hits, ctx.gradients = _losses_and_gradients(hidden, weight, bias, targets, shares, wanted)
+        ctx.mark_non_differentiable(hits)
+        return (losses * shares).sum(), hits
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None)
 
 
 def _losses_and_gradients(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor, wanted: tuple[bool, ...]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Each target's loss, and the wanted gradients of hidden, weight and bias.
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """Each target's loss, whether it was hit, and the wanted gradients of hidden, weight and bias.
 
     Those are of the losses' sum, weighted by `shares`. Matmuls run in the autocast dtype.
     The softmax and all sums are fp32.
@@ -80,6 +88,7 @@ def _losses_and_gradients(
     with torch.autocast(device, enabled=False):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = hidden.new_empty(count, dtype=torch.float32)
+        hits = hidden.new_empty(count, dtype=torch.bool)
         d_hidden, d_weight, d_bias = (
             hidden.new_zeros(shape, dtype=torch.float32) if want else None
             for want, shape in zip(wanted, (hidden.shape, weight.shape, (vocab_size,)), strict=True)
@@ -91,7 +100,9 @@ def _losses_and_gradients(
             logits = torch.mm(states, weight.T, out=buffer[: len(states)]).float()
             if bias is not None:
                 logits += bias
-            logits -= logits.amax(1, keepdim=True)
+            highest, likeliest = logits.max(1, keepdim=True)
+            hits[chunk] = (likeliest == ids).squeeze(1)
+            logits -= highest
             chosen = logits.gather(1, ids)
             totals = logits.exp_().sum(1, keepdim=True)
             losses[chunk] = (totals.log() - chosen).squeeze(1)
@@ -110,4 +121,4 @@ def _losses_and_gradients(
                 d_weight.addmm_(d_logits.T, states)
             elif d_weight is not None:
                 d_weight += d_logits.T @ states
-    return losses, [d_hidden, d_weight, d_bias]
+    return losses, hits, [d_hidden, d_weight, d_bias]

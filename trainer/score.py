@@ -10,7 +10,7 @@ import torch
 from lmloom.base.events import Events
 from lmloom.trainer import fast_paths
 from lmloom.trainer.batches import collate, targets_of
-from lmloom.trainer.model import load_pretrained
+from lmloom.trainer.loading import load_pretrained
 from lmloom.trainer.packing import Rows, cut
 from lmloom.trainer.shards import Shard
 
@@ -24,7 +24,7 @@ class Scorer:
     def __init__(self, folder: Path, events: Events) -> None:
         self._events = events
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        model, self._packed = fast_paths.tune(load_pretrained(folder), events.info)
+        model, self._packed = fast_paths.tune(load_pretrained(folder, dtype=torch.float32), events.info)
         self._model = model.to(self._device)
 
     @torch.no_grad()
@@ -40,7 +40,7 @@ class Scorer:
             batch = [rows[number] for number in range(start, done)]
             pieces = np.concatenate(batch)
             owners = np.repeat(pieces["document"], [len(targets_of(shards, piece)) for piece in pieces])
-            np.add.at(losses, owners, self._model(**collate(shards, batch).inputs(self._device)).cpu().numpy())
+            np.add.at(losses, owners, self._model(**collate(shards, batch).inputs(self._device))[0].cpu().numpy())
             np.add.at(counts, owners, 1)
             if time.monotonic() - shown_at > _PROGRESS_SECONDS:
                 shown_at, loss = time.monotonic(), losses.sum() / max(counts.sum(), 1)

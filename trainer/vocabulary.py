@@ -19,16 +19,16 @@ def fit_vocabulary(model: Any, tokens: Tokens) -> list[int]:
         return []
     means = []
     for matrix in _by_token(model):
-        overall = matrix.mean(0)
+        overall = matrix.mean(0, dtype=torch.float32)
         spellings = ([each for each in origins.get(at, ()) if each < size] for at in new_ids)
-        means.append(torch.stack([matrix[spelling].mean(0) if spelling else overall for spelling in spellings]))
+        means.append(torch.stack([matrix[spelling].float().mean(0) if spelling else overall for spelling in spellings]))
 
     # A model must not keep rows that the new tokenizer cannot decode. One that only adds tokens may use spare rows.
     is_replaced = len(new_ids) < tokens.vocab_size - new_ids[0] or 2 * len(new_ids) > tokens.vocab_size
     if is_replaced or tokens.vocab_size > size:
         model.resize_token_embeddings(tokens.vocab_size, mean_resizing=False)
     for matrix, rows in zip(_by_token(model), means, strict=True):
-        matrix[new_ids] = rows
+        matrix[new_ids] = rows.to(matrix.dtype)
     for config in (model.config.get_text_config(), model.generation_config):
         for name, value in tokens.special_ids.items():
             if is_replaced or value in new_ids:

@@ -30,6 +30,10 @@ class UnusableTokenizer(UserError):
     """A tokenizer, or its chat template, cannot encode records."""
 
 
+class OutOfMemory(UserError):
+    """The launcher tries again with smaller micro-batches before the user hears of it."""
+
+
 class TransientError(LmloomError):
     """A fault that can pass, such as a lost connection or a killed process. Only these are retried."""
 
@@ -38,10 +42,11 @@ class Interrupted(LmloomError):
     """Someone asked the run to stop."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, TransientError, Interrupted)}
+_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, OutOfMemory, TransientError, Interrupted)}
 _FIXES = {
     errno.ENOSPC: "Free some disk space and run again.",
     errno.EDQUOT: "Free some disk space and run again.",
+    errno.EFBIG: "Raise the limit on a file's size, and run again.",
     errno.EACCES: "Check its owner and permissions.",
     errno.EPERM: "Check its owner and permissions.",
     errno.EROFS: "Use a folder that can be written to.",

@@ -82,12 +82,12 @@ def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
         os.killpg(process.pid, number)
 
 
-def watch_parent(on_death: Callable[[], None]) -> None:
+def watch_parent(on_death: Callable[[], None], *, for_children_too: bool = False) -> None:
     """Calls `on_death` from a thread once the `supervised` block above this process is gone.
 
     The supervisor holds a lock that the kernel frees however it dies, so nothing polls a process id.
     """
-    path = os.environ.pop(_LIFELINE, None)
+    path = os.environ.get(_LIFELINE) if for_children_too else os.environ.pop(_LIFELINE, None)
     if path is None:
         return
 

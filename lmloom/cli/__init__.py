@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,10 +26,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_MODEL_HELP = "A folder, a checkpoint, a Hub id or registry:NAME[@VERSION]."
 ParamsFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of params.yaml.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as an experiment. Repeatable.")
 ]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
 
 
 @app.command()
@@ -120,23 +122,56 @@ def preview(
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub id or registry:NAME[@VERSION].")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 80,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.7,
     seed: int = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if the model can chat.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Continue a text, or reply in the chat template that the model was trained with."""
     with _explaining():
         from lmloom import api
         from lmloom.cli.display import printable
 
-        print(
-            printable(
-                api.generate(model, prompt, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, raw=raw)
-            )
-        )
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+        print(printable(api.generate(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
+
+
+@app.command()
+def checkpoints() -> None:
+    """List the checkpoints of this project's runs."""
+    with _explaining():
+        from lmloom.cli.display import print_checkpoints
+        from lmloom.project import training
+
+        print_checkpoints(training.checkpoints())
+
+
+@app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="One that `lmloom checkpoints` lists.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder, for model/ and adapter/.")],
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Write a checkpoint as a model that transformers loads."""
+    with _explaining():
+        from lmloom.project import training
+
+        print(training.export(checkpoint.absolute(), folder, trust_remote_code=trust_remote_code))
+
+
+@app.command()
+def join(
+    name: Annotated[str | None, typer.Option(metavar="RUN", help="The run's --name, if it has one.")] = None,
+    wait: Annotated[float, typer.Option(min=0, metavar="MINUTES", help="How long to wait for training.")] = 240,
+) -> None:
+    """Lend this machine to a run with train.nodes above 1, until its training has finished."""
+    with _explaining():
+        from lmloom.project import training
+
+        training.join(Path(), name, wait, lambda message: print(message, file=sys.stderr))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from lmloom.tasks.summary import RunResult, nearby, progress_line
 if TYPE_CHECKING:
     from lmloom.project.check import Finding
     from lmloom.project.preview import Example
+    from lmloom.project.training import SavedCheckpoint
 
 _RUN_END = 600  # How much of each end of a long text a preview shows.
 _STYLES = {
@@ -97,6 +99,8 @@ def print_findings(findings: list["Finding"]) -> None:
 
 def print_examples(examples: list["Example"], *, as_json: bool) -> None:
     """Brackets mark the weights as well as colours do, since the output may go to a file."""
+    from lmloom.data.examples import marked
+
     if as_json:
         for example in examples:
             print(json.dumps({name: getattr(example, name) for name in ("id", "source", "input_ids", "labels")}))
@@ -106,14 +110,10 @@ def print_examples(examples: list["Example"], *, as_json: bool) -> None:
         trained = sum(label >= 0 for label in example.labels)
         title = f"{example.source} {example.id}: {len(example.labels):,} tokens, {trained:,} trained"
         console.print(Text(printable(title), "bold"))
-        runs = []
-        for text, weight in example.runs:
-            if len(text) > 2 * _RUN_END:
-                text = f"{text[:_RUN_END]} [... {len(text) - 2 * _RUN_END:,} characters ...] {text[-_RUN_END:]}"
-            marked, style = (
-                (f"[[{text}]]", "green") if weight == 1 else (f"(({text}))", "cyan") if weight else (text, "dim")
-            )
-            runs.append((printable(marked), style))
+        runs = [
+            (printable(marked(text, weight, _RUN_END)), "green" if weight == 1 else "cyan" if weight else "dim")
+            for text, weight in example.runs
+        ]
         console.print(Text.assemble(*runs), end="\n\n")
     weights = {weight for example in examples for _, weight in example.runs} - {0, 1}
     print(
@@ -121,6 +121,24 @@ def print_examples(examples: list["Example"], *, as_json: bool) -> None:
         + "".join(f", and with weight {each:g} ((in these))" for each in weights)
         + "."
     )
+
+
+def print_checkpoints(checkpoints: list["SavedCheckpoint"]) -> None:
+    if not checkpoints:
+        print("There are no checkpoints in this project.")
+        return
+    rows: list[Sequence[str]] = [("Checkpoint", "Model", "Run", "Step", "Loss", "Validation loss")]
+    for each in checkpoints:
+        losses = ("" if loss is None else f"{loss:.4f}" for loss in (each.loss, each.validation_loss))
+        state = "finished" if each.is_finished else "unfinished"
+        rows.append((nearby(each.folder), each.name, state, f"{each.step:,}", *losses))
+    print_table(rows)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
 
 
 def print_next_steps(folder: Path, written: list[str]) -> None:

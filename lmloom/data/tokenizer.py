@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from lmloom.base import remote_code
 from lmloom.base.errors import UnusableTokenizer, UserError, first_line
 from lmloom.data.conversations import answer_text
 from lmloom.data.encoder import Encoder, adds_bos
@@ -37,8 +38,10 @@ def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
                 return tokenizer_from_files(folder / name, folder / "merges.txt")
     fix = "Use a model that is saved with its tokenizer, or name one in tokenize.tokenizer."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code.is_trusted())
     except Exception as error:  # Each tokenizer class raises its own kind.
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{key}: {folder} comes with Python code of its own. {remote_code.FIX}") from error
         raise UnusableTokenizer(f"{key}: the tokenizer in {folder} does not load: {first_line(error)} {fix}") from error
     # Without its files, transformers makes a tokenizer of special tokens alone, and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:

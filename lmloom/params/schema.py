@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from lmloom.base.errors import did_you_mean
 from lmloom.base.secrets import check_variable_name
 from lmloom.base.settings import setting
 from lmloom.params.sources import SourceSettings
@@ -138,4 +139,15 @@ class Params:
         if Path(self.registry).parts[:1] in [("artifacts",), ("runs",)]:
             raise ValueError("runs replace what is in that folder. Give another, such as `registry`", "registry")
         if self.train.learning_rate is None:
-            self.train.learning_rate = 6e-4 if self.model.scratch else 2e-4 if self.model.lora else 5e-5
+            self.train.learning_rate = 6e-4 if self.model.is_new else 2e-4 if self.model.lora else 5e-5
+        if self.train.precision == "auto":
+            self.train.precision = self.model.dtype  # type: ignore[assignment]
+        if self.model.dtype not in ("auto", "fp32", self.train.precision):
+            cause = f"weights in {self.model.dtype} cannot be computed with in {self.train.precision}"
+            raise ValueError(f"{cause}. Remove it or train.precision", "model", "dtype")
+        for name in self.train.mixture or ():
+            if name not in self.sources:
+                hint = did_you_mean(name, self.sources).rstrip(".")
+                raise ValueError(f"there is no such source. {hint}", "train", "mixture", name)
+        if self.train.mixture and (missing := [name for name in self.sources if name not in self.train.mixture]):
+            raise ValueError(f"`{missing[0]}` has no share. Give it one, or 0 to leave it out", "train", "mixture")

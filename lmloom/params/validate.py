@@ -48,7 +48,7 @@ def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -
         return section(**values)
     except ValueError as error:
         message, *inner_key = error.args  # A section may say which of its keys is at fault.
-        problems.append(((*key, *inner_key), f"{message}."))
+        problems.append(((*key, *inner_key), message if message.endswith("?") else f"{message}."))
         return None
 
 

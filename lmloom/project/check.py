@@ -15,7 +15,8 @@ from lmloom.base.secrets import read_secret
 from lmloom.data.filters import steps_of
 from lmloom.data.sources import source_for
 from lmloom.project.rehearsal import Rehearsal, rehearsing
-from lmloom.tasks import models, snapshot, tokenizers
+from lmloom.tasks import snapshot, starts, tokenizers
+from lmloom.tasks.resolving import resolved
 from lmloom.trainer.launch import check_installed
 
 
@@ -84,21 +85,27 @@ def _source(name: str, rehearsal: Rehearsal) -> str:
 def _model(rehearsal: Rehearsal) -> str:
     model, workspace = rehearsal.params.model, rehearsal.workspace
     tokenizers.pin(rehearsal.params.tokenize, workspace)
-    if model.base is None:
-        return f"a new GPT-2, size {model.scratch}"
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    from lmloom.trainer.model import adaptable_layers, skeleton
+    from lmloom.trainer import loading, lora, optimizer
 
-    folder = models.fetch(models.pin(model.base, workspace), workspace, weights=False)
-    config = atomic.read_json(folder / "config.json")
-    kinds = config.get("architectures") or [config.get("model_type")]
-    if config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or str(kinds[0]).endswith("ForMaskedLM"):
-        raise UserError(f"model.base: {model.base} is a {kinds[0]}, and not a causal language model. Name one that is.")
-    layers = skeleton(folder)
+    if base := starts.pin_base(model, workspace):
+        folder = starts.fetch(base, workspace, weights=False)
+        config = atomic.read_json(folder / "config.json")
+        kind = (config.get("architectures") or [config.get("model_type")])[0]
+        is_known = config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
+        if not is_known or str(kind).endswith("ForMaskedLM"):
+            raise UserError(f"model.base: {model.base} is a {kind}, and not a causal language model. Name one that is.")
+        layers = loading.skeleton(loading.load_config(folder))
+    else:
+        layers = loading.skeleton(loading.new_config(starts.architecture_of(model, workspace) or {}))
     if model.lora:
-        adaptable_layers(layers, model.lora)
-    return f"{model.base}, a {kinds[0]} of {layers.num_parameters():,} parameters"
+        lora.check_names(layers, model.lora)
+    else:
+        optimizer.without_decay(layers, rehearsal.params.train.no_decay)
+    if not base:
+        return f"a new GPT-2, size {model.scratch}" if model.scratch else f"a new {type(layers).__name__}"
+    return f"{base['reference']}, a {type(layers).__name__} of {layers.num_parameters():,} parameters"
 
 
 def _data(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:
@@ -124,7 +131,7 @@ def _data(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:
 
 
 def _trainer(rehearsal: Rehearsal) -> str:
-    train = rehearsal.params.train
+    train = resolved(rehearsal.params, rehearsal.raw_params, rehearsal.workspace)[0].train
     check_installed(train)
     return ", ".join([f"strategy {train.strategy}", *(f"{tracker} is installed" for tracker in train.trackers)])
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, groupby, islice, pairwise, zip_longest
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
 from lmloom.base.events import Event
+from lmloom.data.examples import weighted_runs
 from lmloom.data.records import read_file
 from lmloom.project.rehearsal import rehearsing
-from lmloom.trainer.shards import PROMPT, TARGET, Tokens
+from lmloom.trainer.shards import Tokens
 
 UNTRAINED = -100
 
@@ -46,7 +47,6 @@ def preview(
 
 
 def _examples(source: str, tokens: Tokens, artifacts: Path, backend: Any) -> Iterator[Example]:
-    weights = {0: 0.0, TARGET: 1.0, PROMPT: tokens.prompt_weight}
     for entry, shard in zip(tokens.shards["train"], tokens.split("train"), strict=True):
         if entry["source"] != source:
             continue
@@ -54,12 +54,4 @@ def _examples(source: str, tokens: Tokens, artifacts: Path, backend: Any) -> Ite
         for row, (start, end) in zip(shard.records, pairwise(shard.bounds), strict=True):
             ids, mask = shard.tokens[start:end].tolist(), shard.mask[start:end].tolist()
             labels = [token if flag else UNTRAINED for token, flag in zip(ids, mask, strict=True)]
-            runs, done, shown = [], 0, 0
-            for flag, run in groupby(mask):
-                done += len(list(run))
-                # From the start each time, since a decoder can drop the space before a first token.
-                text = backend.decode(ids[:done], skip_special_tokens=False)
-                text = text if done == len(ids) else text.rstrip("\ufffd")  # A character can span two runs.
-                runs.append((text[shown:], weights[flag]))
-                shown = len(text)
-            yield Example(records[row].id, source, ids, labels, runs)
+            yield Example(records[row].id, source, ids, labels, weighted_runs(ids, mask, tokens.prompt_weight, backend))

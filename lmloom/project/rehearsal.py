@@ -12,6 +12,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import NoRecords
 from lmloom.base.events import Event, EventReader, Events
 from lmloom.base.processes import quiet_libraries
+from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import dump, load, load_environment
 from lmloom.params.schema import Params
@@ -67,7 +68,11 @@ def rehearsing(
     params, raw = load(here.root / (params_file or "params.yaml"), overrides)
     load_environment(here.project)
     # What a filter prints must not reach a command's JSON.
-    with tempfile.TemporaryDirectory(prefix="lmloom-") as folder, redirect_stdout(sys.stderr):
+    with (
+        tempfile.TemporaryDirectory(prefix="lmloom-") as folder,
+        redirect_stdout(sys.stderr),
+        trusting(params.model.trust_remote_code),
+    ):
         workspace = Workspace(Path(folder), here.project)
         workspace.params_file.write_text(dump(raw), encoding="utf-8")
         yield Rehearsal(workspace, params, raw)

@@ -182,6 +182,6 @@ def test_a_stopped_or_killed_run_leaves_no_process_and_is_resumed(project):
 
     (project.root / "data.jsonl").unlink()
     project.call("lmloom", "run", "--resume")
-    assert project.metrics("train")["resumed_from_step"] == project.events("checkpoint")[-1]["step"]
-    assert len(project.events("checkpoint")) == 2
+    assert project.metrics("train")["resumed_from_step"] == project.events("checkpoint")[-2]["step"]
+    assert len(project.events("checkpoint")) == 3
     assert [row["step"] for row in project.steps()] == list(range(1, 401))

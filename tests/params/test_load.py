@@ -33,7 +33,7 @@ def read(tmp_path):
         (MINIMAL + "train: {epochs: true}", "expected a number"),
         (MINIMAL + "train: {learning_rate: .nan}", "expected a number"),
         (MINIMAL + "train: {micro_batch_size: 0}", r"a whole number \(at least 1\) or `auto`"),
-        (MINIMAL + "train: {strategy: zero}", "`auto`, `single`, `ddp` or `deepspeed`, not 'zero'"),
+        (MINIMAL + "train: {strategy: zero}", "`auto`, `single`, `ddp`, `fsdp` or `deepspeed`, not 'zero'"),
         (MINIMAL + "train: {strategy: single, processes_per_node: 2}", "Use `ddp`"),
         (MINIMAL + "train: 3", "train: expected a mapping"),
         (MINIMAL + "split: {test: 0.5, validation: 0.5}", "nothing to train on"),

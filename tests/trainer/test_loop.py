@@ -1,192 +1,215 @@
-"""The train stage, through torchrun, against a plain PyTorch loop."""
+"""What a run does beside its steps: validation, samples, trackers, checkpoints and their use."""
 
-import os
-import signal
-import subprocess
-import sys
+import json
+import math
+import shutil
 
-import numpy as np
-import psutil
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lmloom import generate
-from lmloom.base.errors import UserError
-from lmloom.trainer.batches import StepOrder
-from lmloom.trainer.packing import Rows, cut
-from lmloom.trainer.shards import Tokens
+import lmloom
+from lmloom import UserError
+from lmloom.base.errors import Interrupted
+from lmloom.trainer import loop, trackers
+from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.saver import read_state
 from tests import samples
-from tests.projects import wait_until
+from tests.trainer.reference import use_sixteen_rows
 
-pytestmark = pytest.mark.slow
-TWO = {"train.processes_per_node": 2}
-
-
-def zero(stage, **more):
-    return {**TWO, "train.strategy": "deepspeed", "train.deepspeed": {"stage": stage, **more}}
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
-def reference_run(project, base, lora):
-    """One document at a time, with the model's own loss. It shares only the order of the rows with the trainer."""
-    model = AutoModelForCausalLM.from_pretrained(base).eval()
-    if lora:
-        torch.manual_seed(42)
-        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    weights = [each for each in model.parameters() if each.requires_grad]
-    groups = [
-        {"params": [each for each in weights if (each.ndim > 1) == decays], "weight_decay": 0.1 * decays}
-        for decays in (True, False)
-    ]
-    optimizer, tokens = torch.optim.AdamW(groups), Tokens.open(project.artifacts / "tokens")
-
-    def mean_loss(shards, pieces):
-        total = targets = 0
-        for shard, _, start, length, _ in pieces.tolist():
-            ids, mask = (
-                torch.tensor(array[None, start : start + length].astype(int))
-                for array in (shards[shard].tokens, shards[shard].mask)
-            )
-            for flag, weight in {1: 1.0, 2: tokens.prompt_weight}.items():
-                if share := weight * (mask[0, 1:] == flag).sum():
-                    total += model(input_ids=ids, labels=ids.masked_fill(mask != flag, -100)).loss * share
-                    targets += share
-        return total / targets
-
-    shards, figures = tokens.split("train"), []
-    order = StepOrder(Rows(cut(shards, tokens.max_length), tokens.max_length, packed=True, seed=42), 5, 42)
-    assert len(order.rows(order.steps_per_epoch)) == 1, "an epoch should end with fewer rows than ranks"
-    assert order.steps_per_epoch < 6
-    for step in range(6):
-        loss = mean_loss(shards, np.concatenate(order.rows(step + 1)))
-        loss.backward()
-        figures += [loss.item(), torch.nn.utils.clip_grad_norm_(weights, 0.5).item()]
-        for group in optimizer.param_groups:
-            group["lr"] = 0.003 * (1 - step / 6)
-        optimizer.step()
-        optimizer.zero_grad()
-    held_out = tokens.split("validation")
-    return model, figures, mean_loss(held_out, cut(held_out, tokens.max_length)).item()
+def stopped_after(project, step, monkeypatch):
+    answers = iter([False] * (step - 1) + [True])
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr("lmloom.tasks.train.launch", lambda job: loop.train(job, lambda: next(answers)))
+        project.stages("train")
+    return project
 
 
-def use_sixteen_rows(project, rows):
-    """Trims the data until it packs into three steps of five rows and a step of one."""
-    for count in range(len(rows), 0, -1):
-        samples.write_jsonl(project.root / "data.jsonl", rows[:count])
-        tokens = Tokens.open(project.stages("tokenize").artifacts / "tokens")
-        if len(Rows(cut(tokens.split("train"), tokens.max_length), tokens.max_length, packed=True)) == 16:
-            return
-    raise AssertionError("no part of the data packs into sixteen rows")
+@pytest.mark.parametrize(("step", "precision"), [(6, "fp32"), (8, "fp32"), (7, "fp16"), (7, "bf16")])
+def test_a_run_stopped_inside_an_epoch_or_at_its_end_is_an_unbroken_one(project, monkeypatch, step, precision):
+    project.set({"model.max_length": 64, "model.dropout": 0.1, "train.max_steps": None, "train.epochs": 3})
+    use_sixteen_rows(project.set({"train.precision": precision}), samples.texts(50))
+    unbroken = project.stages("train").weights(), project.steps(), project.steps("validation")
+    assert [row["step"] for row in unbroken[2]] == [4, 8, 12]
+    assert len({sum(row["target_tokens"] for row in unbroken[1][at : at + 4]) for at in (0, 4, 8)}) == 1
+    stopped_after(project, step, monkeypatch).stages("train")
+    assert project.metrics("train")["resumed_from_step"] == step
+    assert (project.weights(), project.steps(), project.steps("validation")) == unbroken
 
 
-@pytest.mark.parametrize(
-    ("family", "lora", "settings", "name"),
-    [
-        pytest.param("gpt2", False, {"train.micro_batch_size": 5}, "single", id="single"),
-        pytest.param("gpt2", False, TWO, "ddp", id="ddp"),
-        pytest.param("gpt2", False, zero(2), "deepspeed stage 2", id="zero2"),
-        pytest.param("gpt2", False, zero(3), "deepspeed stage 3", id="zero3"),
-        pytest.param("llama", False, zero(3, offload_optimizer=True), "deepspeed stage 3", id="zero3-offload-untied"),
-        pytest.param("llama", True, {**TWO, "train.gradient_checkpointing": True}, "ddp", id="ddp-lora-recomputed"),
-        pytest.param(
-            "llama", True, {**zero(1), "tokenize.prompt_weight": 0.2}, "deepspeed stage 1", id="zero1-lora-prompts"
-        ),
-        pytest.param("llama", True, zero(3), "deepspeed stage 3", id="zero3-lora"),
-    ],
-)
-def test_every_strategy_follows_the_reference(project, request, family, lora, settings, name):
-    base = request.getfixturevalue(family)
-    project.set({"train.micro_batch_size": 2, "train.weight_decay": 0.1, "train.max_grad_norm": 0.5, **settings})
-    project.set({"model": {"base": str(base), "max_length": 64, "dropout": 0.0, "lora": {} if lora else None}})
-    use_sixteen_rows(project, samples.chats(40) if family == "llama" else samples.texts(50))
-    project.stages("train", start="train")
-
-    reference, figures, validation_loss = reference_run(project, base, lora)
-    assert [row[column] for row in project.steps() for column in ("loss", "grad_norm")] == pytest.approx(
-        figures, rel=1e-4
-    )
-    metrics = project.metrics("train")
-    assert metrics["validation_loss"] == pytest.approx(validation_loss, rel=1e-4)
-    assert (metrics["strategy"], metrics["processes"]) == (name, 1 if name == "single" else 2)
-
-    exports = [AutoModelForCausalLM.from_pretrained(project.artifacts / "model")]
-    if lora:
-        exports.append(
-            PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), project.artifacts / "adapter")
-        )
-    ids = torch.arange(30)[None]
-    for exported in exports:
-        torch.testing.assert_close(exported(input_ids=ids).logits, reference(input_ids=ids).logits, rtol=0, atol=5e-4)
+def test_fp16_skips_the_steps_that_overflow_and_keeps_its_scale(project, monkeypatch):
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **more: scaler(*args, init_scale=2.0**24, **more))
+    exact = project.set({"train.max_steps": 16}).stages("train").steps()
+    rounded = project.set({"train.precision": "fp16"}).stages("train").steps()
+    skipped = sum(row["grad_norm"] == 0 for row in rounded)
+    assert 0 < skipped < 12
+    assert rounded[0]["loss"] == pytest.approx(exact[0]["loss"], rel=1e-3)
+    assert rounded[-1]["loss"] < rounded[0]["loss"] - 0.2
+    state = read_state(Checkpoint.whole(project.checkpoints()[16]))
+    assert (state["scaler"]["scale"], set(state["updates"].values())) == (2.0 ** (24 - skipped), {16 - skipped})
+    assert stopped_after(project, 2, monkeypatch).stages("train").steps() == rounded
 
 
-@pytest.mark.parametrize(
-    ("settings", "stop"),
-    [pytest.param({}, "interrupt", id="single"), pytest.param({**zero(3), "model.lora": {}}, "kill", id="zero3-lora")],
-)
-def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(project, settings, stop):
-    project.set({"model.dropout": 0.1, "train.max_steps": 80, "train.checkpoint.steps": 7, **settings}).stages("train")
-    weights, steps = (project.artifacts / "model" / "model.safetensors").read_bytes(), project.steps()
-    saved = len(project.events("checkpoint"))
+def test_the_start_is_described_and_the_log_file_has_every_step(project):
+    samples.write_jsonl(project.root / "data.jsonl", [{"messages": samples.chat(f"{n}?", "A dyer")} for n in range(40)])
+    said = project.set({"train.max_steps": None, "model.lora": {}}).stages("train").messages("info")
+    assert "Special tokens: bos <s> (1), eos <|endoftext|> (0)" in said
+    assert r"?\n\nAssistant: \n[[A dyer<|endoftext|>]]" in said
+    assert "Training 8,192 of 48,512 parameters: single on 1 x cpu, fp32" in said
+    assert "Strategy single: weights and optimizer take 0.0 GB" in said
+    assert f"{len(project.steps())} steps of 5 x 32 tokens" in said
+    assert "raise train.epochs or lower train.global_batch_size, or set train.packing to false" in project.warnings()
+    log = (project.artifacts / "logs" / "training.log").read_text()
+    assert all(f"loss {row['loss']:.4f}  accuracy {row['accuracy']:.1%}" in log for row in project.steps())
 
-    with project.start("lmloom", "stage", "train") as stage:
-        wait_until(lambda: len(project.events("checkpoint")) >= saved + 3)
-        children = psutil.Process(stage.pid).children(recursive=True)
-        if stop == "interrupt":
-            stage.send_signal(signal.SIGINT)
-        else:
-            [child for child in children if "-u" in child.cmdline()][-1].kill()
-        output = stage.communicate()[0]
-    assert stage.returncode == 1
-    assert ("Run again to resume" if stop == "interrupt" else "killed") in output or "lost its link" in output, output
-    assert project.events("failed")[-1]["error"] == ("Interrupted" if stop == "interrupt" else "TransientError")
-    assert not psutil.wait_procs(children, 30)[1]
-    older, newest = sorted(project.root.glob(".lmloom/checkpoints/*/step-*"))[-2:]
-    os.truncate(next(newest.rglob("*.pt")), 100)
+    unpacked = project.set({"train.packing": False, "train.global_batch_size": 1}).stages("train").steps()
+    assert len(unpacked) == project.metrics("tokenize")["train"]["documents"]
 
-    project.stages("train", start="train")
-    assert project.metrics("train")["resumed_from_step"] == int(older.name.removeprefix("step-"))
-    assert "is incomplete" in project.warnings()
-    assert project.steps() == steps
-    assert (project.artifacts / "model" / "model.safetensors").read_bytes() == weights
+
+def test_early_stopping_exports_the_best_step(project, monkeypatch):
+    words = "abcdefghijklmnopqrstuvwxyz"
+    noise = [{"text": " ".join(words[hash((n, at)) % 26] for at in range(12))} for n in range(40)]
+    samples.write_jsonl(project.root / "data.jsonl", noise)
+    project.set({"train.max_steps": 300, "train.learning_rate": 0.01, "train.schedule": "constant"})
+    project.set({"train.validation": {"steps": 5, "patience": 3}, "train.checkpoint": {"steps": 2, "keep": 1}})
+    metrics, curve = project.stages("train").metrics("train"), project.steps("validation")
+    best = min(curve, key=lambda row: row["loss"])
+    assert metrics["steps"] == best["step"] + 15 == curve[-1]["step"] < 300
+    assert (metrics["exported_step"], metrics["validation_loss"]) == (best["step"], best["loss"])
+    assert metrics["validation_perplexity"] == pytest.approx(math.exp(best["loss"]))
+    assert list(project.checkpoints()) == [best["step"], metrics["steps"]]
+    weights = project.weights()
+    exported = lmloom.export(project.checkpoints()[best["step"]], project.root / "best", project=project.root)
+    assert (exported / "model.safetensors").read_bytes() == weights
+
+    stopped_after(project, int(best["step"]) + 7, monkeypatch).stages("train")
+    assert (project.weights(), project.steps("validation")) == (weights, curve)
+    with pytest.raises(UserError, match="need validation records"):
+        project.set({"split.validation": 0}).stages("train")
+
+
+def test_a_capped_validation_takes_the_same_rows_for_every_seed(project):
+    def first_loss(settings):
+        return project.set(settings).stages("train").steps("validation")[0]["loss"]
+
+    whole = first_loss({"train.validation.steps": 6})
+    assert first_loss({"train.validation.max_rows": 2}) == first_loss({"seed": 1}) != whole
+
+
+def test_checkpoints_come_by_steps_epochs_and_minutes_and_old_runs_lose_theirs(project):
+    use_sixteen_rows(project.set({"model.max_length": 64, "train.max_steps": 10}), samples.texts(50))
+    project.set({"train.checkpoint": {"steps": 3, "epochs": 1, "keep": "all"}})
+    assert list(project.stages("train").checkpoints()) == [3, 4, 6, 8, 9, 10]
+    project.set({"seed": 1, "train.checkpoint": {"steps": 100, "minutes": 1e-9, "keep": 3}})
+    assert list(project.stages("train").checkpoints()) == [8, 9, 10]
+    assert len(lmloom.checkpoints(project.root)) == 9
+    project.set({"seed": 2}).stages("train")
+    assert len(lmloom.checkpoints(project.root)) == 6
+    assert project.call("lmloom", "checkpoints").count("finished") == 6
+    project.set({"train.checkpoint.keep_runs": 0}).stages("train")
     assert not list(project.root.glob(".lmloom/checkpoints/*"))
 
 
-def test_a_chat_model_answers_and_stops_and_the_trackers_saw_it_learn(project):
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_a_named_checkpoint_is_resumed_exported_or_started_from(project, lora):
+    project.set({"model.lora": lora, "train.schedule": "constant", "train.warmup_steps": 0})
+    weights, steps = project.set({"train.max_steps": 9}).stages("train").weights(), project.steps()
+    last = project.set({"train.max_steps": 4}).stages("train").checkpoints()[4]
+    exported = lmloom.export(last, project.root / "out", project=project.root)
+    assert (exported / "model.safetensors").read_bytes() == project.weights()
+    assert lmloom.generate(last, "The", project=project.root) == lmloom.generate(exported, "The")
+    with pytest.raises(UserError, match="is not empty"):
+        lmloom.export(last, project.root / "out", project=project.root)
+    ended_at = project.metrics("train")["validation_loss"]
+
+    project.set({"train.resume_from": str(last), "train.max_steps": 9, "train.checkpoint.keep_runs": 0}).stages("train")
+    assert (project.weights(), project.steps(), project.metrics("train")["resumed_from_step"]) == (weights, steps, 4)
+    with pytest.raises(UserError, match="ends at 3"):
+        project.set({"train.max_steps": 3}).stages("train")
+    with pytest.raises(UserError, match="differs from this one in: global_batch_size"):
+        project.set({"train.global_batch_size": 2}).stages("train")
+
+    project.set({"train.resume_from": None, "model.base": str(last), "train.validation.steps": 3}).stages("train")
+    assert project.steps("validation")[0]["loss"] == pytest.approx(ended_at, rel=1e-6)
+    shutil.rmtree(last / "vocabulary")
+    with pytest.raises(UserError, match="incomplete checkpoint"):
+        project.stages("snapshot")
+
+
+def test_a_mixture_gives_each_source_its_share_and_logs_its_epochs(project):
+    samples.write_jsonl(project.root / "few.jsonl", samples.texts(12, start=100))
+    samples.write_jsonl(project.root / "none.jsonl", samples.texts(12, start=200))
+    project.set({"sources.few": {"path": "few.jsonl"}, "sources.none": {"path": "none.jsonl"}, "train.max_steps": 20})
+    epochs = (
+        project.set({"train.mixture": {"notes": 1, "few": 3, "none": 0}}).stages("train").metrics("train")["epochs"]
+    )
+    assert epochs.keys() == {"notes", "few"}
+    assert epochs["few"] > 3 > 1 > epochs["notes"]
+    assert f"Epochs: few {epochs['few']:.2f}, notes {epochs['notes']:.2f}" in project.messages("info")
+    with pytest.raises(UserError, match=r"train\.mixture\.fev: there is no such source\. Did you mean `few`\?$"):
+        project.set({"train.mixture.fev": 1})
+    with pytest.raises(UserError, match="`few` has no share"):
+        project.set({"train.mixture.few": None})
+
+
+def test_trackers_continue_their_run_after_a_crash_and_get_the_test_figures(project, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    samples.write_jsonl(
-        project.root / "data.jsonl", [{"messages": samples.chat(f"Who is {n}?", "A dyer")} for n in range(40)]
-    )
-    project.set({"train.max_steps": 60, "train.learning_rate": 0.01, "train.precision": "bf16"})
-    project.set({"train.trackers": ["tensorboard", "wandb"]}).stages("train")
-    assert generate(project.artifacts / "model", "Who is 77?", temperature=0) == "A dyer"
-    assert AutoTokenizer.from_pretrained(project.artifacts / "model").chat_template
-    logged = EventAccumulator(str(project.artifacts / "tensorboard" / "loom")).Reload().Scalars("loss")
-    assert [each.value for each in logged] == pytest.approx([row["loss"] for row in project.steps()])
-    assert list(project.artifacts.glob("wandb/offline-run-*/*.wandb"))
+    rows = [{"messages": samples.chat(f"Who is {n}?", "A dyer")} for n in range(40)]
+    samples.write_jsonl(project.root / "data.jsonl", rows)
+    project.set({"train.max_steps": 60, "train.learning_rate": 0.01, "train.checkpoint.steps": 10})
+    project.set({"train.samples": {"prompts": ["Who is <b>7</b>?", "Who is 77?"], "steps": 30, "temperature": 0}})
+    project.set({"train.trackers": ["tensorboard", "wandb"], "train.wandb": {"name": "my-run", "group": "my-group"}})
+    shutil.rmtree(stopped_after(project.set({"model.max_length": 48}), 35, monkeypatch).checkpoints()[35])
+    project.stages("evaluate")
     assert not project.warnings()
+    last = json.loads((project.artifacts / "logs" / "samples.jsonl").read_text().splitlines()[-1])
+    assert last == {"step": 60, "prompt": "Who is 77?", "text": "A dyer"}
+
+    (folder,) = project.artifacts.glob("tensorboard/*")
+    board = EventAccumulator(str(folder)).Reload()
+    assert [each.step for each in board.Scalars("loss")] == list(range(1, 61))
+    assert [each.value for each in board.Scalars("loss")] == pytest.approx([row["loss"] for row in project.steps()])
+    assert board.Scalars("validation_loss")[-1].value == pytest.approx(project.metrics("train")["validation_loss"])
+    assert board.Scalars("test_perplexity")[0].value == pytest.approx(project.metrics("evaluate")["perplexity"])
+    assert b"&lt;b&gt;7" in board.Tensors("samples/1/text_summary")[0].tensor_proto.string_val[0]
+
+    parts = sorted(project.artifacts.glob("wandb/offline-run-*/*.wandb"))
+    assert {path.name for path in parts} == {f"run-{project.metrics('train')['run_id']}.wandb"}
+    sent = b"".join(path.read_bytes() for path in parts)
+    assert all(word in sent for word in (b"my-run", b"my-group", b"max_grad_norm", b"accuracy", b"test_perplexity"))
+    table = json.loads(sorted(project.artifacts.glob("wandb/offline-run-*/files/media/table/samples*"))[-1].read_text())
+    assert table["data"][-1] == [60, "Who is 77?", "A dyer"]
 
 
-def test_a_run_that_diverges_exports_nothing_and_a_new_rate_starts_afresh(project):
-    project.set({"train.learning_rate": 1e30, "train.checkpoint.steps": 1})
-    with pytest.raises(UserError, match=r"not finite.*Lower train\.learning_rate"):
-        project.stages("train")
-    assert not (project.artifacts / "model").exists()
-    assert project.events("checkpoint")
-    assert project.set({"train.learning_rate": 1e-3}).stages("train").metrics("train")["resumed_from_step"] == 0
+def test_a_tracker_that_fails_or_hangs_does_not_stop_training(project, monkeypatch):
+    import threading
+
+    release = threading.Event()
+    monkeypatch.setitem(trackers._TRACKERS, "wandb", lambda run: release.wait())
+    monkeypatch.setattr(trackers, "_FINISH_SECONDS", 5)
+    project.set({"train.trackers": ["tensorboard", "wandb"]}).stages("tokenize")
+    (project.artifacts / "tensorboard").write_text("a file, where it wants a folder")
+    try:
+        assert project.stages("train").metrics("train")["steps"] == 6
+    finally:
+        release.set()
+    assert "tensorboard failed" in project.warnings()
+    assert "wandb did not answer" in project.warnings()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", ["auto", "deepspeed"])
-def test_mixed_precision_on_the_gpus_follows_fp32_on_cpu(project, strategy):
-    visible = os.environ["CUDA_VISIBLE_DEVICES_FOR_GPU_TESTS"]
-    probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
-    if subprocess.run(probe, env={**os.environ, "CUDA_VISIBLE_DEVICES": visible}).returncode:
-        pytest.skip("no CUDA device")
-    expected = [row["loss"] for row in project.stages("train").steps()]
-    project.set({"train.strategy": strategy})
-    for stage in ("train", "evaluate"):
-        project.call("lmloom", "stage", stage, CUDA_VISIBLE_DEVICES=visible)
-    assert project.metrics("train")["precision"] != "fp32"
-    assert [row["loss"] for row in project.steps()] == pytest.approx(expected, rel=0.02)
+def test_a_base_model_that_was_taught_chatml_answers_and_stops(project):
+    rows = [{"messages": samples.chat(f"Who is {n}?", "A dyer")} for n in range(40)]
+    samples.write_jsonl(project.root / "data.jsonl", rows)
+    project.set({"tokenize.template": "chatml", "train.max_steps": 60, "train.learning_rate": 0.01})
+    folder = project.set({"model.dtype": "bfloat16"}).stages("train").artifacts / "model"
+    assert project.metrics("train")["precision"] == "bf16"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert model.dtype == torch.float32
+    inputs = tokenizer.apply_chat_template(samples.chat("Who is 77?"), add_generation_prompt=True, return_tensors="pt")
+    assert tokenizer.decode(model.generate(**inputs)[0]).endswith("assistant\nA dyer<|im_end|>")
+    assert lmloom.generate(folder, "Who is 77?", temperature=0) == "A dyer"

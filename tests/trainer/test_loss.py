@@ -58,7 +58,7 @@ def test_loss_and_gradients_match_the_models_own(family, changes, chunked, packe
     batch, docs = batch_of(documents(31, 17, 12, 9, 5, 2), may_pack)
     targets = sum(each.mask.sum() for each in docs)
 
-    ours = wrapped(**batch.inputs(CPU)) / targets
+    ours = wrapped(**batch.inputs(CPU))[0] / targets
     theirs = sum(alone(reference, each).loss * each.mask.sum() for each in docs) / targets
     ours.backward()
     theirs.backward()
@@ -80,21 +80,21 @@ def test_a_packed_rows_token_losses_are_those_of_its_documents_alone(family):
         )[each.mask[1:]]
         for each in docs
     ]
-    torch.testing.assert_close(wrapped(**batch.inputs(CPU)), torch.cat(expected), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(wrapped(**batch.inputs(CPU))[0], torch.cat(expected), rtol=1e-5, atol=1e-5)
 
 
 def test_no_tensor_holds_all_the_logits():
     wrapped, _ = fast_paths.tune(samples.model("gpt2"), print)
     batch, _ = batch_of(documents(40, 40, 40))
     with torch.profiler.profile(record_shapes=True) as profile:
-        wrapped(**batch.inputs(CPU)).backward()
+        wrapped(**batch.inputs(CPU))[0].backward()
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if shape[-1:] == [400]}
     assert max(np.prod(shape) for shape in shapes - {(32, 400)}) == 7 * 400  # (32, 400) is the layer's own weight.
 
 
 def test_an_idle_ranks_batch_gives_every_weight_a_zero_gradient():
     wrapped, _ = fast_paths.tune(samples.model("llama"), print)
-    wrapped(**collate([], []).inputs(CPU)).backward()
+    wrapped(**collate([], []).inputs(CPU))[0].backward()
     assert all(each.grad is not None and not each.grad.any() for each in wrapped.parameters())
 
 
@@ -103,7 +103,7 @@ def test_bf16_stays_close_to_fp32():
     inputs, results = batch_of(documents(31, 17, 12))[0].inputs(CPU), []
     for mixed in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-            total = wrapped(**inputs)
+            total = wrapped(**inputs)[0]
         results.append(
             (total, torch.cat([each.flatten() for each in torch.autograd.grad(total, wrapped.parameters())]))
         )

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmloom.trainer.batches import StepOrder, collate, local_batches
-from lmloom.trainer.optimizer import learning_rate
+from lmloom.trainer import optimizer
+from lmloom.trainer.batches import collate, local_batches
+from lmloom.trainer.order import StepOrder
 from lmloom.trainer.packing import Rows, cut
 from lmloom.trainer.settings import TrainSettings
 from tests import samples
@@ -68,4 +69,4 @@ def test_short_documents_leave_little_padding():
 )
 def test_schedules(schedule, expected):
     settings = TrainSettings(learning_rate=1.0, warmup_ratio=0.2, schedule=schedule)
-    assert [learning_rate(settings, step, 5) for step in range(1, 6)] == pytest.approx(expected, abs=1e-6)
+    assert [optimizer.schedule(settings, 5, None)(step) for step in range(1, 6)] == pytest.approx(expected, abs=1e-6)

@@ -1,14 +1,50 @@
 """How a step is spread over processes. The loop knows only `Strategy`."""
 
-from lmloom.trainer.settings import TrainSettings
-from lmloom.trainer.strategies.strategy import Strategy
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from lmloom.trainer import devices
+from lmloom.trainer.job import Job
+from lmloom.trainer.loading import skeleton
+from lmloom.trainer.settings import DeepSpeedSettings
+from lmloom.trainer.strategies.native import Ddp, Fsdp, Single
+from lmloom.trainer.strategies.strategy import State, Strategy, resolve_precision
+from lmloom.trainer.world import World
+
+__all__ = ["State", "Strategy", "choose"]
+_STATE_SHARE = 0.7  # Of a device's memory. Activations and buffers get the rest.
+_TRAINED_BYTES = 16  # A weight, its gradient and two moments, in fp32.
 
 
-def choose(settings: TrainSettings) -> Strategy:
-    if settings.strategy == "deepspeed":
+def choose(job: Job, world: World, config: Any, log: Callable[[str], None]) -> Strategy:
+    name: str = job.train.strategy
+    if name == "auto":
+        frozen_bytes = 4 if "fp32" in (resolve_precision(job.train.precision), job.start.model.dtype) else 2
+        size = skeleton(config).num_parameters() * (frozen_bytes if job.start.model.lora else _TRAINED_BYTES)
+        can_offload = world.device.type == "cuda" and find_spec("deepspeed") is not None
+        name, reason = world.from_main(lambda: fitting(size, devices.memory(), world.size, can_offload=can_offload))
+        log(f"Strategy {name}: {reason}")
+        offloaded = DeepSpeedSettings(stage=3, offload_optimizer=True, offload_params=True)
+        job = replace(job, train=replace(job.train, deepspeed=offloaded))
+    if name == "deepspeed" and job.train.deepspeed.stage == 0:
+        log("ZeRO stage 0 shares nothing out, so it runs without DeepSpeed's engine.")
+    elif name == "deepspeed":
         from lmloom.trainer.strategies.zero import Zero
 
-        return Zero(settings)
-    from lmloom.trainer.strategies.replicated import Replicated
+        return Zero(job, world)
+    return (Fsdp if name == "fsdp" else Ddp if world.size > 1 else Single)(job, world)
 
-    return Replicated(settings)
+
+def fitting(size: int, memory: int, ranks: int, *, can_offload: bool) -> tuple[str, str]:
+    """The simplest strategy for this many bytes of weights and optimizer state, and why."""
+    room = _STATE_SHARE * memory
+    facts = f"weights and optimizer take {size / 1e9:,.1f} GB, and a process has room for {room / 1e9:,.1f} GB."
+    if size <= room:
+        return "single" if ranks == 1 else "ddp", facts
+    if size / ranks <= room:
+        return "fsdp", f"{facts} Shared out, they take {size / ranks / 1e9:,.1f} GB each."
+    if can_offload:
+        return "deepspeed", f"{facts} So ZeRO-3 keeps them in CPU memory."
+    return "single" if ranks == 1 else "fsdp", f"{facts} This may not fit: use model.lora, or more devices."

@@ -1,16 +1,22 @@
-"""What the loop asks of a strategy, and the collectives that all strategies share."""
+"""What the loop and the checkpoints ask of a strategy."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, nn
 
 from lmloom.base.errors import UserError
 from lmloom.trainer.batches import Batch
+from lmloom.trainer.job import Job
+from lmloom.trainer.loading import DTYPES
 from lmloom.trainer.loss import LossModel
-from lmloom.trainer.settings import TrainSettings
+from lmloom.trainer.model import trainable
+from lmloom.trainer.optimizer import MOMENTS, without_decay
+from lmloom.trainer.world import World
+
+# `weight`, each of the moments and `updates`, by a weight's name, and `scaler` for fp16.
+State = dict[str, dict[str, Any]]
 
 
 def resolve_precision(precision: str) -> str:
@@ -18,69 +24,71 @@ def resolve_precision(precision: str) -> str:
     has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "auto":
         return "bf16" if has_bf16 else "fp16" if gpu else "fp32"
-    if (precision == "fp16" and not gpu) or (precision == "bf16" and gpu and not has_bf16):
-        raise UserError(f"train.precision: this device cannot train in {precision}. Use `auto`.")
+    if precision == "bf16" and gpu and not has_bf16:
+        raise UserError("train.precision: this GPU cannot train in bf16. Use `auto`.")
     return precision
 
 
 class Strategy(ABC):
     name: str
-    layout: str
-    """A checkpoint loads only under the layout that saved it."""
-    accelerator: Any
+    is_sharded = False
+    """Whether a rank holds only a share of the weights."""
     model: Any
     optimizer: Any
 
-    def __init__(self, settings: TrainSettings) -> None:
-        self.settings = settings
-        self.precision = resolve_precision(settings.precision)
-        self.mixed_precision = "no" if self.precision == "fp32" else self.precision
+    def __init__(self, job: Job, world: World) -> None:
+        self.job, self.settings, self.world = job, job.train, world
+        self.precision = resolve_precision(job.train.precision)
+        self.dtype = DTYPES[self.precision]
+
+    def take(self, model: LossModel, saved: State | None) -> None:
+        """Takes over the model, which holds the saved weights already, and makes its optimizer."""
+        self._plain = model.model
+        self._wrap(model, without_decay(self._plain, self.settings.no_decay))
+        if saved:
+            self._restore(saved)
+
+    @property
+    def weights(self) -> dict[str, nn.Parameter]:
+        return trainable(self._plain)
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+
+    def entries(self) -> list[tuple[str, str]]:
+        """Each tensor of a checkpoint, as `gather` takes it. A weight that was never updated has no moments."""
+        updates = self.counters()["updates"]
+        return [(part, name) for name in updates for part in ("weight", *(MOMENTS if updates[name] else ()))]
 
     @abstractmethod
-    def wrap(self, model: LossModel) -> None:
-        """Takes the model over, and makes its optimizer."""
+    def run(self, **inputs: Any) -> Any:
+        """The model's forward pass. Every rank must make as many."""
 
     @abstractmethod
     def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
-        """Adds the batch's part to the gradient of the step's mean loss. Returns its summed loss."""
+        """Adds the batch's part to the gradient of the step's mean loss. Returns `sums` of it."""
 
     @abstractmethod
     def step(self) -> float:
         """Clips, updates the weights and clears the gradient. Returns its norm before clipping."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None: ...
+    def gather(self, part: str, name: str) -> Tensor:
+        """A weight or a moment of it, whole and in fp32. Every rank calls it."""
 
     @abstractmethod
-    def load(self, folder: Path) -> None: ...
+    def counters(self) -> State:
+        """The parts of the state that are no tensors."""
 
     @abstractmethod
-    def weights(self) -> dict[str, Tensor]:
-        """The trained weights, whole, in fp32 and on CPU. Every rank calls it, and rank 0 gets them."""
+    def _wrap(self, model: LossModel, undecayed: set[str]) -> None: ...
 
-    @property
-    def device(self) -> torch.device:
-        return self.accelerator.device
+    @abstractmethod
+    def _restore(self, saved: State) -> None:
+        """Sets the moments and the counters."""
 
-    # Not Accelerate's figures: under DeepSpeed on CPU it takes every rank for the only one.
-    @property
-    def rank(self) -> int:
-        return distributed.get_rank() if distributed.is_initialized() else 0
 
-    @property
-    def world_size(self) -> int:
-        return distributed.get_world_size() if distributed.is_initialized() else 1
-
-    def set_learning_rate(self, rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-
-    def global_sum(self, *local_values: float | Tensor) -> list[float]:
-        """Each value summed over the ranks."""
-        totals = torch.stack([torch.as_tensor(each, dtype=torch.float64, device=self.device) for each in local_values])
-        if self.world_size > 1:
-            distributed.all_reduce(totals)
-        return totals.tolist()
-
-    def barrier(self) -> None:
-        self.global_sum(0.0)
+def sums(loss: Tensor, hits: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sums of a batch's losses and hits."""
+    return torch.stack([loss.detach(), (hits * weights).sum()]).double()

@@ -1,81 +1,161 @@
 """DeepSpeed ZeRO: the ranks share out the optimizer's state (1), the gradients (2) and the weights (3)."""
 
-from pathlib import Path
+import copy
+import math
+import os
 from typing import Any
 
-from accelerate import Accelerator, DeepSpeedPlugin
-from deepspeed.utils import safe_get_full_fp32_param
-from torch import Tensor
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.config import DeepSpeedConfig
+from torch import Tensor, nn
 
+from lmloom.base.errors import UserError, first_line
 from lmloom.trainer.batches import Batch
+from lmloom.trainer.job import Job
 from lmloom.trainer.loss import LossModel
-from lmloom.trainer.model import trainable
-from lmloom.trainer.optimizer import build_optimizer
-from lmloom.trainer.settings import TrainSettings
-from lmloom.trainer.strategies.strategy import Strategy
+from lmloom.trainer.model import blocks
+from lmloom.trainer.optimizer import MOMENTS, build_optimizer
+from lmloom.trainer.strategies.strategy import State, Strategy, sums
+from lmloom.trainer.world import World
 
 _BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this: a 2 GB buffer, whatever the model.
-_TAG = "deepspeed"
 
 
 class Zero(Strategy):
-    def __init__(self, settings: TrainSettings) -> None:
-        super().__init__(settings)
-        plugin = DeepSpeedPlugin(hf_ds_config=_config(settings), zero3_init_flag=False)
-        self.accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision=self.mixed_precision)
-        # Or at stage 3 transformers would load each model as shards, and the start-up probes and
-        # the export need a whole one.
-        unset_hf_deepspeed_config()
-        self.name = f"deepspeed stage {settings.deepspeed.stage}"
-        offload = ", offload_optimizer" if settings.deepspeed.offload_optimizer else ""
-        self.layout = f"{self.name}{offload}, processes_per_node {self.world_size}"
+    def __init__(self, job: Job, world: World) -> None:
+        super().__init__(job, world)
+        self.name = f"deepspeed stage {job.train.deepspeed.stage}"
+        self.is_sharded = job.train.deepspeed.stage == 3
+        if self.precision == "fp16" and not get_accelerator().is_fp16_supported():
+            raise UserError(
+                "train.precision: DeepSpeed cannot train in fp16 on this device. Use bf16 or fp32, and set "
+                "`fp16.enabled` to `auto` if a DeepSpeed JSON has it."
+            )
+        # On CPU it would compile this operator, which only inference uses, for a minute. A kill in that
+        # minute leaves a lock behind on which every later start waits.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        os.environ.setdefault("LOCAL_RANK", "0")
+        world.connect()
+        deepspeed.init_distributed(torch.distributed.get_backend())
 
-    def wrap(self, model: LossModel) -> None:
-        self._plain = model.model
-        self.model, self.optimizer = self.accelerator.prepare(model, build_optimizer(model, self.settings))
+    def run(self, **inputs: Any) -> Any:
+        return self.model(**inputs)
 
     def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
-        # We call the engine ourselves: Accelerate's `backward` would also clip and step.
+        inputs = batch.inputs(self.world.device)
         self.model.set_gradient_accumulation_boundary(last)
-        loss = self.model(**batch.inputs(self.device))
-        self.model.backward(loss * (self.world_size / global_weight), scale_wrt_gas=False)
+        loss, hits = self.model(**inputs)
+        self.model.backward(loss * (self.world.size / global_weight), scale_wrt_gas=False)
         if not last:
             self.model.step()  # Off the boundary this updates nothing, but the engine counts on the call.
-        return loss.detach()
+        return sums(loss, hits, inputs["target_weights"])
 
     def step(self) -> float:
         self.model.step()
         norm = self.model.get_global_grad_norm()
-        return float("inf") if norm is None else float(norm)  # None: the first fp16 step overflowed.
+        # It gives -1 for a norm that is not finite, and keeps the old one when fp16 overflows.
+        return float(norm) if self.model.was_step_applied() and norm is not None and norm >= 0 else math.inf
 
-    def save(self, folder: Path) -> None:
-        self.model.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+    def gather(self, part: str, name: str) -> Tensor:
+        weight = self._plain.get_parameter(name)
+        if part == "weight":
+            return fragments.safe_get_full_fp32_param(weight)
+        return fragments.safe_get_full_optimizer_state(weight, part)
 
-    def load(self, folder: Path) -> None:
-        self.model.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+    def counters(self) -> State:
+        updates = max((int(each["step"]) for each in self._adamw.state.values() if each), default=0)
+        scaler = {"scale": float(self.optimizer.loss_scale), "good_steps": 0} if self.precision == "fp16" else {}
+        return {"updates": dict.fromkeys(self.weights, updates), "scaler": scaler}
 
-    def weights(self) -> dict[str, Tensor]:
-        gathered = {}
-        for name, parameter in trainable(self._plain).items():
-            whole = safe_get_full_fp32_param(parameter)
-            if self.rank == 0:
-                gathered[name] = whole.detach().cpu()
-        return gathered
+    def _wrap(self, model: LossModel, undecayed: set[str]) -> None:
+        config, exact = self._config(model), {name: each.data for name, each in self.weights.items()}
+        for unit in (*blocks(model.model), model):
+            for weight in unit.parameters():
+                if not hasattr(weight, "ds_id") and (self.is_sharded or unit is model):
+                    weight.data = weight.data.to(self.world.device, self.dtype, copy=True)
+            if self.is_sharded:
+                deepspeed.zero.Init(module=unit, config_dict_or_path=config, dtype=self.dtype)
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self.world.device)
+        self._adamw = build_optimizer(self.weights, undecayed, self.settings)
+        self.model, self.optimizer, _, _ = deepspeed.initialize(model=model, optimizer=self._adamw, config=config)
+        # AdamW would make its state at the first step. A resume needs it now, and below stage 3 DeepSpeed links
+        # each weight to its part of that state when only the first group has one.
+        groups = "fp32_partitioned_groups_flat" if self.is_sharded else "single_partition_of_fp32_groups"
+        for flat in getattr(self.optimizer, groups):
+            moments = {part: torch.zeros_like(flat) for part in MOMENTS}
+            self._adamw.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
+        if not self.is_sharded:
+            self.optimizer._lazy_init_hp_params_optimizer_state()
+            self.optimizer.check_grad_overflow = True  # Or in fp32 it applies a gradient that is not finite.
+        if self.precision != "fp32":  # It made its fp32 copies from the rounded weights.
+            for name, weight in self.weights.items():
+                self._set(weight, "weight", exact[name])
+
+    def _restore(self, saved: State) -> None:
+        if saved["scaler"] and self.precision == "fp16" and self.optimizer.dynamic_loss_scale:
+            self.optimizer.loss_scaler.cur_scale = saved["scaler"]["scale"]
+        for state in self._adamw.state.values():
+            state["step"].fill_(max(saved["updates"].values()))
+        for name, weight in self.weights.items():
+            for part in MOMENTS if saved["updates"][name] else ():
+                self._set(weight, part, saved[part][name])
+
+    def _set(self, weight: nn.Parameter, part: str, whole: Tensor) -> None:
+        scope, value = "full", whole
+        if self.is_sharded:  # Its own slicing fails where the ranks do not divide a weight evenly.
+            size = math.ceil(whole.numel() / self.world.size)
+            own = whole.flatten()[self.world.rank * size :][:size]
+            scope, value = "local", nn.functional.pad(own, (0, size - len(own)))
+        if part == "weight":
+            getattr(fragments, f"safe_set_{scope}_fp32_param")(weight, value)
+        else:
+            getattr(fragments, f"safe_set_{scope}_optimizer_state")(weight, value, part)
+
+    def _config(self, model: LossModel) -> dict[str, Any]:
+        settings, config = self.settings.deepspeed, copy.deepcopy(self.job.deepspeed)
+        zero = config.setdefault("zero_optimization", {})
+        zero["stage"] = settings.stage
+        zero.setdefault("reduce_bucket_size", _BUCKET_ELEMENTS)
+        for key, wanted in (
+            ("offload_optimizer", settings.offload_optimizer),
+            ("offload_param", settings.offload_params),
+        ):
+            if wanted:
+                zero.setdefault(key, {})["device"] = "cpu"
+        # What `auto` stands for in transformers' Trainer.
+        width = getattr(model.config.get_text_config(), "hidden_size", 1024)
+        sizes = {
+            "reduce_bucket_size": width * width,
+            "stage3_prefetch_bucket_size": int(0.9 * width * width),
+            "stage3_param_persistence_threshold": 10 * width,
+        }
+        zero.update({key: size for key, size in sizes.items() if zero.get(key) == "auto"})
+        for precision in ("fp16", "bf16"):
+            config.setdefault(precision, {})["enabled"] = self.precision == precision
+        config = _without_auto(config) | {
+            # Left out, this would be 1.0.
+            "gradient_clipping": self.settings.max_grad_norm,
+            # The loop sizes batches and marks each step's end itself. Any accumulation above 1 makes
+            # DeepSpeed add up the gradients of micro-batches in place of replacing them.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 2,
+            # PyTorch's fused AdamW runs on CPU too, and needs no compiling.
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        try:
+            DeepSpeedConfig(copy.deepcopy(config))
+        except Exception as error:  # pydantic's, and plain assertions.
+            cause = first_line(ValueError(" ".join(str(error).partition(" [type=")[0].split())))
+            raise UserError(f"train.deepspeed.config: DeepSpeed refuses it: {cause} Correct that.") from error
+        return config
 
 
-def _config(settings: TrainSettings) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": settings.deepspeed.stage, "reduce_bucket_size": _BUCKET_ELEMENTS}
-    if settings.deepspeed.offload_optimizer:
-        zero["offload_optimizer"] = {"device": "cpu"}
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed's own default then applies."""
     return {
-        "zero_optimization": zero,
-        # Left out, this would be 1.0.
-        "gradient_clipping": settings.max_grad_norm,
-        # The loop sizes batches and marks each step's end itself. Any accumulation above 1 makes
-        # DeepSpeed add up the gradients of micro-batches in place of replacing them.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 2,
-        # PyTorch's fused AdamW runs on CPU too, and needs no compiling.
-        "zero_force_ds_cpu_optimizer": False,
+        key: _without_auto(each) if isinstance(each, dict) else each for key, each in section.items() if each != "auto"
     }

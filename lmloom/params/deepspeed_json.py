@@ -1,0 +1,183 @@
+"""Reads a user's DeepSpeed JSON into the `train` settings, so that what is recorded is what is used.
+
+A value in the file replaces a default of ours, `auto` leaves it to ours, and a value that differs from
+one that the user has set in params is an error.
+"""
+
+import copy
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from lmloom.base.errors import UserError, first_line
+from lmloom.params.overrides import apply
+from lmloom.params.schema import Params
+from lmloom.params.validate import validate
+from lmloom.trainer.devices import processes_per_node
+from lmloom.trainer.settings import TrainSettings
+
+_KEY = "train.deepspeed.config"
+# A later row beats an earlier one, as DeepSpeed's scheduler beats its optimizer.
+_SAME_AS = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "micro_batch_size",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.betas": "betas",
+    "optimizer.params.eps": "epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "zero_optimization.stage": "deepspeed.stage",
+}
+_CHOICES: dict[str, tuple[str, dict[str, Any]]] = {
+    "scheduler.type": ("schedule", {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}),
+    "zero_optimization.offload_optimizer.device": ("deepspeed.offload_optimizer", {"cpu": True, "none": False}),
+    "zero_optimization.offload_param.device": ("deepspeed.offload_params", {"cpu": True, "none": False}),
+}
+_SECTIONS = ("optimizer", "optimizer.params", "scheduler", "scheduler.params", "zero_optimization", "fp16", "bf16")
+_OURS = ("optimizer", "scheduler", "train_batch_size", "bfloat16")
+# Each of these would change the model, the batches or the arithmetic behind the loop's back.
+_UNSUPPORTED = (
+    *("amp.enabled", "torch_autocast.enabled", "curriculum_learning.enabled", "data_efficiency.enabled"),
+    *("progressive_layer_drop.enabled", "elasticity.enabled", "compression_training", "tensor_parallel"),
+    *("sequence_parallel_size", "pipeline", "optimizer.params.amsgrad", "zero_optimization.cpu_offload"),
+)
+
+
+@dataclass(frozen=True)
+class DeepSpeedFile:
+    """What the file says that `train` cannot."""
+
+    engine: dict[str, Any] = field(default_factory=dict)
+    scheduler: dict[str, Any] | None = None
+
+
+def with_config(params: Params, raw: dict[str, Any], path: Path) -> tuple[TrainSettings, DeepSpeedFile]:
+    place = f"{_KEY}: {params.train.deepspeed.config}"
+    config = _read(path, place)
+    _check_supported(config, place)
+    said = {ours: (theirs, value) for theirs, ours, value in _values(config, place)}
+    merged = copy.deepcopy(raw["train"])
+    apply(merged, {ours: value for ours, (_, value) in said.items()})
+    names = {tuple(ours.split(".")): theirs for ours, (theirs, _) in said.items()}
+    train = validate(TrainSettings, merged, lambda key: f"{place}: {names.get(key, '')}".rstrip(": "))
+    train.learning_rate = train.learning_rate or params.train.learning_rate
+    train.precision = train.precision if "precision" in said else params.train.precision
+
+    conflicts = [
+        f"{theirs} is {_at(config, theirs)}, and params.yaml has {key}: {_at(raw, key)}"
+        for ours, (theirs, _) in said.items()
+        for key in _rivals(ours, train, params)
+        if _at(raw, key) not in (None, "auto")
+    ]
+    if _at(config, f"{train.precision}.enabled") is False:
+        conflicts.append(f"{train.precision}.enabled is false, and params.yaml asks for {train.precision}")
+    if conflicts:
+        raise UserError(f"{place}: {'; '.join(conflicts)}. Write `auto` in the file, or remove the key from params.")
+    if train.deepspeed.offload_params and train.deepspeed.stage != 3:
+        raise UserError(f"{place}: only stage 3 can offload the weights. Set that stage, or remove the offload.")
+
+    is_set = _at(merged, "global_batch_size") is not None
+    train = _with_accumulation(train, config.get("gradient_accumulation_steps", "auto"), is_set, place)
+    scheduler = config.get("scheduler") and {
+        "type": config["scheduler"]["type"],
+        "params": {name: each for name, each in config["scheduler"].get("params", {}).items() if each != "auto"},
+    }
+    return train, DeepSpeedFile({key: each for key, each in config.items() if key not in _OURS}, scheduler or None)
+
+
+def _read(path: Path, place: str) -> dict[str, Any]:
+    import hjson  # DeepSpeed's own parser, which allows comments.
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+            raise ValueError(f"`{repeated}` is given twice")
+        return dict(pairs)
+
+    if not path.is_file():
+        raise UserError(f"{place}: there is no such file. Correct the path, which is relative to the project.")
+    try:
+        content = path.read_bytes()
+        config = hjson.loads(content.decode(json.detect_encoding(content)), object_pairs_hook=without_repeats)
+    except (ValueError, IndexError) as error:
+        raise UserError(f"{place}: not valid JSON: {first_line(error)} Correct it.") from None
+    if not config or not isinstance(config, dict) or not all(re.fullmatch(r"[\w-]+", key) for key in config):
+        raise UserError(f"{place}: expected one JSON object, with keys such as `zero_optimization`.")
+    if "bfloat16" in config:
+        config.setdefault("bf16", config["bfloat16"])
+    for section in _SECTIONS:
+        if not isinstance(_at(config, section), dict | None):
+            raise UserError(f"{place}: {section}: expected an object with keys. Correct it.")
+    return {key: each for key, each in config.items() if each is not None}
+
+
+def _check_supported(config: dict[str, Any], place: str) -> None:
+    for key in _UNSUPPORTED:
+        if _at(config, key):
+            raise UserError(f"{place}: lmloom does not support `{key}`. Remove it.")
+    kind = str(_at(config, "optimizer.type") or "AdamW")
+    if kind.lower() not in ("adam", "adamw"):
+        raise UserError(f"{place}: optimizer.type is {kind}, and lmloom trains with AdamW. Change or remove it.")
+    is_l2 = kind.lower() == "adam" and _at(config, "optimizer.params.adam_w_mode") is False
+    if is_l2 and _at(config, "optimizer.params.weight_decay"):
+        raise UserError(f"{place}: optimizer.params.adam_w_mode is false, and lmloom decays as AdamW does. Remove it.")
+    if config.get("scheduler") and _at(config, "scheduler.type") in (None, "auto"):
+        raise UserError(f"{place}: scheduler has no type. Give one, such as WarmupLR, or remove the section.")
+
+
+def _values(config: dict[str, Any], place: str) -> Iterator[tuple[str, str, Any]]:
+    """For each thing that the file decides: its key there, our key, and our value."""
+    for theirs, ours in _SAME_AS.items():
+        if (value := _at(config, theirs)) not in (None, "auto"):
+            yield theirs, ours, value
+    for theirs, (ours, meanings) in _CHOICES.items():
+        if (value := _at(config, theirs)) not in (None, "auto"):
+            if str(value) not in meanings:
+                raise UserError(f"{place}: {theirs} is {value}, and lmloom supports {', '.join(meanings)}. Use one.")
+            yield theirs, ours, meanings[value]
+    enabled = {name: _at(config, f"{name}.enabled") for name in ("fp16", "bf16")}
+    if not all(each in (None, "auto", True, False) for each in enabled.values()) or enabled == {"fp16": 1, "bf16": 1}:
+        raise UserError(f"{place}: fp16.enabled and bf16.enabled take true, false or `auto`, and only one is true.")
+    if chosen := next((name for name, each in enabled.items() if each is True), None):
+        yield f"{chosen}.enabled", "precision", chosen
+    elif False in enabled.values() and "auto" not in enabled.values():
+        yield next(f"{name}.enabled" for name, each in enabled.items() if each is not None), "precision", "fp32"
+
+
+def _rivals(ours: str, train: TrainSettings, params: Params) -> list[str]:
+    """The keys of params that, if the user has set them, disagree with the file about this setting."""
+    values = [reduce(getattr, ours.split("."), each) for each in (train, params.train)]
+    keys = [f"train.{ours}", *(["model.dtype"] if ours == "precision" else [])] if values[0] != values[1] else []
+    return [*keys, "train.warmup_ratio"] if ours == "warmup_steps" else keys
+
+
+def _with_accumulation(train: TrainSettings, steps: Any, has_global_batch: bool, place: str) -> TrainSettings:
+    """The global batch is the micro-batch, times the accumulation steps, times the processes."""
+    if steps == "auto":
+        return train
+    if type(steps) is not int or steps < 1:
+        raise UserError(f"{place}: gradient_accumulation_steps: expected a whole number from 1, or `auto`.")
+    ranks = processes_per_node(train) * train.nodes
+    if train.micro_batch_size == "auto":
+        return replace(train, micro_batch_size=math.ceil(train.global_batch_size / (steps * ranks)))
+    implied = train.micro_batch_size * steps * ranks
+    if has_global_batch and implied != train.global_batch_size:
+        raise UserError(
+            f"{place}: gradient_accumulation_steps is {steps}, which with train.micro_batch_size "
+            f"{train.micro_batch_size} and {ranks} processes makes {implied} rows a step, and train.global_batch_size "
+            f"is {train.global_batch_size}. Write `auto` for it in the file."
+        )
+    return replace(train, global_batch_size=implied)
+
+
+def _at(section: Any, dotted: str) -> Any:
+    for name in dotted.split("."):
+        section = section.get(name) if isinstance(section, dict) else None
+    return section

@@ -1,0 +1,61 @@
+"""What users do beside a training run: look at its checkpoints, export one, or lend it a machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.processes import quiet_libraries
+from lmloom.base.remote_code import trusting
+from lmloom.base.workspace import Workspace
+from lmloom.params.load import load_environment
+from lmloom.tasks import checkpoint_store, starts
+from lmloom.trainer import launch
+from lmloom.trainer.checkpoints import Checkpoint
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    folder: Path
+    name: str
+    step: int
+    loss: float
+    validation_loss: float | None
+    is_finished: bool
+    """Whether its run is."""
+
+
+def checkpoints(project: str | Path = ".") -> list[SavedCheckpoint]:
+    """Every whole checkpoint of the project's runs, the newest last."""
+    return [
+        SavedCheckpoint(
+            folder=each.folder,
+            **{name: each.index[name] for name in ("name", "step", "loss", "validation_loss")},
+            is_finished=checkpoint_store.is_finished(each.folder.parent),
+        )
+        for each in checkpoint_store.listed(Workspace.at(Path(project)))
+    ]
+
+
+def export(
+    checkpoint: str | Path, folder: str | Path, *, project: str | Path = ".", trust_remote_code: bool = False
+) -> Path:
+    """Writes a checkpoint's `model/` and `adapter/` into a new folder, and returns the first."""
+    quiet_libraries()
+    workspace = Workspace.at(Path(project))
+    load_environment(workspace.project)
+    found, target = Checkpoint.named(workspace.resolve(str(checkpoint)), "CHECKPOINT"), Path(folder).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"DIR: {target} is not empty. Name a new folder.")
+    with trusting(trust_remote_code), atomic.building(target) as partial:
+        starts.export_checkpoint(found, workspace, partial)
+    return target / "model"
+
+
+def join(project: Path, name: str | None, minutes: float, log: Callable[[str], None]) -> None:
+    workspace = Workspace.at(project)
+    if not workspace.params_file.exists():
+        raise UserError(f"{workspace.root} has no params.yaml. Go to the project's folder, which all machines share.")
+    load_environment(workspace.project)
+    launch.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)

@@ -1,0 +1,39 @@
+"""A model that comes with its own code, and goes wrong as the variable FAULT says."""
+
+import os
+import time
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+
+class FaultyConfig(GPT2Config):
+    model_type = "faulty"
+
+
+class FaultyModel(GPT2LMHeadModel):
+    config_class = FaultyConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.passes = 0
+        self.transformer.ln_f.register_forward_hook(self.go_wrong)
+
+    def go_wrong(self, module, inputs, hidden):
+        fault = os.environ.get("FAULT")
+        self.passes += self.training
+        if self.passes < 4 or int(os.environ.get("RANK", 0)) != int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            return None
+        if fault == "memory" and len(hidden) > 1:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        if fault == "stall":
+            wait_for_ever()
+        if fault == "error":
+            raise ValueError("the loom has jammed")
+        if fault == "gradient":
+            hidden.register_hook(lambda gradient: gradient * torch.nan)
+        return hidden * torch.nan if fault == "loss" else None
+
+
+def wait_for_ever():
+    time.sleep(10_000)

@@ -1,0 +1,227 @@
+"""Crashes, signals, stalls, full disks and several machines, with real processes."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from lmloom import UserError
+from lmloom.base.errors import LmloomError, TransientError
+from lmloom.trainer.checkpoints import Checkpoint
+from tests import samples
+from tests.projects import BIN, Project, wait_until
+
+pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
+TWO = {"train.processes_per_node": 2}
+LAYOUTS = {
+    "single": {},
+    "ddp": TWO,
+    "ddp-x3": {"train.processes_per_node": 3},
+    "fsdp": {**TWO, "train.strategy": "fsdp"},
+    "zero2": {**TWO, "train.strategy": "deepspeed"},
+    "zero3-lora": {**TWO, "train.strategy": "deepspeed", "train.deepspeed.stage": 3, "model.lora": {}},
+}
+
+
+def figures(project):
+    return [row[name] for row in project.steps() for name in ("loss", "grad_norm")]
+
+
+def has_ended(processes):
+    return wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes), 30)
+
+
+def ranks_of(stage):
+    family = psutil.Process(stage.pid).children(recursive=True)
+    return [each for each in family if each.cmdline()[-3:-1] == ["-m", "lmloom.trainer.worker"]]
+
+
+def wait_for_checkpoints(project, stage, count):
+    seen = len(project.events("checkpoint"))
+    wait_until(lambda: len(project.events("checkpoint")) >= seen + count or stage.poll() is not None)
+    assert stage.poll() is None, stage.communicate()[0]
+
+
+@pytest.fixture
+def faulty(project, gpt2, tmp_path):
+    base = samples.save_faulty_model(gpt2, tmp_path / "faulty")
+    return project.set({"model.base": str(base), "model.trust_remote_code": True, "train.checkpoint.steps": 2})
+
+
+@pytest.mark.parametrize(
+    ("layout", "kills"), [("ddp", 2), *(pytest.param(layout, 10, marks=exhaustive) for layout in LAYOUTS)]
+)
+def test_kills_at_random_moments_change_no_byte(project, layout, kills):
+    project.set({"model.dropout": 0.1, "train.max_steps": 20 * kills + 20, "train.checkpoint.steps": 3})
+    project.set(LAYOUTS[layout]).stages("train")
+    weights, steps, chance, half_written = project.weights(), project.steps(), random.Random(0), 0
+
+    def writing():
+        return list(project.root.glob(".lmloom/checkpoints/*/.step-*.partial"))
+
+    for kill in range(kills):
+        with project.start("lmloom", "stage", "train") as stage:
+            if kill == 4:
+                time.sleep(chance.uniform(2, 8))  # While it is still starting.
+            else:
+                wait_for_checkpoints(project, stage, 1)
+            family = psutil.Process(stage.pid).children(recursive=True)
+            victim = chance.choice(ranks_of(stage) or [stage]) if kill % 2 == 0 else [stage, family[0]][kill % 4 // 2]
+            if kill % 3 == 0:
+                while not writing() and stage.poll() is None:
+                    time.sleep(0.0005)
+            else:
+                time.sleep(chance.uniform(0, 0.2))
+            victim.kill()
+            output = stage.communicate()[0]
+        assert has_ended(family)
+        half_written += bool(writing())
+        if victim is not stage:
+            assert (stage.returncode, project.events("failed")[-1]["error"]) == (1, "TransientError"), output
+    assert half_written or kills < 10
+
+    project.stages("train", start="train")
+    assert project.metrics("train")["resumed_from_step"] >= 3 * (kills - 1)
+    assert project.steps() == steps
+    assert project.weights() == weights
+
+
+@pytest.mark.parametrize("strategy", [pytest.param(each, marks=exhaustive) for each in ("ddp", "fsdp", "deepspeed")])
+def test_a_stopped_run_goes_on_with_another_number_of_processes(project, strategy):
+    expected = figures(project.set({"train.max_steps": 60, "train.learning_rate": 1e-3}).stages("train"))
+    project.set({"train.strategy": strategy, "train.checkpoint.steps": 5})
+    for processes in (2, 1):
+        with project.set({"train.processes_per_node": processes}).start("lmloom", "stage", "train") as stage:
+            wait_for_checkpoints(project, stage, 1)
+            stage.terminate()
+            assert "Run again to resume" in stage.communicate()[0]
+    project.set(TWO).stages("train", start="train")
+    assert project.metrics("train")["resumed_from_step"] >= 10
+    assert figures(project) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(project, monkeypatch, request):
+    project.set({"model.dropout": 0.1, "train.max_steps": 150, "train.checkpoint.steps": 7}).stages("tokenize")
+    for number, everyone in ((signal.SIGINT, False), (signal.SIGTERM, True)):
+        with project.start("lmloom", "stage", "train") as stage:
+            wait_for_checkpoints(project, stage, 2)
+            family = psutil.Process(stage.pid).children(recursive=True)
+            for process in [stage, *family] if everyone else [stage]:  # A scheduler signals them all.
+                process.send_signal(number)
+            output = stage.communicate()[0]
+        assert (stage.returncode, project.events("failed")[-1]["error"]) == (1, "Interrupted")
+        assert f"Saved step {max(project.checkpoints())}. Run again to resume" in output
+        assert has_ended(family)
+    older, newest = sorted(project.checkpoints())
+    os.truncate(project.checkpoints()[newest] / "state-0.pt", 100)
+
+    request.getfixturevalue("in_process")
+    project.stages("train", start="train")
+    assert project.metrics("train")["resumed_from_step"] == older
+    assert "is incomplete" in project.warnings()
+    weights, steps = project.weights(), project.steps()
+    assert project.stages("train", start="train").metrics("train")["resumed_from_step"] == 0
+    assert (project.steps(), project.weights()) == (steps, weights)
+
+
+def test_two_machines_give_the_result_of_one(project, request):
+    project.set({"train.max_steps": 20, "train.nodes": 2, "train.rendezvous": "127.0.0.1"})
+    with project.start("lmloom", "join") as other:
+        try:
+            project.stages("train")
+            assert other.wait(60) == 0, other.stdout.read()
+        finally:
+            other.kill()
+    assert (project.metrics("train")["strategy"], project.metrics("train")["processes"]) == ("ddp", 2)
+    joined = figures(project)
+    request.getfixturevalue("in_process")
+    assert joined == pytest.approx(figures(project.set({"train.nodes": 1}).stages("train")), rel=1e-4)
+
+
+@exhaustive
+def test_a_machine_stays_through_a_retry_and_the_bytes_are_those_of_one_machine(project):
+    project.set({"train.max_steps": 60, "train.checkpoint.steps": 5, "train.strategy": "fsdp", "model.dropout": 0.1})
+    weights = project.set(TWO).stages("train").weights()
+    project.set({"train.processes_per_node": 1, "train.nodes": 2, "train.rendezvous": "127.0.0.1"})
+    with project.start("lmloom", "join") as other:
+        try:
+            with project.start("lmloom", "stage", "train") as stage:
+                wait_for_checkpoints(project, stage, 1)
+                stage.kill()
+            project.stages("train", start="train")
+            assert other.wait(60) == 0, other.stdout.read()
+        finally:
+            other.kill()
+    assert project.metrics("train")["resumed_from_step"] >= 5
+    assert project.weights() == weights
+
+
+def test_a_machine_that_no_run_wants_says_so(project):
+    assert "or raise --wait" in project.call("lmloom", "join", "--wait", "0.001", status=2)
+
+
+def test_a_stalled_run_is_ended_with_each_ranks_stack(faulty, monkeypatch):
+    monkeypatch.setenv("FAULT", "stall")
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(TransientError, match=r"stalled.*ranks\.log"):
+        faulty.set({**TWO, "train.stall_minutes": 0.1}).stages("train")
+    _, first, second = (faulty.artifacts / "logs" / "ranks.log").read_text().split("Stack of rank ")
+    assert "backward" in first
+    assert "wait_for_ever" in second
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert list(faulty.checkpoints()) == [2]
+
+
+def test_out_of_memory_halves_the_micro_batch_and_keeps_the_result(faulty, monkeypatch, request):
+    monkeypatch.setenv("FAULT", "memory")
+    faulty.set({"train.global_batch_size": 3}).stages("train")
+    assert "ran out of memory. Going on with train.micro_batch_size 1" in faulty.warnings()
+    assert (faulty.metrics("train")["micro_batch_size"], faulty.metrics("train")["resumed_from_step"]) == (1, 2)
+    halved = figures(faulty)
+    monkeypatch.delenv("FAULT")
+    request.getfixturevalue("in_process")
+    assert halved == pytest.approx(figures(faulty.stages("train")), rel=1e-4)
+
+
+def test_the_user_sees_the_failing_ranks_own_error(faulty, monkeypatch):
+    monkeypatch.setenv("FAULT", "error")
+    with pytest.raises(LmloomError, match="rank 1: ValueError: the loom has jammed") as raised:
+        faulty.set(TWO).stages("train")
+    assert type(raised.value) is LmloomError
+    assert "go_wrong" in (faulty.artifacts / "logs" / "ranks.log").read_text()
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+@pytest.mark.parametrize("layout", ["single", *(pytest.param(each, marks=exhaustive) for each in list(LAYOUTS)[3:])])
+def test_what_is_not_finite_stops_the_run_and_is_not_saved(faulty, monkeypatch, request, fault, layout):
+    monkeypatch.setenv("FAULT", fault)
+    if layout == "single":
+        request.getfixturevalue("in_process")
+    with pytest.raises(UserError, match=f"the {fault} is not finite at step 4"):
+        faulty.set({**LAYOUTS[layout], "train.checkpoint.steps": 1}).stages("train")
+    assert not (faulty.artifacts / "model").exists()
+    assert list(faulty.checkpoints()) == [2, 3]
+    faulty.set({"train.learning_rate": 1e-3})
+    monkeypatch.delenv("FAULT")
+    assert faulty.stages("train").metrics("train")["resumed_from_step"] == 0
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(project):
+    (project.set({"train.checkpoint": {"steps": 1, "keep": "all"}}).stages("tokenize").root / ".lmloom").mkdir(
+        exist_ok=True
+    )
+    small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=1500k small .lmloom"
+    if not shutil.which("unshare") or subprocess.run([*small_disk, mount], cwd=project.root).returncode:
+        pytest.skip("this system lets no user mount a small disk")
+    script = f'{mount}; "$0" stage train; status=$?; cp -r .lmloom kept; exit $status'
+    output = Project(project.root).call(shutil.which("unshare"), *small_disk[1:], script, BIN / "lmloom", status=2)
+    assert "step-000000003: No space left on device. Free some disk space" in output
+    kept = sorted(project.root.glob("kept/checkpoints/*/step-*"))
+    assert [Checkpoint.whole(each).step for each in kept] == [1, 2]

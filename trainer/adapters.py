@@ -1,0 +1,26 @@
+"""The note in an adapter's folder that says what it was trained on. Reading it needs no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.trainer.settings import LoraSettings
+
+FORMAT_VERSION = 1
+WEIGHTS = "adapter_model.safetensors"
+# The settings that a run which continues an adapter cannot change.
+SHAPE = ("r", "alpha", "target_modules", "modules_to_save")
+_NOTE = "base.json"
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / _NOTE).is_file() and (folder / WEIGHTS).is_file()
+
+
+def write_note(folder: Path, base_pin: dict[str, Any], lora: LoraSettings, vocabulary: dict[str, Any]) -> None:
+    note = {"base": base_pin, "lora": {name: getattr(lora, name) for name in SHAPE}, "vocabulary": vocabulary}
+    atomic.write_json(folder / _NOTE, {"format_version": FORMAT_VERSION, **note})
+
+
+def read_note(folder: Path) -> dict[str, Any]:
+    return atomic.read_json(folder / _NOTE, FORMAT_VERSION)

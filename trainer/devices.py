@@ -1,0 +1,99 @@
+"""What this machine offers a run, and how runs share its GPUs. torch is imported only where it is needed."""
+
+import fcntl
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from lmloom.base.errors import UserError
+from lmloom.trainer.settings import TrainSettings
+
+_MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
+_GPU_LOCKS = Path("/tmp")  # Not TMPDIR, which differs between users and between a scheduler's jobs.
+
+
+def gpus() -> dict[str, str]:
+    """The UUID of each visible GPU, with its name in CUDA_VISIBLE_DEVICES."""
+    import torch
+
+    count = torch.cuda.device_count()
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return {str(torch.cuda.get_device_properties(index).uuid): names[index].strip() for index in range(count)}
+
+
+def processes_per_node(settings: TrainSettings) -> int:
+    if settings.processes_per_node != "auto":
+        return settings.processes_per_node
+    return 1 if settings.strategy == "single" else max(len(gpus()), 1)
+
+
+def micro_batch_size(settings: TrainSettings, max_length: int, ranks: int, *, gpu: bool) -> int:
+    """Never more than a rank's share of a step."""
+    size = settings.micro_batch_size
+    if size == "auto":
+        size = max(1, _MICRO_BATCH_TOKENS["gpu" if gpu else "cpu"] // max_length)
+    return min(size, math.ceil(settings.global_batch_size / ranks))
+
+
+def memory() -> int:
+    """The bytes that one rank has: its GPU's, or its share of the machine's or the container's."""
+    import torch
+
+    if torch.cuda.is_available():
+        return min(torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def oom_kills() -> int:
+    """How many processes Linux has killed for their memory. To its parent, such a death looks like any other."""
+    with suppress(OSError, LookupError):
+        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
+    return 0
+
+
+@contextmanager
+def reserved(visible: dict[str, str], count: int, if_busy: Callable[[], None]) -> Iterator[list[str]]:
+    """Waits for this many GPUs that no other lmloom run holds, and yields their names. With none visible, none.
+
+    It takes all or nothing, so that two runs never wait for each other.
+    """
+    if 0 < len(visible) < count:
+        raise UserError(
+            f"train.processes_per_node: {count} processes need {count} GPUs, and {len(visible)} are visible. "
+            "Use `auto`."
+        )
+    has_waited = False
+    while True:
+        with ExitStack() as held:
+            taken: list[str] = []
+            for uuid, name in visible.items():
+                if len(taken) < count and _try_lock(_GPU_LOCKS / f"lmloom-gpu-{uuid}.lock", held):
+                    taken.append(name)
+            if len(taken) == count or not visible:
+                yield taken
+                return
+        if not has_waited:
+            has_waited = True
+            if_busy()
+        time.sleep(0.5 + os.getpid() % 50 / 100)  # Out of step with the other runs that wait.
+
+
+def _try_lock(path: Path, held: ExitStack) -> bool:
+    with suppress(FileExistsError):  # Another user's file can be locked, but not opened with O_CREAT.
+        path.touch(exist_ok=False)
+        path.chmod(0o644)
+    try:
+        fcntl.flock(held.enter_context(path.open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

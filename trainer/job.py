@@ -1,0 +1,54 @@
+"""Everything that a rank needs to know."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lmloom.base.events import Events
+from lmloom.trainer.settings import ModelSettings, TrainSettings
+
+
+@dataclass(kw_only=True)
+class Start:
+    """The model before its first step."""
+
+    seed: int
+    model: ModelSettings
+    base_folder: Path | None = None
+    base_pin: dict[str, Any] | None = None
+    """Written into an adapter, so that it finds that base again."""
+    architecture: dict[str, Any] | None = None
+    """The config of a new model."""
+    adapter: Path | None = None
+    """One to go on training."""
+
+
+@dataclass(kw_only=True)
+class Job:
+    name: str
+    run_id: str
+    """The same after a resume, and new when training starts afresh."""
+    start: Start
+    train: TrainSettings
+    origin: dict[str, Any]
+    """What the start and the data order were made from. Each checkpoint keeps it."""
+    tokens: Path
+    output: Path
+    """Receives `model/`, `adapter/`, `metrics/` and `logs/`."""
+    checkpoints: Path
+    events: Events
+    resume_from: Path | None = None
+    prompt_ids: list[list[int]] = field(default_factory=list)
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    """What the user's DeepSpeed JSON says beyond `train`."""
+    scheduler: dict[str, Any] | None = None
+    """Its `scheduler` section."""
+
+    @property
+    def stop_file(self) -> Path:
+        """A launcher makes this file to ask for a checkpoint and a stop."""
+        return self.checkpoints / "stop"
+
+    @property
+    def ranks_log(self) -> Path:
+        return self.output / "logs" / "ranks.log"

@@ -1,0 +1,106 @@
+"""Reads models from files, without copying their weights into a process's own memory."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from lmloom.base import remote_code
+from lmloom.base.errors import LmloomError, UserError, first_line
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WHOLE_MODEL = "Use a whole model that AutoModelForCausalLM loads, such as distilbert/distilgpt2."
+
+
+def load_config(folder: Path) -> Any:
+    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=remote_code.is_trusted())
+
+
+def new_config(architecture: dict[str, Any]) -> Any:
+    with explaining("model.config does not describe a model", "Give the config.json of a model of transformers."):
+        if architecture["model_type"] not in CONFIG_MAPPING:
+            raise ValueError(f"transformers knows no model_type `{architecture['model_type']}`")
+        return CONFIG_MAPPING[architecture["model_type"]].from_dict({**architecture, "dtype": None})
+
+
+def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> Any:
+    """With `auto` the weights keep the files' own type, and are views of the mapped files."""
+    config = config or load_config(folder)
+    config.dtype = None  # Or `auto` would believe the config, and round weights that are stored wider.
+    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=remote_code.is_trusted(),
+            weights_only=True,
+            output_loading_info=True,
+        )
+    require_every_weight(report, folder, "Use a complete causal language model.")
+    return model
+
+
+def require_every_weight(report: dict[str, Any], place: object, fix: str) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{place} has no weights for {missing[0]} ({len(missing)} missing in all), so they would be random. {fix}"
+        )
+
+
+def from_config(config: Any) -> Any:
+    with explaining("The model cannot be built from its config", "Give the config of a causal language model."):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=remote_code.is_trusted())
+
+
+def skeleton(config: Any) -> Any:
+    """The model's layers without any weights."""
+    with torch.device("meta"):
+        return from_config(config)
+
+
+@contextmanager
+def explaining(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (LmloomError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Each file format and architecture raises its own kind.
+        if "can't allocate memory" in str(error) or getattr(error, "errno", None):
+            raise
+        cause = first_line(error)
+        if "trust_remote_code" in str(error):
+            cause, fix = "it comes with Python code of its own.", remote_code.FIX
+        elif "weights_only" in str(error):
+            cause, fix = "its weights hold pickled objects, which could run code.", "Save the tensors alone."
+        raise UserError(f"{what}: {cause} {fix}") from error
+
+
+@contextmanager
+def spilling(folder: Path) -> Iterator[None]:
+    """Within the block, a weight that is no view of a file already moves to a nameless file in `folder`.
+
+    So a model that is new, or that transformers converts as it loads, also takes only pages that the
+    kernel can drop.
+    """
+
+    def spill(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if parameter.device.type == "cpu" and parameter.nbytes > 1 << 20 and parameter.untyped_storage().resizable():
+            with tempfile.TemporaryFile(dir=folder) as file:
+                # Written, and not just mapped: on a full disk that gives an error and not SIGBUS.
+                file.write(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+                file.flush()
+                pages = torch.from_numpy(np.memmap(file, np.uint8, "r+"))
+            parameter.data = pages.view(parameter.dtype).view(parameter.shape)
+
+    hook = register_module_parameter_registration_hook(spill)
+    try:
+        yield
+    finally:
+        hook.remove()

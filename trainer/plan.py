@@ -1,0 +1,104 @@
+"""What a run will do, worked out before its first step."""
+
+import math
+from contextlib import nullcontext
+
+from lmloom.base.errors import UserError
+from lmloom.trainer import devices, fast_paths, strategies
+from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.job import Job
+from lmloom.trainer.journal import Journal
+from lmloom.trainer.loading import spilling
+from lmloom.trainer.model import assign, build, config_of, trainable
+from lmloom.trainer.optimizer import schedule
+from lmloom.trainer.order import MixtureOrder, order_of
+from lmloom.trainer.saver import read_state
+from lmloom.trainer.shards import Tokens
+from lmloom.trainer.strategies import Strategy
+from lmloom.trainer.validation import Validator
+from lmloom.trainer.world import World
+
+_FEW_STEPS = 10
+
+
+def load(job: Job, world: World, resumed: Checkpoint | None, journal: Journal) -> tuple[Strategy, bool]:
+    """The model in the hands of its strategy, and whether documents may share a row in it."""
+    tokens = Tokens.open(job.tokens)
+    strategy = strategies.choose(job, world, config_of(job.start, tokens), journal.info)
+    with spilling(job.checkpoints) if strategy.is_sharded else nullcontext():
+        model, _ = build(job.start, tokens, job.start.model.dropout)
+    trained = sum(each.numel() for each in trainable(model).values())
+    journal.info(
+        f"Training {trained:,} of {model.num_parameters():,} parameters: "
+        f"{strategy.name} on {world.size} x {world.device.type}, {strategy.precision}"
+    )
+    # Before the saved weights go in, so that a resumed run takes the paths that it started on.
+    wrapped, may_pack = fast_paths.tune(model, journal.info, world.from_main)
+    if job.train.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UserError(f"train.gradient_checkpointing: {type(model).__name__} does not offer it. Turn it off.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    saved = read_state(resumed) if resumed else None
+    if saved:
+        assign(model, saved["weight"])
+    strategy.take(wrapped.train(), saved)
+    return strategy, may_pack
+
+
+class Plan:
+    def __init__(self, job: Job, world: World, *, may_pack: bool) -> None:
+        self._settings = settings = job.train
+        self.tokens = tokens = Tokens.open(job.tokens)
+        self.shards = tokens.split("train")
+        self.order = order_of(tokens, settings, job.start.seed, packed=may_pack and settings.packing)
+        self.total_steps = settings.max_steps or math.ceil(round(settings.epochs * self.order.steps_per_epoch, 6)) or 1
+        self.learning_rate = schedule(settings, self.total_steps, job.scheduler)
+        gpu = world.device.type == "cuda"
+        self.micro_batch_size = devices.micro_batch_size(settings, tokens.max_length, world.size, gpu=gpu)
+        self.validator = Validator(tokens, settings.validation, packed=may_pack and settings.packing)
+        if not self.validator.rows and (settings.validation.patience or settings.validation.keeps_best):
+            raise UserError(
+                "train.validation: `patience` and `keep_best` need validation records, and there are none. "
+                "Raise split.validation."
+            )
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        """How often each source has been gone through."""
+        if isinstance(self.order, MixtureOrder):
+            return {name: round(count, 4) for name, count in self.order.epochs(steps).items()}
+        count = round(steps / self.order.steps_per_epoch, 4)
+        return {shard["source"]: count for shard in self.tokens.shards["train"]}
+
+    def validates_at(self, step: int) -> bool:
+        return bool(self.validator.rows) and self._is_due(step, self._settings.validation.steps)
+
+    def samples_at(self, step: int) -> bool:
+        samples = self._settings.samples
+        return bool(samples.prompts) and self._is_due(step, samples.steps or self._settings.validation.steps)
+
+    def saves_at(self, step: int) -> bool:
+        every = self._settings.checkpoint
+        at_epoch = every.epochs is not None and step % (every.epochs * self.order.steps_per_epoch) == 0
+        return at_epoch or step % every.steps == 0
+
+    def announce(self, journal: Journal) -> None:
+        settings, steps = self._settings, self.total_steps
+        epochs = ", ".join(f"{name} {count:.2f}" for name, count in self.epochs(steps).items())
+        journal.info(
+            f"{steps:,} steps of {settings.global_batch_size} x {self.tokens.max_length} tokens, in micro-batches "
+            f"of {self.micro_batch_size}. Epochs: {epochs}"
+        )
+        if steps < _FEW_STEPS and not settings.max_steps:
+            unpack = ", or set train.packing to false" if settings.packing else ""
+            journal.warn(
+                f"The data makes only {self.order.row_count:,} rows, so the model will change little. For more "
+                f"steps, raise train.epochs or lower train.global_batch_size{unpack}."
+            )
+        if (settings.warmup_steps or 0) >= steps:
+            journal.warn(f"The warm-up outlasts the run's {steps:,} steps. Lower train.warmup_steps.")
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        """With a set interval, that includes step 0."""
+        if every:
+            return step % every == 0 or step == self.total_steps
+        return step > 0 and (step % self.order.steps_per_epoch == 0 or step == self.total_steps)

@@ -1,0 +1,64 @@
+"""Each rank's sign of life, by which its launcher tells a slow run from a stalled one."""
+
+import faulthandler
+import fcntl
+import itertools
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+STARTING, TRAINING, WRITING = "starting", "training", "writing"
+_PATIENT_MINUTES = 30  # The least that loading or writing a model may take, however short a step is.
+_files: list[int] = []
+_count = itertools.count()
+
+
+def start(folder: Path, rank: int) -> None:
+    _files.append(os.open(folder / f"{rank}.pulse", os.O_WRONLY | os.O_CREAT))
+    fcntl.flock(_files[0], fcntl.LOCK_EX)
+    # faulthandler's handler is in C, so it answers even from a collective that never returns.
+    faulthandler.register(signal.SIGUSR1, os.open(folder / f"{rank}.stack", os.O_WRONLY | os.O_CREAT))
+    beat(STARTING)
+
+
+def beat(phase: str = TRAINING) -> None:
+    for file in _files:
+        os.pwrite(file, f"{os.getpid():10} {phase:10} {next(_count):20}".encode(), 0)
+
+
+class Monitor:
+    """The launcher's side, for the ranks on its own machine."""
+
+    def __init__(self, folder: Path, minutes: float) -> None:
+        self._folder, self._minutes = folder, minutes
+        self._seen: dict[int, list[str]] = {}
+        self._changed_at = time.monotonic()
+
+    def phases(self) -> set[str]:
+        beats = {int(path.stem): beat for path in self._folder.glob("*.pulse") if (beat := path.read_text().split())}
+        if beats != self._seen:
+            self._seen, self._changed_at = beats, time.monotonic()
+        return {phase for _, phase, _ in beats.values()}
+
+    def is_stalled(self) -> bool:
+        minutes = self._minutes if self.phases() == {TRAINING} else max(self._minutes, _PATIENT_MINUTES)
+        return time.monotonic() - self._changed_at > 60 * minutes
+
+    def stacks(self) -> str:
+        self.signal_ranks(signal.SIGUSR1)
+        self.signal_ranks(signal.SIGCONT)
+        time.sleep(2)
+        stacks = {rank: (self._folder / f"{rank}.stack").read_text(errors="replace") for rank in sorted(self._seen)}
+        return "".join(f"\nStack of rank {rank}:\n{stack or 'It did not answer.'}\n" for rank, stack in stacks.items())
+
+    def signal_ranks(self, number: int) -> None:
+        """Only a rank that is alive holds its file's lock, so no reused process id is hit."""
+        self.phases()
+        for rank, (pid, _, _) in self._seen.items():
+            with (self._folder / f"{rank}.pulse").open() as file, suppress(ProcessLookupError):
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    os.kill(int(pid), number)

@@ -1,0 +1,129 @@
+"""Writes checkpoints while training goes on, and reads them back."""
+
+import os
+import shutil
+import threading
+import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmloom.base import atomic
+from lmloom.trainer import checkpoints, pulse
+from lmloom.trainer.checkpoints import Checkpoint, Progress
+from lmloom.trainer.job import Job
+from lmloom.trainer.loading import explaining
+from lmloom.trainer.strategies import State, Strategy
+
+
+def read_state(checkpoint: Checkpoint) -> State:
+    """Its tensors are views of the mapped files."""
+    state: State = defaultdict(dict)
+    with explaining(f"The checkpoint {checkpoint.folder} is damaged", "Delete it, and the one before is used."):
+        for path in checkpoint.folder.glob("state-*.pt"):
+            for part, values in torch.load(path, map_location="cpu", weights_only=True, mmap=True).items():
+                state[part].update(values)
+    return state
+
+
+class Saver:
+    """Each rank copies its share of the tensors to CPU memory, and a thread writes them.
+
+    Rank 0's thread commits once it sees every rank's file, so no collective runs beside a step's.
+    """
+
+    def __init__(self, job: Job, strategy: Strategy) -> None:
+        self._job, self._strategy, self._world = job, strategy, strategy.world
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self.saved_at = time.monotonic()
+        if self._world.is_main:
+            for leftover in job.checkpoints.glob(".*.partial"):
+                atomic.remove(leftover)
+
+    def save(self, progress: Progress) -> None:
+        """Every rank calls this."""
+        self.wait()
+        share: State = defaultdict(dict, self._strategy.counters() if self._world.is_main else {})
+        for number, (part, name) in enumerate(self._strategy.entries()):
+            whole = self._strategy.gather(part, name)
+            if number % self._world.size == self._world.rank:
+                share[part][name] = whole.detach().to("cpu", copy=True)
+            pulse.beat()
+        lists: dict[str, Any] = {name: list(each) for name, each in vars(progress).items() if isinstance(each, list)}
+        self._thread = threading.Thread(target=self._write, args=(dict(share), replace(progress, **lists)), daemon=True)
+        self._thread.start()
+        self.saved_at = time.monotonic()
+
+    def check(self) -> None:
+        """Raises what the thread has met, such as a full disk."""
+        if self._error:
+            raise self._error
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._thread:
+            pulse.beat(pulse.WRITING)
+            self._thread.join(seconds)
+            pulse.beat()
+        self.check()
+
+    def _write(self, share: State, progress: Progress) -> None:
+        folder = checkpoints.folder_of(self._job.checkpoints, progress.step)
+        partial, name = atomic.aside(folder), f"state-{self._world.rank}.pt"
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            with (partial / f".{name}").open("wb") as file:  # Given a path, torch hides why a write failed.
+                torch.save(share, file)
+                file.flush()
+                os.fsync(file.fileno())
+            (partial / f".{name}").rename(partial / name)
+            share.clear()
+            if self._world.is_main:
+                self._commit(folder, progress)
+        except BaseException as error:
+            # What is freed here lets a full disk still take the message.
+            for path in (partial / f".{name}", partial / name):
+                path.unlink(missing_ok=True)
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            if isinstance(cause, OSError):
+                cause.filename = str(folder)
+            self._error = cause
+
+    def _commit(self, folder: Path, progress: Progress) -> None:
+        job, partial = self._job, atomic.aside(folder)
+        shards = shutil.ignore_patterns("train", "validation", "dropped.jsonl")
+        shutil.copytree(job.tokens, partial / checkpoints.VOCABULARY, ignore=shards, copy_function=_copy)
+        atomic.write_json(partial / checkpoints.PROGRESS, vars(progress))
+        while len(list(partial.glob("state-*.pt"))) < self._world.size:
+            time.sleep(0.01)
+        validation = next((each["loss"] for each in progress.validations if each["step"] == progress.step), None)
+        index = {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "name": job.name,
+            "step": progress.step,
+            "loss": progress.steps[-1]["loss"],
+            "validation_loss": validation,
+            "origin": job.origin,
+            "sizes": checkpoints.sizes(partial),
+        }
+        atomic.write_json(partial / checkpoints.INDEX, index)
+        atomic.commit(folder)
+        job.events.emit("checkpoint", step=progress.step)
+
+        keep = job.train.checkpoint.keep
+        best = progress.ranking()[:1] if job.train.validation.keeps_best else []
+        if keep != "all":
+            for old in [each for each in checkpoints.newest_first(job.checkpoints) if each <= folder][keep:]:
+                if old not in [checkpoints.folder_of(job.checkpoints, step) for step in best]:
+                    atomic.remove(old)
+
+
+def _copy(source: str, target: str) -> None:
+    """`copytree` would gather an OSError into a list of strings, and so hide a full disk."""
+    try:
+        shutil.copyfile(source, target)
+    except OSError as error:
+        raise RuntimeError from error
