@@ -39,6 +39,7 @@ stages:
       - artifacts/adapter
       - artifacts/metrics/steps.csv
       - artifacts/metrics/validation.csv
+      - artifacts/metrics/throughput.csv
     metrics:
       - artifacts/metrics/train.json
   evaluate:
@@ -57,6 +58,8 @@ stages:
     always_changed: true
     deps:
       - artifacts/snapshot/publish.json
+      - artifacts/records
+      - artifacts/tokens
       - artifacts/model
       - artifacts/adapter
       - artifacts/scores

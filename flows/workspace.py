@@ -11,7 +11,7 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
-from lmloom.base.locks import locked
+from lmloom.base.locks import locked, shared
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
 from lmloom.flows import dvc
 from lmloom.params.load import dump, load, load_environment
@@ -41,7 +41,7 @@ class Plan:
     def opened(self) -> Iterator[None]:
         """Takes the workspace for this run. One under `runs/` gets this run's params and the project's cache."""
         root, project = self.workspace.root, self.workspace.project
-        with self.lock():
+        with self.lock(), shared(self.workspace.activity):
             if root != project:
                 marker = {"format_version": MARKER_VERSION, "project": os.path.relpath(project, root)}
                 atomic.write_json(root / MARKER, marker)

@@ -13,6 +13,11 @@ _HOMES = {
     "preview": "lmloom.project.preview",
     "checkpoints": "lmloom.project.training",
     "export": "lmloom.project.training",
+    "evaluate": "lmloom.project.scoring",
+    "load": "lmloom.project.serving",
+    "Registry": "lmloom.project.registry",
+    "reproduce": "lmloom.project.reproduce",
+    "runs": "lmloom.project.runs",
     "LmloomError": "lmloom.base.errors",
     "UserError": "lmloom.base.errors",
 }

@@ -63,7 +63,7 @@ def generate(
         folder = starts.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
         from lmloom.data.encoder import Encoder
         from lmloom.data.tokenizer import load_tokenizer
-        from lmloom.trainer.sample import sample
+        from lmloom.trainer.sample import sampling
 
         tokenizer = load_tokenizer(folder)
         as_chat = bool(tokenizer.chat_template) and not raw
@@ -72,5 +72,6 @@ def generate(
             if len(ids) >= limit:
                 raise UserError(f"PROMPT is {len(ids):,} tokens long, and the model reads {limit:,}. Shorten it.")
             max_new_tokens = min(max_new_tokens, limit - len(ids))
-        new_ids = sample(folder, ids, max_new_tokens, temperature, seed)
+        with sampling(folder) as sample:
+            new_ids = sample(ids, max_new_tokens, temperature, seed)
         return tokenizer.decode(new_ids if as_chat else ids + new_ids, skip_special_tokens=True)

@@ -1,8 +1,9 @@
 """The folders under `.lmloom/checkpoints/`: one for each key, which is all that shapes a run's weights."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from lmloom.base import atomic
@@ -12,15 +13,16 @@ from lmloom.base.locks import locked
 from lmloom.base.workspace import Workspace
 from lmloom.trainer.checkpoints import Checkpoint
 
-_RUN_ID, _FINISHED = "run-id", "finished"
+_RUN_ID, _FINISHED, _NEEDED = "run-id", "finished", "needed"
 
 
 @contextmanager
 def claimed(workspace: Workspace, key: str, events: Events) -> Iterator[tuple[Path, str]]:
     """The key's folder and its run's id. Only an unfinished run is resumed: a finished one is trained again."""
-    folder = workspace.state / "checkpoints" / key
+    folders = (workspace.state / "checkpoints" / (f"{key}-{number}" if number else key) for number in count())
     waiting = "Another run is training this very model. Waiting for it."
-    with locked(_lock_of(folder, workspace), lambda: events.info(waiting)):
+    with locked(_lock_of(key, workspace), lambda: events.info(waiting)):
+        folder = next(each for each in folders if not (is_finished(each) and (each / _NEEDED).exists()))
         if is_finished(folder):
             _discard(folder)
         if not (folder / _RUN_ID).exists():
@@ -33,18 +35,24 @@ def is_finished(folder: Path) -> bool:
     return (folder / _FINISHED).exists()
 
 
-def prune(workspace: Workspace, keep: int, spared: Iterable[Path]) -> None:
-    """Removes all finished runs but the newest, and but those that hold one of these checkpoints."""
+def spare(checkpoint: Path, workspace: Workspace) -> None:
+    """Another run starts from it, so its own run's checkpoints stay until the user deletes them."""
+    run = checkpoint.resolve().parent
+    if run.parent == (workspace.state / "checkpoints").resolve():
+        (run / _NEEDED).touch()
+
+
+def prune(workspace: Workspace, keep: int) -> None:
+    """Removes the finished runs but the newest."""
 
     def refuse() -> None:
         raise UserError("in use")
 
     with locked(workspace.state / "locks" / "prune"), suppress(FileNotFoundError):
         markers = sorted(workspace.state.glob(f"checkpoints/*/{_FINISHED}"), key=lambda path: -path.stat().st_mtime_ns)
-        in_use = {path.resolve().parent for path in spared}
         for folder in (marker.parent for marker in markers[keep:]):
-            with suppress(UserError), locked(_lock_of(folder, workspace), refuse):
-                if is_finished(folder) and folder.resolve() not in in_use:
+            with suppress(UserError), locked(_lock_of(folder.name.partition("-")[0], workspace), refuse):
+                if is_finished(folder) and not (folder / _NEEDED).exists():
                     _discard(folder)
 
 
@@ -54,8 +62,8 @@ def listed(workspace: Workspace) -> list[Checkpoint]:
     return [each for run in runs for folder in sorted(run.glob("step-*")) if (each := Checkpoint.whole(folder))]
 
 
-def _lock_of(folder: Path, workspace: Workspace) -> Path:
-    return workspace.state / "locks" / f"train-{folder.name}"
+def _lock_of(key: str, workspace: Workspace) -> Path:
+    return workspace.state / "locks" / f"train-{key}"
 
 
 def _discard(folder: Path) -> None:

@@ -1,5 +1,6 @@
-"""Stage 5: test perplexity of the exported model, loaded afresh, and of its base."""
+"""Stage 5: test figures and samples of the exported model, loaded afresh, and of its base."""
 
+from functools import cache
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -9,9 +10,11 @@ from lmloom.base.errors import UnusableTokenizer
 from lmloom.params.load import load
 from lmloom.params.schema import EvaluateSettings
 from lmloom.params.validate import validate
-from lmloom.tasks import models, starts
-from lmloom.tasks.scoring import Protocol, score, score_once, summarize
+from lmloom.tasks import models, sampling, starts
+from lmloom.tasks.figures import figures_of, summarize
+from lmloom.tasks.scoring import Protocol, protocol_of, score, score_once
 from lmloom.tasks.stage import Context
+from lmloom.trainer.settings import SampleSettings
 from lmloom.trainer.shards import Tokens
 from lmloom.trainer.trackers import TrackedRun, Trackers
 
@@ -24,23 +27,32 @@ def run(context: Context) -> str:
     if (limit := models.length_limit(model)) and window > limit:
         context.events.warn(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
         window = limit
-    protocol = Protocol(window, min(settings.stride or window // 2, window), **pinned["targets"])
+    protocol = Protocol(window, min(settings.stride or window // 2, window), settings.precision, **pinned["targets"])
 
-    scores = {"model": score(model, protocol, context)}
+    drawing = validate(SampleSettings, pinned["samples"])
+    prompts = sampling.prompts_for(drawing, workspace)
+    scores, samples = {"model": score(model, protocol, context)}, {"model": sampling.draw(model, prompts, drawing)}
     if base:
         context.events.info(f"scoring the base, {base['reference']}")
+        find = cache(lambda: starts.fetch(base, workspace))
         try:
-            scores["base"] = score_once(base, lambda: starts.fetch(base, workspace), protocol, context)
+            scores["base"] = score_once(base.get("identity", base), find, protocol, context)
+            samples["base"] = sampling.draw_once(base, find, prompts, drawing, workspace)
         except UnusableTokenizer as error:  # It may lack a tokenizer or a usable template, and have been given others.
             context.events.warn(f"The base is not scored: {error}")
     with atomic.building(workspace.artifacts / "scores") as folder:
         for name, table in scores.items():
             pq.write_table(table, folder / f"{name}.parquet")
+        sampling.save(folder, prompts, samples)
 
-    figures, base_figures = summarize(scores["model"]), summarize(scores["base"]) if "base" in scores else None
-    if unread := len(scores["model"]) - figures["documents"]:
+    if unread := len(scores["model"]) - summarize(scores["model"])["documents"]:
         context.events.warn(f"Test records that the chat template refuses, and that are not scored: {unread:,}.")
-    context.write_metrics({**figures, "base": base_figures, "protocol": protocol._asdict()})
+    by_model = {
+        name: {**figures_of(table, pinned["evaluate_only"]), "protocol": protocol_of(table)}
+        for name, table in scores.items()
+    }
+    figures = by_model["model"]
+    context.write_metrics({**figures, "base": by_model.get("base")})
     _track(figures, context)
     if figures["perplexity"] is None:
         return "nothing to score" if not figures["scored_tokens"] else "the model's loss is not finite"
@@ -55,5 +67,6 @@ def _track(figures: dict[str, Any], context: Context) -> None:
         return
     run = TrackedRun(name=params.name, run_id=training["run_id"], settings=params.train, output=workspace.artifacts)
     trackers = Trackers(run, context.events)
-    trackers.send("summarize", {f"test_{name}": each for name, each in figures.items() if each}, training["steps"])
+    numbers = {f"test_{name}": each for name, each in figures.items() if isinstance(each, int | float)}
+    trackers.send("summarize", numbers, training["steps"])
     trackers.finish()

@@ -92,6 +92,8 @@ def _tasks(sources: dict[str, SourceSettings], limits: IngestSettings, spool: Pa
     for name, settings in sources.items():
         reading = context.reading(name, settings, limits)
         parts = source_for(settings).read(reading, pinned["sources"][name]["pin"])
+        if settings.evaluate_only:
+            parts = {"test": parts.get("test") or chain.from_iterable(parts.values())}
         shares = replace(validate(SplitSettings, pinned["split"]), **{each: 0.0 for each in parts if each != "train"})
         for split, chunks in parts.items():
             for batch in _batches(_sampled(chunks, context) if context.sample else chunks):

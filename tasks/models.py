@@ -1,17 +1,24 @@
 """Pins a MODEL (a folder, a checkpoint, a Hub id or `registry:NAME[@VERSION]`), and later finds its files."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic, remote_code
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.hashing import hash_file, hash_folder, hash_value
+from lmloom.base.locks import locked
 from lmloom.base.workspace import Workspace
 from lmloom.data.hub import reaching_hub
 from lmloom.data.pins import changed
 from lmloom.params.load import load
+from lmloom.params.schema import NAME
+from lmloom.registry import open_store
 from lmloom.registry.pointer import production
+from lmloom.registry.store import Store
 from lmloom.registry.versions import Versions
+from lmloom.s3 import is_s3
 from lmloom.trainer import checkpoints
 from lmloom.trainer.adapters import is_adapter
 
@@ -30,7 +37,7 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base", *, tokeni
         checkpoints.Checkpoint.named(folder, key)
         return {"reference": reference, "checkpoint": hash_folder(folder)}
     if folder.is_dir() and tokenizer_only:
-        small = {path.name: hash_file(path) for pattern in _SMALL_FILES for path in folder.glob(pattern)}
+        small = {path.name: hash_file(path) for path in small_files(folder)}
         return {"reference": reference, "tokenizer_sha256": hash_value(small)}
     if folder.is_file():
         raise UserError(
@@ -66,8 +73,13 @@ def locate(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weight
         raise changed(f"{key}: {reference}")
     if "identity" in pinned:
         versions, version = _in_registry(reference, workspace, key)
-        return versions.folder(version) / "model"
+        return local_copy(versions, version, workspace) / "model"
     return workspace.resolve(reference)
+
+
+def small_files(folder: Path) -> list[Path]:
+    """Among them are its tokenizer's."""
+    return [path for pattern in _SMALL_FILES for path in folder.glob(pattern)]
 
 
 def length_limit(folder: Path) -> int | None:
@@ -96,17 +108,45 @@ def _download(repository: str, revision: str, key: str, weights: bool) -> Path:
     return folder
 
 
-def _in_registry(reference: str, workspace: Workspace, key: str) -> tuple[Versions, int]:
-    registry = workspace.resolve(load(workspace.params_file)[0].registry)
+def made(identity: Any, workspace: Workspace, make: Callable[[Path], None]) -> Path:
+    """A folder under `.lmloom/models/`, which `make` fills the first time."""
+    folder = workspace.state / "models" / hash_value(identity)[:16]
+    with locked(workspace.state / "locks" / f"model-{folder.name}"):
+        if not folder.exists():
+            if "torch" in sys.modules and sys.modules["torch"] is None:  # `lmloom stage tokenize` hides it.
+                del sys.modules["torch"]
+            with atomic.building(folder) as partial:
+                make(partial)
+    return folder
+
+
+def local_copy(versions: Versions, version: int, workspace: Workspace) -> Path:
+    """The folder that holds a version's `model/`: the registry's own, or a checked copy of one on S3."""
+    if not is_s3(versions.uri(version)):
+        return Path(versions.uri(version))
+    return made(versions.manifest(version)["identity"], workspace, lambda folder: versions.pull(version, folder))
+
+
+def version_in(store: Store, reference: str, key: str) -> tuple[Versions, int]:
+    """`reference` is NAME for the version in production, or NAME@VERSION."""
     name, _, wanted = reference.removeprefix("registry:").partition("@")
-    known = sorted(path.parent.name for path in registry.glob("*/versions"))
-    if name not in known:
-        raise UserError(f"{key}: {registry} has no model `{name}`. {did_you_mean(name, known)}")
-    versions = Versions(registry, name)
-    wanted = wanted or str((production(versions) or {}).get("version", ""))
-    if wanted not in map(str, versions.numbers()):
+    versions = Versions(store, name)
+    if not (numbers := versions.numbers() if NAME.fullmatch(name) else []):
+        raise UserError(
+            f"{key}: {store.uri()} has no model `{name}`. {did_you_mean(name, set(store.names()) - {name})}"
+        )
+    if wanted in ("", "production"):
+        wanted = str((production(versions) or {}).get("version", ""))
+    elif wanted == "latest":
+        wanted = str(numbers[-1])
+    if wanted not in map(str, numbers):
         raise UserError(
             f"{key}: `{name}` has no {f'version {wanted}' if wanted else 'version in production'}. "
-            f"Write registry:{name}@N, where N is one of {', '.join(map(str, versions.numbers()))}."
+            f"Write registry:{name}@N, where N is one of {', '.join(map(str, numbers[-20:]))}."
         )
     return versions, int(wanted)
+
+
+def _in_registry(reference: str, workspace: Workspace, key: str) -> tuple[Versions, int]:
+    params, _ = load(workspace.params_file)
+    return version_in(open_store(params.registry, params.registry_s3, workspace), reference, key)

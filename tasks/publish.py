@@ -1,95 +1,152 @@
 """Stage 6: stores the model as a version, and promotes it if it has earned that. Running it twice changes nothing."""
 
-import subprocess
-from importlib.metadata import PackageNotFoundError, version
+import math
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmloom.base import atomic
+from lmloom.base.errors import LmloomError, TransientError
+from lmloom.base.hashing import hash_files
 from lmloom.base.workspace import Workspace, experiment_baseline
 from lmloom.params.load import load, parse
-from lmloom.registry.pointer import production, promote
-from lmloom.registry.versions import Versions
-from lmloom.tasks import starts
-from lmloom.tasks.gate import Verdict, decide
-from lmloom.tasks.scoring import Protocol, score_once
+from lmloom.params.schema import PublishSettings
+from lmloom.registry import hub, open_store, pointer
+from lmloom.registry.pointer import Pointer
+from lmloom.registry.versions import Versions, identity_of
+from lmloom.tasks import ancestry, gate, lineage, models, report, starts
+from lmloom.tasks.card import card
+from lmloom.tasks.figures import figures_of
+from lmloom.tasks.scoring import Protocol, protocol_of, remember, score_once
 from lmloom.tasks.stage import Context
-
-_LIBRARIES = ("lmloom", "torch", "transformers", "tokenizers", "accelerate", "peft", "deepspeed")
+from lmloom.trainer.adapters import is_adapter
 
 
 def run(context: Context) -> str:
     workspace = context.workspace
     params, raw = load(workspace.params_file)
-    policy = params.publish.promote if _may_promote(raw, workspace) else "never"
-    versions = Versions(workspace.resolve(params.registry), params.name)
-    parts = ["model", "adapter"] if (workspace.artifacts / "adapter" / "adapter_config.json").exists() else ["model"]
-    # Held while deciding too, so that the model which is beaten is the one which is replaced.
-    with versions.locked():
-        number = versions.add({part: workspace.artifacts / part for part in parts}, _lineage(context))
-        current = production(versions)
+    settings = params.publish
+    if not _may_promote(raw, workspace):
+        settings.promote = "never"
+    store = open_store(params.registry, params.registry_s3, workspace, context.events.warn)
+    candidate = _Candidate(Versions(store, params.name), settings, context)
+    versions, number = candidate.versions, candidate.number
+
+    # Another publisher may move the pointer while we decide. Then we must beat its model.
+    while True:
+        seen = pointer.production(versions)
+        verdict = candidate.verdict(seen)
+        if number not in versions.numbers():
+            candidate.store(verdict)
+        versions.set_verdict(number, verdict)
+        if not verdict["promoted"] or pointer.publish(versions, number, verdict["reason"], seen):
+            break
+    report.write(workspace.artifacts / "report.html", report.facts_of(candidate.manifest(verdict), context))
+    if verdict["promoted"] and settings.hub and hub.upload(versions, number, settings.hub):
+        context.events.info(f"uploaded to {settings.hub.repo}")
+    context.write_metrics({"version": number, **verdict, "model_uri": versions.uri(number, "model")})
+    state = "in production" if verdict["promoted"] else "not promoted"
+    return f"{params.name} version {number}, {state}: {verdict['reason']}"
+
+
+class _Candidate:
+    def __init__(self, versions: Versions, settings: PublishSettings, context: Context) -> None:
+        self.versions, self._settings, self._context = versions, settings, context
+        self._workspace = workspace = context.workspace
+        parts = ["model", "adapter"] if is_adapter(workspace.artifacts / "adapter") else ["model"]
+        self._checksums = {
+            f"{part}/{name}": each for part in parts for name, each in hash_files(workspace.artifacts / part).items()
+        }
+        self._identity = identity_of(self._checksums)
+        self.number = versions.reserve(self._identity)
+        self._scores = pq.read_table(workspace.artifacts / "scores" / "model.parquet")
+        self._protocol = Protocol.of(protocol_of(self._scores))
+        self._lineage = lineage.lineage(context)
+        self._evaluate_only = [
+            name for name, each in self._lineage["params"]["sources"].items() if each["evaluate_only"]
+        ]
+
+    def verdict(self, current: Pointer | None) -> dict[str, Any]:
+        policy = self._settings.promote
+        if current and current["version"] == self.number:
+            before = self.versions.verdict(self.number) or {"gate": None, "production": None}
+            return {**before, "promoted": True, "reason": current["reason"]}
+        try:
+            found = self._against(current)
+        except LmloomError as error:
+            if isinstance(error, TransientError) or (policy == "gate" and not current):
+                raise
+            if policy == "gate":
+                raise type(error)(
+                    f"The gate cannot score the version in production. {error} To publish without it, set "
+                    "publish.promote to `always` or `never`."
+                ) from None
+            self._context.events.warn(f"The model is not compared with production: {error}")
+            found = {"gate": None, "production": None}
         if policy == "never":
-            verdict = Verdict(False, "publish.promote is `never`, as it is for every experiment that does not set it")
-        elif current and current["version"] == number:
-            verdict = Verdict(True, current["reason"])
+            promoted, reason = False, "publish.promote is `never`, as it is for every experiment that does not set it"
+        elif pointer.was_withdrawn(current, self._identity):
+            promoted, reason = False, f"it was rolled back. Only `lmloom models promote {self.number}` brings it back"
+        elif policy == "always":
+            promoted, reason = True, "publish.promote is `always`"
         else:
-            verdict = (
-                Verdict(True, "publish.promote is `always`")
-                if policy == "always"
-                else _gate(versions, current, context)
-            )
-            if verdict.promoted:
-                promote(versions, number, verdict.reason)
-    context.write_metrics({"version": number, **verdict._asdict()})
-    return (
-        f"{params.name} version {number}, {'in production' if verdict.promoted else 'not promoted'}: {verdict.reason}"
-    )
+            promoted, reason = found["gate"]["outcome"] == "passed", found["gate"]["reason"]
+        return {"promoted": promoted, "reason": reason, **found}
 
+    def manifest(self, verdict: dict[str, Any]) -> dict[str, Any]:
+        return {"name": self.versions.name, "version": self.number, **self._lineage, "verdict": verdict}
 
-def _gate(versions: Versions, current: dict[str, Any] | None, context: Context) -> Verdict:
-    scores = context.workspace.artifacts / "scores"
-    candidate = pq.read_table(scores / "model.parquet")
-    if current is None:
-        base = scores / "base.parquet"
-        return decide(candidate, pq.read_table(base) if base.exists() else None, "its base")
-    number = current["version"]
-    protocol = Protocol(**atomic.read_json(context.workspace.metrics("evaluate"))["protocol"])
-    identity, folder = versions.manifest(number)["identity"], versions.folder(number) / "model"
-    rival = score_once(identity, lambda: starts.whole(folder, context.workspace), protocol, context)
-    return decide(candidate, rival, f"version {number}")
+    def store(self, verdict: dict[str, Any]) -> None:
+        artifacts, manifest = self._workspace.artifacts, self.manifest(verdict)
+        facts = report.facts_of(manifest, self._context, with_text=self._settings.report_text)
+        notes = {
+            hub.CARD: card(manifest).encode(),
+            "report.html": report.page(facts).encode(),
+            ancestry.FILE: self._ancestry.stored(),
+        }
+        files = {name: (artifacts / name, checksum) for name, checksum in self._checksums.items()}
+        inputs = lineage.inputs(self._context) if self._settings.keep_inputs else {}
+        self.versions.add(self.number, files, notes, inputs, manifest)
+        remember(self._identity, self._scores, self._context, self._protocol)  # It may be tomorrow's rival.
+
+    @cached_property
+    def _ancestry(self) -> ancestry.Ancestry:
+        return ancestry.Ancestry(self._workspace, self.versions.store, self._lineage["base"])
+
+    def _against(self, current: Pointer | None) -> dict[str, Any]:
+        base, production = self._workspace.artifacts / "scores" / "base.parquet", None
+        if current:
+            number = current["version"]
+
+            def find() -> Path:
+                self._context.events.info(f"scoring version {number}, which is in production")
+                return starts.whole(
+                    models.local_copy(self.versions, number, self._workspace) / "model", self._workspace
+                )
+
+            name = f"version {number}"
+            rival = score_once(self.versions.manifest(number)["identity"], find, self._protocol, self._context)
+            production = {"version": number, **figures_of(rival, self._evaluate_only), "protocol": protocol_of(rival)}
+            trained_on = self._ancestry.has_seen(self._scores, ancestry.trained_by(self.versions, number))
+        else:
+            name, rival = ("its base", pq.read_table(base)) if base.exists() else ("a uniform guess", self._uniform())
+            trained_on = self._ancestry.has_seen(self._scores)
+        options: dict[str, Any] = {"trained_on": trained_on, "evaluate_only": self._evaluate_only}
+        return {"gate": gate.decide(self._scores, rival, name, self._settings, **options), "production": production}
+
+    def _uniform(self) -> pa.Table:
+        """What a model with no base must beat: every token as likely as any other."""
+        nats = math.log(self._lineage["metrics"]["tokenize"]["vocab_size"])
+        losses = pa.array(self._scores["tokens"].to_numpy() * nats)
+        return self._scores.set_column(self._scores.schema.get_field_index("loss"), "loss", losses)
 
 
 def _may_promote(raw: dict[str, Any], workspace: Workspace) -> bool:
     """Under `dvc exp`, only if the experiment itself set `publish.promote`: its commit says something else."""
     if not (baseline := experiment_baseline()):
         return True
-    committed = parse(_git(workspace, "show", f"{baseline}:./params.yaml") or "{}", "the committed params.yaml")
+    committed = parse(lineage.git(workspace, "show", f"{baseline}:./params.yaml") or "{}", "the committed params.yaml")
     ours, theirs = ((each.get("publish") or {}).get("promote") for each in (raw, committed))
     return ours not in (None, theirs)
-
-
-def _lineage(context: Context) -> dict[str, Any]:
-    workspace, pinned = context.workspace, context.pinned()
-    stages = ("ingest", "tokenize", "train", "evaluate")
-    return {
-        **{name: pinned[name] for name in ("params", "base", "sources", "tokenizer")},
-        "metrics": {stage: atomic.read_json(workspace.metrics(stage)) for stage in stages},
-        "git_commit": _git(workspace, "rev-parse", "HEAD"),
-        "libraries": {name: _installed(name) for name in _LIBRARIES},
-    }
-
-
-def _git(workspace: Workspace, *arguments: str) -> str | None:
-    try:
-        result = subprocess.run(["git", *arguments], cwd=workspace.project, capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return result.stdout.strip()
-
-
-def _installed(library: str) -> str | None:
-    try:
-        return version(library)
-    except PackageNotFoundError:
-        return None

@@ -14,7 +14,7 @@ from lmloom.trainer.settings import LoraSettings
 
 
 def resolved(params: Params, raw: dict[str, Any], workspace: Workspace) -> tuple[Params, DeepSpeedFile]:
-    if not (params.train.strategy == "deepspeed" and params.train.deepspeed.config):
+    if not params.train.deepspeed.config:
         return params, DeepSpeedFile()
     check_installed(replace(params.train, trackers=[]))
     train, rest = with_config(params, raw, workspace.resolve(params.train.deepspeed.config))

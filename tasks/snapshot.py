@@ -7,7 +7,6 @@ its result has changed.
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
@@ -20,7 +19,9 @@ from lmloom.data.pins import pin_file, pin_named
 from lmloom.data.sources import source_for
 from lmloom.params.load import load
 from lmloom.params.schema import Params
-from lmloom.tasks import models, starts, tokenizers
+from lmloom.registry import open_store
+from lmloom.s3 import is_s3
+from lmloom.tasks import checkpoint_store, models, starts, tokenizers
 from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.resolving import continuing, resolved
 from lmloom.tasks.stage import PINNED_VERSION, Context
@@ -45,6 +46,9 @@ def run(context: Context) -> str:
         params.model.lora = continuing(lora, raw, adapter)
         context.events.info(f"Continuing the adapter of {params.model.base}, on the base that it was trained on.")
     resume_from = params.train.resume_from and _pin_checkpoint(params.train.resume_from, workspace)
+    for pin in (base, resume_from):
+        if pin and "checkpoint" in pin and not context.sample:
+            checkpoint_store.spare(workspace.resolve(pin["reference"]), workspace)
     atomic.remove(workspace.artifacts / "snapshot" / "dumps")
     files = tokenizers.pin(params.tokenize, workspace)
     pins = {name: pin_source(name, params, context) for name in sorted(params.sources)}
@@ -79,7 +83,13 @@ def run(context: Context) -> str:
             "scheduler": deepspeed.scheduler,
             "resume_from": resume_from,
         },
-        "evaluate": {"base": base, "evaluate": settings["evaluate"], "targets": targets},
+        "evaluate": {
+            "base": base,
+            "evaluate": settings["evaluate"],
+            "targets": targets,
+            "samples": {**asdict(params.train.samples), "steps": None},
+            "evaluate_only": sorted(name for name, each in params.sources.items() if each.evaluate_only),
+        },
         "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},
     }
     for stage, pinned in inputs.items():
@@ -107,19 +117,23 @@ def pin_source(name: str, params: Params, context: Context) -> dict[str, Any]:
     return {"filter_files": files, "pin": source_for(source).pin(context.reading(name, source, params.ingest))}
 
 
-def check_registry(params: Params, workspace: Workspace) -> Path:
-    """The registry's folder or, before the first version, the nearest one above it."""
+def check_registry(params: Params, workspace: Workspace) -> None:
+    """It writes nothing."""
+    if is_s3(params.registry):
+        open_store(params.registry, params.registry_s3, workspace).names()
+        return
     registry = workspace.resolve(params.registry)
     nearest = next(path for path in (registry, *registry.parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"registry: {nearest} is not a folder that can be written to. Give another path.")
-    return nearest
 
 
 def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
     if "lora" in raw["model"] and params.model.lora is None:
         yield "model.lora is empty, so every weight is trained. For LoRA, write `lora: {}`."
-    if params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":
+    if params.train.deepspeed.config and params.train.strategy != "deepspeed":
+        yield f"Under `strategy: {params.train.strategy}`, train.deepspeed.config gives only batch sizes, optimizer and precision."
+    elif params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":
         yield "train.deepspeed has no effect without `strategy: deepspeed`."
     if params.train.wandb != WandbSettings() and "wandb" not in params.train.trackers:
         yield "train.wandb has no effect without `trackers: [wandb]`."

@@ -8,6 +8,7 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
 from lmloom.base.events import Events
+from lmloom.base.locks import shared
 from lmloom.base.remote_code import trusting
 from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
@@ -24,7 +25,14 @@ OUTPUTS = {
     "snapshot": [f"snapshot/{stage}.json" for stage in reversed(STAGES[1:])],
     "ingest": ["metrics/ingest.json", "records"],
     "tokenize": ["metrics/tokenize.json", "tokens"],
-    "train": ["metrics/train.json", "metrics/steps.csv", "metrics/validation.csv", "model", "adapter"],
+    "train": [
+        "metrics/train.json",
+        "metrics/steps.csv",
+        "metrics/validation.csv",
+        "metrics/throughput.csv",
+        "model",
+        "adapter",
+    ],
     "evaluate": ["metrics/evaluate.json", "scores"],
     "publish": ["metrics/publish.json"],
 }
@@ -80,7 +88,7 @@ def run_stage(stage: str, workspace: Workspace) -> None:
                 raise UserError(f"{stage} needs the output of {earlier}. Run `lmloom stage {earlier}` first.")
         for output in OUTPUTS[stage]:
             atomic.remove(workspace.artifacts / output)
-        with trusting(load(workspace.params_file)[0].model.trust_remote_code):
+        with shared(workspace.activity), trusting(load(workspace.params_file)[0].model.trust_remote_code):
             summary = import_module(f"lmloom.tasks.{stage}").run(Context(workspace, events))
     except (Exception, KeyboardInterrupt) as error:
         if not isinstance(error, LmloomError):

@@ -4,16 +4,12 @@ A checkpoint, an adapter or a state dict is made into a whole model once, under 
 """
 
 import json
-import sys
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lmloom.base import atomic
 from lmloom.base.errors import UnusableTokenizer, UserError, first_line
-from lmloom.base.hashing import hash_folder, hash_value
-from lmloom.base.locks import locked
+from lmloom.base.hashing import hash_folder
 from lmloom.base.workspace import Workspace
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.validate import validate
@@ -32,6 +28,11 @@ def pin_base(model: ModelSettings, workspace: Workspace) -> Pin | None:
     if model.base and workspace.resolve(model.base).resolve().is_relative_to(workspace.artifacts.resolve()):
         raise UserError(f"model.base: this run would replace {model.base}. Copy it elsewhere, or use `registry:NAME`.")
     base = models.pin(model.base, workspace) if model.base else None
+    if base and "checkpoint" in base and model.lora and model.lora.export == "adapter":
+        raise UserError(
+            "model.lora.export: an adapter alone would always need its base, and a checkpoint does not last. Use "
+            "`both`, or give model.base a folder that `lmloom export` has written."
+        )
     if not model.weights:
         return base
     weights = pin_named("model.weights", model.weights, workspace)
@@ -57,7 +58,7 @@ def architecture_of(model: ModelSettings, workspace: Workspace) -> dict[str, Any
 def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights: bool = True) -> Path:
     """A local folder with the whole model. Without `weights`, those may be missing."""
     if "weights" in pinned:
-        return _made(pinned, workspace, lambda folder: _from_state_dict(pinned, workspace, folder)) / "model"
+        return models.made(pinned, workspace, lambda folder: _from_state_dict(pinned, workspace, folder)) / "model"
     return whole(_exported(pinned, workspace, key, weights), workspace)
 
 
@@ -71,16 +72,14 @@ def whole(folder: Path, workspace: Workspace) -> Path:
 
         merge(_earlier_base(adapters.read_note(folder)["base"], folder, workspace), folder, target / "model")
 
-    return _made(hash_folder(folder), workspace, make) / "model"
+    return models.made(hash_folder(folder), workspace, make) / "model"
 
 
 def adapter_of(pinned: Pin, workspace: Workspace) -> Path | None:
     """The adapter that this model was made with, if it was exported with one."""
     if "weights" in pinned or "revision" in pinned:
         return None
-    folder = _exported(pinned, workspace, "model.base", True)
-    beside = [folder.with_name("adapter")] if folder.name == "model" else []
-    return next(filter(adapters.is_adapter, [folder, *beside]), None)
+    return adapters.beside(_exported(pinned, workspace, "model.base", True))
 
 
 def start_of(origin: dict[str, Any], workspace: Workspace) -> Start:
@@ -115,7 +114,7 @@ def _exported(pinned: Pin, workspace: Workspace, key: str, weights: bool) -> Pat
         export_checkpoint(Checkpoint.named(models.locate(pinned, workspace, key), key), workspace, folder)
 
     if "checkpoint" in pinned:
-        return _made(pinned["checkpoint"], workspace, make) / "model"
+        return models.made(pinned["checkpoint"], workspace, make) / "model"
     return models.locate(pinned, workspace, key, weights=weights)
 
 
@@ -143,14 +142,3 @@ def _from_state_dict(pinned: Pin, workspace: Workspace, folder: Path) -> None:
     if save_as_model(unchanged(pinned["weights"], workspace), config, folder / "model") == base_size and base:
         with suppress(UnusableTokenizer):
             load_tokenizer(base).save_pretrained(folder / "model")
-
-
-def _made(identity: Any, workspace: Workspace, make: Callable[[Path], None]) -> Path:
-    folder = workspace.state / "models" / hash_value(identity)[:16]
-    with locked(workspace.state / "locks" / f"model-{folder.name}"):
-        if not folder.exists():
-            if "torch" in sys.modules and sys.modules["torch"] is None:  # `lmloom stage tokenize` hides it.
-                del sys.modules["torch"]
-            with atomic.building(folder) as partial:
-                make(partial)
-    return folder

@@ -9,7 +9,7 @@ from lmloom.base import atomic
 from lmloom.base.events import Event
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.params.schema import Params
-from lmloom.registry.versions import Versions
+from lmloom.s3 import is_s3
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,14 @@ class RunResult:
     metrics: dict[str, dict[str, Any]]
     """The content of `metrics/STAGE.json`, for each stage that the run reached."""
     model: Path | None
-    """The folder that transformers loads: the registry's copy once published, and None before training."""
+    """The folder that transformers loads: the copy in a registry folder once published, and None before training."""
 
     @classmethod
     def of(cls, workspace: Workspace, params: Params, until: str) -> "RunResult":
         metrics = {stage: atomic.read_json(workspace.metrics(stage)) for stage in STAGES[1 : STAGES.index(until) + 1]}
         model = workspace.artifacts / "model" if "train" in metrics else None
-        if "publish" in metrics:
-            versions = Versions(workspace.resolve(params.registry), params.name)
-            model = versions.folder(metrics["publish"]["version"]) / "model"
+        if "publish" in metrics and not is_s3(params.registry):
+            model = Path(metrics["publish"]["model_uri"])
         return cls(params.name, workspace.root, metrics, model)
 
     def lines(self) -> list[str]:
@@ -45,6 +44,8 @@ class RunResult:
             rows["Version"] = f"{self.name} {published['version']}, {state}: {published['reason']}"
         if self.model:
             rows["Model"] = nearby(self.model)
+        if published:
+            rows["Report"] = nearby(self.workspace / "artifacts" / "report.html")
         rows["Artifacts"] = nearby(self.workspace / "artifacts")
         return [f"{label:<17}{text}" for label, text in rows.items()]
 

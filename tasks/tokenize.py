@@ -1,6 +1,7 @@
 """Stage 3: the train and validation records to token shards. Each model tokenizes the test records itself."""
 
 import json
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,14 +16,14 @@ from lmloom.base.parallel import Workers, worker_count
 from lmloom.data.encoder import Encoder
 from lmloom.data.records import has_conversations, read_split, record_files, row_groups
 from lmloom.data.shard_worker import Piece, ShardWorker
-from lmloom.data.tokenizer import customized, load_tokenizer, origins
+from lmloom.data.tokenizer import customized, load_tokenizer, origins, unchanged_files
 from lmloom.params.load import load
 from lmloom.params.schema import TokenizeSettings
 from lmloom.params.validate import validate
 from lmloom.tasks import models, starts
 from lmloom.tasks.stage import Context
 from lmloom.tasks.tokenizers import starting_tokenizer
-from lmloom.trainer.shards import TARGET, Index, Shard
+from lmloom.trainer.shards import BASE_FILES, TARGET, Index, Shard
 
 _AUTO_TEXT_LENGTH = 2048  # Long text continues in the next row, so longer rows would only cost memory.
 _FEW_TASKS = 6  # Fewer are done before a process has started.
@@ -73,6 +74,10 @@ def run(context: Context) -> str:
     _review(totals, settings, encoder, has_chats, context)
 
     tokenizer.save_pretrained(folder / "tokenizer")
+    if base and not settings.tokenizer:
+        for path in unchanged_files(tokenizer, base):
+            (folder / BASE_FILES).mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / BASE_FILES / path.name)
     changed = {}
     if base and (settings.tokenizer or len(tokenizer) > size_before):
         with suppress(UnusableTokenizer):  # A base without a tokenizer is taken to have been trained with this one.

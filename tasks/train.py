@@ -33,8 +33,7 @@ def run(context: Context) -> str:
     with checkpoint_store.claimed(workspace, key, context.events) as (folder, run_id):
         launch(replace(job, checkpoints=folder, run_id=run_id))
     if (keep := job.train.checkpoint.keep_runs) != "all":
-        named = (workspace.resolve(path) for path in (job.start.model.base, job.train.resume_from) if path)
-        checkpoint_store.prune(workspace, keep, named)
+        checkpoint_store.prune(workspace, keep)
     if folder.exists():
         context.events.info(f"The checkpoints are in {nearby(folder)}.")
 

@@ -41,6 +41,7 @@ class Project:
             "split": {"validation": 0.15, "test": 0.15},
             "model": {"base": str(base), "max_length": 32, "dropout": 0.0},
             "train": {"max_steps": 6, "global_batch_size": 5, "learning_rate": 0.003},
+            "publish": {"min_documents": 4},
         }
         (root / "params.yaml").write_text(dump(params))
         return cls(root)

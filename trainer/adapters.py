@@ -17,6 +17,11 @@ def is_adapter(folder: Path) -> bool:
     return (folder / _NOTE).is_file() and (folder / WEIGHTS).is_file()
 
 
+def beside(folder: Path) -> Path | None:
+    """The folder itself if it is an adapter, or the `adapter/` that was exported with this `model/`."""
+    return next(filter(is_adapter, [folder, *([folder.with_name("adapter")] if folder.name == "model" else [])]), None)
+
+
 def write_note(folder: Path, base_pin: dict[str, Any], lora: LoraSettings, vocabulary: dict[str, Any]) -> None:
     note = {"base": base_pin, "lora": {name: getattr(lora, name) for name in SHAPE}, "vocabulary": vocabulary}
     atomic.write_json(folder / _NOTE, {"format_version": FORMAT_VERSION, **note})

@@ -24,8 +24,8 @@ class Progress:
     """The rows of `steps.csv`."""
     validations: list[dict[str, float]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
-    input_tokens: int = 0
-    seconds: float = 0.0
+    seconds: list[float] = field(default_factory=list)
+    """Of each step. They are not in `steps.csv`, so that the same run gives the same file."""
 
     @property
     def step(self) -> int:
@@ -55,6 +55,8 @@ class Checkpoint:
         if checkpoint := cls.whole(folder):
             return checkpoint
         cause = "is an incomplete checkpoint" if (folder / INDEX).exists() else "is no checkpoint"
+        if not folder.exists():
+            cause = "does not exist. train.checkpoint's `keep` or `keep_runs` may have removed it"
         raise UserError(f"{key}: {folder} {cause}. Name one that `lmloom checkpoints` lists.")
 
     @property

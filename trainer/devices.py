@@ -12,6 +12,7 @@ from lmloom.base.errors import UserError
 from lmloom.trainer.settings import TrainSettings
 
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
+WAITING = "Another run has the GPUs. Waiting for them."
 _GPU_LOCKS = Path("/tmp")  # Not TMPDIR, which differs between users and between a scheduler's jobs.
 
 
@@ -50,10 +51,6 @@ def memory() -> int:
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def oom_kills() -> int:
     """How many processes Linux has killed for their memory. To its parent, such a death looks like any other."""
     with suppress(OSError, LookupError):
@@ -86,6 +83,13 @@ def reserved(visible: dict[str, str], count: int, if_busy: Callable[[], None]) -
             has_waited = True
             if_busy()
         time.sleep(0.5 + os.getpid() % 50 / 100)  # Out of step with the other runs that wait.
+
+
+@contextmanager
+def one_device(if_busy: Callable[[], None]) -> Iterator[str]:
+    """torch's name for a GPU that is reserved for the block, or `cpu` on a machine without one."""
+    with reserved({uuid: f"cuda:{index}" for index, uuid in enumerate(gpus())}, 1, if_busy) as taken:
+        yield taken[0] if taken else "cpu"
 
 
 def _try_lock(path: Path, held: ExitStack) -> bool:

@@ -12,10 +12,10 @@ from lmloom.base.errors import UserError
 from lmloom.trainer import lora
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.job import Start
-from lmloom.trainer.loading import DTYPES, load_config, load_pretrained
+from lmloom.trainer.loading import DTYPES, load_config, load_pretrained, save_pretrained
 from lmloom.trainer.model import assign, build
 from lmloom.trainer.saver import read_state
-from lmloom.trainer.shards import Tokens
+from lmloom.trainer.shards import BASE_FILES, Tokens
 
 
 def export(start: Start, checkpoint: Checkpoint, output: Path) -> None:
@@ -37,6 +37,8 @@ def export(start: Start, checkpoint: Checkpoint, output: Path) -> None:
                 shutil.copytree(apart, whole, dirs_exist_ok=True)
             else:
                 merge(start.base_folder, apart, whole)
+        if (whole / "config.json").exists() and (tokens.folder / BASE_FILES).exists():
+            _add_tokenizer(tokens.folder / BASE_FILES, whole)
         if settings is None or settings.export == "merged":
             for path in apart.iterdir():
                 atomic.remove(path)
@@ -57,7 +59,7 @@ def _save(model: Any, tokenizer: Path, folder: Path) -> None:
         raise UserError(
             f"train: the weights are not finite in {model.dtype}, and were not exported. Lower train.learning_rate."
         )
-    model.save_pretrained(folder)
+    save_pretrained(model, folder)
     _add_tokenizer(tokenizer, folder)
 
 

@@ -24,7 +24,7 @@ def tune(
     _fuse_gelu(model)
     chunked, packed = once(lambda: _probe(model.eval()))
     if not chunked:
-        log("This model's output layer is more than a matmul, so the loss uses its full logits.")
+        log("The model, or LoRA, makes the output layer more than a matmul, so the loss uses its full logits.")
     if not packed:
         log("Documents packed in one row would see each other in this model, so each gets its own row.")
     return LossModel(model, chunked=chunked), packed

@@ -6,6 +6,7 @@ import json
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from lmloom.base import atomic
@@ -15,6 +16,7 @@ from lmloom.trainer.job import Job
 from lmloom.trainer.trackers import TrackedRun, Trackers
 
 _PROGRESS_SECONDS = 0.5
+_RECENT_STEPS = 100
 _VALIDATION_COLUMNS = ["step", "loss", "perplexity", "accuracy"]
 
 
@@ -49,7 +51,8 @@ class Journal:
         )
         if self._is_main and (step == total or time.monotonic() - self._shown_at > _PROGRESS_SECONDS):
             self._shown_at = time.monotonic()
-            averages = progress.input_tokens / step, progress.seconds / step
+            tokens = [each["input_tokens"] for each in progress.steps[-_RECENT_STEPS:]]
+            averages = fmean(tokens), fmean(progress.seconds[-_RECENT_STEPS:])
             self._job.events.progress("step", step, total, figures["loss"], *averages)
 
     def validation(self, figures: dict[str, float]) -> None:
@@ -78,7 +81,13 @@ class Journal:
 
     def write_metrics(self, progress: Progress, figures: dict[str, Any]) -> None:
         folder = self._job.output / "metrics"
+        tokens = [each["input_tokens"] for each in progress.steps]
+        speeds = [
+            {"step": step, "tokens_per_second": round(count / seconds, 1)}
+            for step, (count, seconds) in enumerate(zip(tokens, progress.seconds, strict=True), 1)
+        ]
         tables = {
+            "throughput.csv": (list(speeds[0]), speeds),
             "steps.csv": (list(progress.steps[0]), progress.steps),
             "validation.csv": (_VALIDATION_COLUMNS, progress.validations),
         }
@@ -90,8 +99,8 @@ class Journal:
             atomic.write_text(folder / name, table.getvalue())
         totals = {
             "steps": progress.step,
-            "input_tokens": progress.input_tokens,
-            "tokens_per_second": round(progress.input_tokens / progress.seconds, 1),
+            "input_tokens": sum(tokens),
+            "tokens_per_second": round(sum(tokens) / sum(progress.seconds), 1),
         }
         atomic.write_json(folder / "train.json", {**totals, **figures, "run_id": self._job.run_id})
 

@@ -18,19 +18,19 @@ from lmloom.trainer.shards import Tokens
 from lmloom.trainer.supervisor import Attempt, supervise
 
 _OFFER = ".attempt.pickle"
-_WAITING = "Another run has the GPUs. Waiting for them."
 
 
 def check_installed(settings: TrainSettings) -> None:
     needed = dict.fromkeys(map(str, settings.trackers), "train.trackers")
     if settings.strategy == "deepspeed":
         needed["deepspeed"] = "train.strategy"
+    if settings.deepspeed.config:
+        needed["deepspeed"] = "train.deepspeed.config"
     for extra, key in needed.items():
         if find_spec(extra) is None:
-            also = " ninja" if extra == "deepspeed" else ""
             raise UserError(
                 f"{key}: {extra} is not installed. Install lmloom with its `{extra}` extra, or run: "
-                f"{sys.executable} -m pip install {extra}{also}"
+                f"{sys.executable} -m pip install {extra}"
             )
 
 
@@ -40,7 +40,7 @@ def launch(job: Job) -> None:
     processes = devices.processes_per_node(job.train)
     job.checkpoints.mkdir(parents=True, exist_ok=True)
     job.ranks_log.unlink(missing_ok=True)
-    with devices.reserved(devices.gpus(), processes, lambda: job.events.info(_WAITING)) as gpus:
+    with devices.reserved(devices.gpus(), processes, lambda: job.events.info(devices.WAITING)) as gpus:
         while True:
             job.stop_file.unlink(missing_ok=True)  # From a launcher that was killed while it was stopping.
             try:
@@ -58,9 +58,9 @@ def join(output: Path, minutes: float, log: Callable[[str], None]) -> None:
     while True:
         log(f"Waiting for a run with train.nodes above 1 to start training in {output.parent}.")
         attempt = _next_offer(output / _OFFER, attempt, minutes)
-        log(f"Joining the run at {attempt.host}:{attempt.port}, with {attempt.processes} processes.")
+        log(f"Joining the run at {attempt.host}:{attempt.port}.")
         try:
-            with devices.reserved(devices.gpus(), attempt.processes, lambda: log(_WAITING)) as gpus:
+            with devices.reserved(devices.gpus(), attempt.processes, lambda: log(devices.WAITING)) as gpus:
                 return supervise(attempt, gpus, leads=False)
         except (TransientError, OutOfMemory) as error:
             log(str(error))

@@ -1,8 +1,9 @@
 """Reads models from files, without copying their weights into a process's own memory."""
 
+import io
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,11 @@ def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> An
         )
     require_every_weight(report, folder, "Use a complete causal language model.")
     return model
+
+
+def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
+    with redirect_stdout(io.StringIO()):  # Saving imports DeepSpeed if it is installed, which greets on stdout.
+        model.save_pretrained(folder, **options)
 
 
 def require_every_weight(report: dict[str, Any], place: object, fix: str) -> None:

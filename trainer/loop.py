@@ -63,6 +63,12 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
         chosen = _to_export(job, progress, journal)
         export(job.start, chosen, job.output)
         validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
+        first = progress.validations[0] if progress.validations else {}
+        if validation and first["step"] == 0 and validation["loss"] > first["loss"]:
+            journal.warn(
+                f"The validation loss has risen from {first['loss']:.4f} before training to {validation['loss']:.4f}. "
+                "Lower train.learning_rate."
+            )
         figures = {
             **{f"validation_{name}": validation.get(name) for name in ("loss", "perplexity", "accuracy")},
             "exported_step": chosen.step,
@@ -70,6 +76,8 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
             "epochs": plan.epochs(progress.step),
             "strategy": strategy.name,
             "processes": world.size,
+            "threads": torch.get_num_threads(),
+            "device": torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu",
             "precision": strategy.precision,
             "global_batch_size": job.train.global_batch_size,
             "micro_batch_size": plan.micro_batch_size,
@@ -88,15 +96,18 @@ def _run(
 ) -> bool:
     """Trains to the end, or until it is asked to stop. Either way its last step is being saved."""
     settings, world = job.train, strategy.world
+    since = named.step if (named := _named(job)) else 0
     if progress.step == 0:
         _look(job, plan, strategy, progress, journal)
-    is_finished = progress.step == plan.total_steps or is_out_of_patience(progress.validations, settings.validation)
+    is_finished = progress.step == plan.total_steps or is_out_of_patience(
+        progress.validations, settings.validation, since
+    )
     while not is_finished:
         _step(job, plan, strategy, progress)
         journal.step(progress, plan.total_steps)
         has_validated = _look(job, plan, strategy, progress, journal)
         is_finished = progress.step == plan.total_steps
-        if has_validated and not is_finished and is_out_of_patience(progress.validations, settings.validation):
+        if has_validated and not is_finished and is_out_of_patience(progress.validations, settings.validation, since):
             journal.info(f"Stopping early: {settings.validation.patience} validations brought no improvement.")
             is_finished = True
 
@@ -135,20 +146,18 @@ def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress) -> None:
     if not (math.isfinite(grad_norm) or strategy.precision == "fp16"):
         raise _diverged("the gradient", step)
 
-    input_tokens = sum(int(row["length"].sum()) for row in rows)
     progress.steps.append(
         {
             "step": step,
             "loss": global_loss / global_weight,
             "learning_rate": rate,
             "grad_norm": grad_norm if math.isfinite(grad_norm) else 0.0,
-            "input_tokens": input_tokens,
+            "input_tokens": sum(int(row["length"].sum()) for row in rows),
             "target_tokens": len(shares),
             "accuracy": global_hits / global_weight,
         }
     )
-    progress.input_tokens += input_tokens
-    progress.seconds += time.monotonic() - started
+    progress.seconds.append(time.monotonic() - started)
 
 
 def _look(job: Job, plan: Plan, strategy: Strategy, progress: Progress, journal: Journal) -> bool:

@@ -12,12 +12,13 @@ from lmloom.trainer.shards import Shard
 PIECE = np.dtype([("shard", "i4"), ("document", "i4"), ("start", "i8"), ("length", "i4"), ("context", "i4")])
 
 
-def cut(shards: Sequence[Shard], window: int, stride: int | None = None) -> np.ndarray:
+def cut(shards: Sequence[Shard], window: int, stride: int | None = None, *, disjoint: bool = False) -> np.ndarray:
     """Sliding windows over every document, in which each token but a document's first is a target once.
 
     Windows overlap by at least one token, since a window's own first token cannot be predicted.
+    With `disjoint` they need not, and that token is then no target.
     """
-    stride = min(stride or window, window - 1)
+    stride = min(stride or window, window if disjoint else window - 1)
     parts = [np.empty(0, PIECE)]
     for number, shard in enumerate(shards):
         lengths = np.diff(shard.bounds)
@@ -29,7 +30,7 @@ def cut(shards: Sequence[Shard], window: int, stride: int | None = None) -> np.n
         pieces["document"] = documents
         pieces["start"] = shard.bounds[documents] + offsets
         pieces["length"] = np.minimum(lengths[documents] - offsets, window)
-        pieces["context"] = np.where(offsets == 0, 1, window - stride)
+        pieces["context"] = np.where(offsets == 0, 1, max(window - stride, 1))
         parts.append(pieces)
     return np.concatenate(parts)
 

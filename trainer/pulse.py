@@ -9,6 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from lmloom.base.locks import is_held
+
 STARTING, TRAINING, WRITING = "starting", "training", "writing"
 _PATIENT_MINUTES = 30  # The least that loading or writing a model may take, however short a step is.
 _files: list[int] = []
@@ -57,8 +59,6 @@ class Monitor:
         """Only a rank that is alive holds its file's lock, so no reused process id is hit."""
         self.phases()
         for rank, (pid, _, _) in self._seen.items():
-            with (self._folder / f"{rank}.pulse").open() as file, suppress(ProcessLookupError):
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
+            if is_held(self._folder / f"{rank}.pulse"):
+                with suppress(ProcessLookupError):
                     os.kill(int(pid), number)

@@ -1,26 +1,38 @@
 """Continues prompts: with an exported model, or with one that is being trained."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from lmloom.trainer import pulse
+from lmloom.trainer import devices, pulse
 from lmloom.trainer.job import Job
 from lmloom.trainer.loading import load_pretrained
 from lmloom.trainer.shards import Tokens
 from lmloom.trainer.strategies import Strategy
 
 
-def sample(folder: Path, prompt_ids: list[int], max_new_tokens: int, temperature: float, seed: int) -> list[int]:
-    """The new tokens. A temperature of 0 always takes the likeliest one."""
-    gpu = torch.cuda.is_available()
-    model = load_pretrained(folder, dtype="auto" if gpu else torch.float32).to("cuda" if gpu else "cpu")
-    torch.manual_seed(seed)
-    output = model.generate(**_options(prompt_ids, model.device, max_new_tokens, temperature))
-    return output[0, len(prompt_ids) :].tolist()
+@contextmanager
+def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
+    """Yields a function that gives a prompt's new tokens. A temperature of 0 always takes the likeliest one."""
+    with ExitStack() as held:
+        device = "cpu"
+        with suppress(BlockingIOError):  # A few tokens are not worth the wait for a GPU that is training.
+            device = held.enter_context(devices.one_device(_give_up))
+        model = load_pretrained(folder, dtype=torch.float32 if device == "cpu" else "auto").to(device)
+
+        def sample(ids: list[int], count: int, temperature: float, seed: int, **limits: float) -> list[int]:
+            torch.manual_seed(seed)
+            return model.generate(**_options(ids, model.device, count, temperature, **limits))[0, len(ids) :].tolist()
+
+        yield sample
+
+
+def _give_up() -> None:
+    raise BlockingIOError
 
 
 def samples_of(strategy: Strategy, job: Job, tokens: Tokens) -> Iterator[dict[str, str]]:
@@ -46,4 +58,6 @@ def samples_of(strategy: Strategy, job: Job, tokens: Tokens) -> Iterator[dict[st
 def _options(ids: list[int], device: torch.device, count: int, temperature: float, **limits: float) -> dict[str, Any]:
     inputs = torch.tensor([ids], device=device)
     drawing = {"do_sample": True, "temperature": temperature, **limits} if temperature else {"do_sample": False}
+    # A wrecked model's logits overflow, and drawing from those is an error.
+    drawing["remove_invalid_values"] = True
     return {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "max_new_tokens": count, **drawing}

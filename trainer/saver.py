@@ -5,9 +5,7 @@ import shutil
 import threading
 import time
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -53,8 +51,8 @@ class Saver:
             if number % self._world.size == self._world.rank:
                 share[part][name] = whole.detach().to("cpu", copy=True)
             pulse.beat()
-        lists: dict[str, Any] = {name: list(each) for name, each in vars(progress).items() if isinstance(each, list)}
-        self._thread = threading.Thread(target=self._write, args=(dict(share), replace(progress, **lists)), daemon=True)
+        so_far = Progress(*map(list, vars(progress).values()))
+        self._thread = threading.Thread(target=self._write, args=(dict(share), so_far), daemon=True)
         self._thread.start()
         self.saved_at = time.monotonic()
 

@@ -1,16 +1,22 @@
-"""Each document's loss under a sliding window."""
+"""Each document's loss under a sliding window, on one device or several."""
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lmloom.base.events import Events
-from lmloom.trainer import fast_paths
+from lmloom.base.parallel import Workers, cores
+from lmloom.base.remote_code import is_trusted, trusting
+from lmloom.trainer import devices, fast_paths
 from lmloom.trainer.batches import collate, targets_of
-from lmloom.trainer.loading import load_pretrained
+from lmloom.trainer.loading import DTYPES, load_pretrained
 from lmloom.trainer.packing import Rows, cut
 from lmloom.trainer.shards import Shard
 
@@ -18,33 +24,78 @@ _BATCH_TOKENS = 2048
 _PROGRESS_SECONDS = 2
 
 
-class Scorer:
-    """Scores in fp32 on every device, so that figures from different machines compare."""
+class Scores(NamedTuple):
+    """For each document."""
 
-    def __init__(self, folder: Path, events: Events) -> None:
-        self._events = events
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        model, self._packed = fast_paths.tune(load_pretrained(folder, dtype=torch.float32), events.info)
-        self._model = model.to(self._device)
+    loss: np.ndarray
+    """Summed, in nats."""
+    tokens: np.ndarray
+    hits: np.ndarray
+
+
+class _Model:
+    """Loads in the process that first calls it, onto a GPU that no other lmloom process holds."""
+
+    def __init__(self, folder: Path, precision: str, threads: int | None, events: Events) -> None:
+        self._folder, self._precision, self._threads, self._events = folder, precision, threads, events
+        self._is_trusted = is_trusted()
+        self.held = ExitStack()
+        self._loaded: tuple[Any, bool, torch.device] | None = None
 
     @torch.no_grad()
-    def score(self, shard: Shard, window: int, stride: int) -> tuple[np.ndarray, np.ndarray]:
-        """The summed loss in nats and the number of scored tokens, for each document of the shard."""
+    def __call__(self, inputs: dict[str, np.ndarray] | None) -> Any:
+        """Each target's loss and hit or, given nothing, whether documents may share a row."""
+        model, may_pack, device = self._loaded = self._loaded or self._load()
+        if inputs is None:
+            return may_pack
+        results = model(**{name: torch.from_numpy(each).to(device) for name, each in inputs.items()})
+        return [each.cpu().numpy() for each in results]
+
+    def _load(self) -> tuple[Any, bool, torch.device]:
+        if self._threads and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(self._threads)
+        with trusting(self._is_trusted):
+            model, may_pack = fast_paths.tune(load_pretrained(self._folder), lambda message: None)
+        device = torch.device(self.held.enter_context(devices.one_device(lambda: self._events.info(devices.WAITING))))
+        for weight in model.parameters():  # Not the buffers: rotary frequencies must stay in fp32.
+            weight.data = weight.data.to(device, DTYPES[self._precision], copy=True)
+        return model.to(device), may_pack, device
+
+
+@dataclass(frozen=True)
+class Scorer:
+    workers: Workers
+    batch_size: int | str
+    events: Events
+
+    def score(self, shard: Shard, window: int, stride: int, *, disjoint: bool = False) -> Scores:
+        """The rows and the order of summation depend on neither the batch size nor the number of workers."""
         shards: Sequence[Shard] = [shard]
-        losses, counts = np.zeros(len(shard.records)), np.zeros(len(shard.records), np.int64)
-        rows = Rows(cut(shards, window, stride), window, packed=self._packed)
-        size = max(1, _BATCH_TOKENS // window)
+        (may_pack,) = self.workers.map([None])
+        rows = Rows(cut(shards, window, stride, disjoint=disjoint), window, packed=may_pack)
+        size = self.batch_size if isinstance(self.batch_size, int) else max(1, _BATCH_TOKENS // window)
+        batches = [[rows[row] for row in range(at, min(at + size, len(rows)))] for at in range(0, len(rows), size)]
+        tasks = ({name: each.numpy() for name, each in vars(collate(shards, batch)).items()} for batch in batches)
+        scores = Scores(*(np.zeros(len(shard.records), dtype) for dtype in (np.float64, np.int64, np.int64)))
         started = shown_at = time.monotonic()
-        for start in range(0, len(rows), size):
-            done = min(start + size, len(rows))
-            batch = [rows[number] for number in range(start, done)]
-            pieces = np.concatenate(batch)
+        for number, (losses, hits) in enumerate(self.workers.map(tasks)):
+            pieces = np.concatenate(batches[number])
             owners = np.repeat(pieces["document"], [len(targets_of(shards, piece)) for piece in pieces])
-            np.add.at(losses, owners, self._model(**collate(shards, batch).inputs(self._device))[0].cpu().numpy())
-            np.add.at(counts, owners, 1)
+            for total, values in zip(scores, (losses, 1, hits), strict=True):
+                np.add.at(total, owners, values)
             if time.monotonic() - shown_at > _PROGRESS_SECONDS:
-                shown_at, loss = time.monotonic(), losses.sum() / max(counts.sum(), 1)
-                self._events.progress(
-                    "row", done, len(rows), loss, rows.tokens / len(rows), (shown_at - started) / done
-                )
-        return losses, counts
+                shown_at, done = time.monotonic(), min((number + 1) * size, len(rows))
+                loss, seconds = scores.loss.sum() / max(scores.tokens.sum(), 1), (shown_at - started) / done
+                self.events.progress("row", done, len(rows), loss, rows.tokens / len(rows), seconds)
+        return scores
+
+
+@contextmanager
+def scoring(
+    folder: Path, precision: str, batch_size: int | str, workers: int | str, events: Events
+) -> Iterator[Scorer]:
+    gpus = len(devices.gpus())
+    count = min(workers, gpus or workers) if isinstance(workers, int) else max(gpus, 1)
+    model = _Model(folder, precision, max(1, cores() // count) if count > 1 else None, events)
+    with model.held, Workers(model, count) as pool:
+        yield Scorer(pool, batch_size, events)

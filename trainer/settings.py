@@ -75,7 +75,9 @@ class DeepSpeedSettings:
     stage: Literal[0, 1, 2, 3] = setting(2, "ZeRO stage. 0 shares nothing out, and runs as DDP.")
     offload_optimizer: bool = setting(False, "Keep the optimizer's state in CPU memory.")
     offload_params: bool = setting(False, "Keep the weights in CPU memory too. Needs stage 3.")
-    config: str | None = setting(None, "Your own DeepSpeed JSON. Its values replace the defaults.", min_length=1)
+    config: str | None = setting(
+        None, "Your own DeepSpeed JSON. Its values replace the defaults, so editing it can retrain.", min_length=1
+    )
 
     def __post_init__(self) -> None:
         if self.offload_params and self.stage != 3 and not self.config:

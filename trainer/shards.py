@@ -17,6 +17,8 @@ from lmloom.base.atomic import read_json, write_json
 FORMAT_VERSION = 1
 # A mask's values. A prompt token is trained with `prompt_weight`, and one that is 0 not at all.
 TARGET, PROMPT = 1, 2
+# The base's own tokenizer files, where they still hold. They may need its config.json, so only a whole model gets them.
+BASE_FILES = "base_tokenizer"
 _ARRAYS = ("tokens", "mask", "bounds", "records")
 
 

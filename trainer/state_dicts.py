@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from lmloom.base.errors import UserError
-from lmloom.trainer.loading import explaining, require_every_weight, skeleton
+from lmloom.trainer.loading import explaining, require_every_weight, save_pretrained, skeleton
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -38,7 +38,7 @@ def save_as_model(file: Path, config: Any, folder: Path) -> int:
     for name in sorted(report["unexpected_keys"]):
         if name.endswith("weight"):
             raise UserError(f"{place} holds {name}, for which the model has no place. {_FIX}")
-    model.save_pretrained(folder)
+    save_pretrained(model, folder)
     return int(config.get_text_config().vocab_size)
 
 

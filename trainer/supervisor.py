@@ -12,6 +12,7 @@ from pathlib import Path
 
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError
 from lmloom.base.events import EventReader, first_error
+from lmloom.base.parallel import cores
 from lmloom.base.processes import python_module, supervised
 from lmloom.trainer import devices, pulse, worker
 from lmloom.trainer.job import Job
@@ -113,7 +114,7 @@ def _environment(processes: int, gpus: list[str]) -> dict[str, str]:
         "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors: fewer page faults on CPU.
     }
     if processes > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, devices.cores() // processes))  # torchrun would give each rank one.
+        defaults["OMP_NUM_THREADS"] = str(max(1, cores() // processes))  # torchrun would give each rank one.
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}  # torchrun replaces these.
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | alone | visible

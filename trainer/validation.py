@@ -34,9 +34,11 @@ class Validator:
         return {"loss": loss / targets, "perplexity": math.exp(min(loss / targets, 700)), "accuracy": hits / targets}
 
 
-def is_out_of_patience(validations: list[dict[str, float]], settings: ValidationSettings) -> bool:
+def is_out_of_patience(validations: list[dict[str, float]], settings: ValidationSettings, since: int) -> bool:
+    """Only validations after the step `since` use it up."""
     best, waited = math.inf, 0
     for each in validations:
         if each["step"]:  # The first steps often make a model worse than it started.
-            best, waited = (each["loss"], 0) if each["loss"] < best - settings.min_delta else (best, waited + 1)
+            is_better = each["loss"] < best - settings.min_delta
+            best, waited = (each["loss"], 0) if is_better else (best, waited + (each["step"] > since))
     return settings.patience is not None and waited >= settings.patience

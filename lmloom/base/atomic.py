@@ -13,10 +13,17 @@ from lmloom.base.errors import UserError
 
 
 def write_text(path: Path, text: str) -> None:
+    with replacing(path) as aside:
+        aside.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name to write to, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        aside.write_text(text, encoding="utf-8")
+        yield aside
         _flush(aside)
         aside.replace(path)
     finally:
@@ -24,16 +31,25 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, to_json(value))
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def read_json(path: Path, format_version: int | None = None) -> Any:
+    return from_json(path.read_bytes(), path, format_version)
+
+
+def from_json(content: bytes, path: object, format_version: int | None = None) -> Any:
     """Reads a file of ours, refusing one from a release whose format is newer than `format_version`."""
     try:
-        value = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+        value = json.loads(content)
+        is_newer = format_version is not None and value["format_version"] > format_version
+    except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it, or delete it and run again.") from None
-    if format_version is not None and value["format_version"] > format_version:
+    if is_newer:
         raise UserError(
             f"{path} has format version {value['format_version']}, and this lmloom reads up to "
             f"{format_version}. Upgrade lmloom."
@@ -66,6 +82,14 @@ def building(folder: Path) -> Iterator[Path]:
         commit(folder)
     finally:
         remove(partial)
+
+
+def require_new(folder: Path, key: str) -> Path:
+    """For a folder that a user has named, since `building` replaces what is there."""
+    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        cause = "the current folder" if folder == Path.cwd() else "not empty" if folder.is_dir() else "a file"
+        raise UserError(f"{key}: {folder} is {cause}. Name a new folder.")
+    return folder
 
 
 def remove(path: Path) -> None:

@@ -57,11 +57,11 @@ class Events:
 
 
 class EventReader:
-    """Reads the events that are written after it was made."""
+    """Reads the events that are written after it was made, or all."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, from_start: bool = False) -> None:
         self._path = path
-        self._offset = path.stat().st_size if path.exists() else 0
+        self._offset = path.stat().st_size if path.exists() and not from_start else 0
 
     def read(self) -> list[Event]:
         try:

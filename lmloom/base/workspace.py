@@ -17,6 +17,8 @@ class Workspace:
     root: Path
     project: Path
     """What relative paths and `.env` refer to."""
+    restored: Path | None = None
+    """In a reproduction: the folder of the stored files that stand in for those that params name."""
 
     @classmethod
     def at(cls, root: Path) -> "Workspace":
@@ -29,6 +31,8 @@ class Workspace:
 
     def resolve(self, path: str) -> Path:
         """A path as params give it."""
+        if self.restored and (stand_in := self.restored / stored_name(path)).exists():
+            return stand_in
         return self.project / os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
 
     @property
@@ -42,11 +46,16 @@ class Workspace:
     @property
     def state(self) -> Path:
         """Checkpoints, locks and cached scores: shared by the project's runs, and unknown to DVC."""
-        return self.project / ".lmloom"
+        return (self.root if self.restored else self.project) / ".lmloom"
 
     @property
     def events_file(self) -> Path:
         return self.artifacts / "events.jsonl"
+
+    @property
+    def activity(self) -> Path:
+        """A lock that is held while a run or a stage works here."""
+        return self.artifacts / ".active"
 
     def pinned(self, stage: str) -> Path:
         """The snapshot's file of everything that shapes this stage's result."""
@@ -57,6 +66,12 @@ class Workspace:
 
     def log(self, name: str) -> Path:
         return self.artifacts / "logs" / f"{name}.log"
+
+
+def stored_name(path: str) -> str:
+    """A relative path that leaves no folder, for one that may be absolute or start with `..`."""
+    parts = Path(os.path.normpath(os.path.expanduser(path))).parts  # noqa: PTH111
+    return "/".join({"/": "_root", "..": "_up"}.get(part, part) for part in parts)
 
 
 def experiment_baseline() -> str | None:

@@ -4,34 +4,18 @@ import io
 import os
 import signal
 import sys
-import tempfile
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from lmloom.base.errors import LmloomError, explain
 from lmloom.base.processes import interrupt_on_signals, quiet_libraries, watch_parent
-from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
+from lmloom.cli import models
+from lmloom.cli.options import AsJson, Assignments, Model, ParamsFile, TrustRemoteCode, explaining, group
 
-app = typer.Typer(
-    help="Turns your text and conversations into a measured, versioned language model.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-_MODEL_HELP = "A folder, a checkpoint, a Hub id or registry:NAME[@VERSION]."
-ParamsFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Read this in place of params.yaml.")]
-Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as an experiment. Repeatable.")
-]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
+app = group("Turns your text and conversations into a measured, versioned language model.")
+app.add_typer(models.app, name="models")
 
 
 @app.command()
@@ -40,7 +24,7 @@ def init(
     example: Annotated[str | None, typer.Option(metavar="NAME", help="quickstart (the default) or offline.")] = None,
 ) -> None:
     """Write a ready project, with Git and DVC set up. Existing files are kept."""
-    with _explaining():
+    with explaining():
         from lmloom.cli.display import print_next_steps
         from lmloom.project.init import init as write_project
 
@@ -57,7 +41,7 @@ def run(
 ) -> None:
     """Run the pipeline as a Prefect flow. It needs no server, and repeats nothing that is cached."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # The display says it better.
-    with _explaining():
+    with explaining():
         from lmloom import api
         from lmloom.cli.display import Display, print_summary
         from lmloom.params.load import parse_overrides
@@ -78,7 +62,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if name == "tokenize":  # transformers imports torch if it can, which would cost this stage seconds for nothing.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    with _explaining():
+    with explaining():
         from lmloom.base.events import following
         from lmloom.cli.display import Display
         from lmloom.tasks.stage import run_stage
@@ -91,7 +75,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
 @app.command()
 def check(params: ParamsFile = None, assignments: Assignments = None) -> None:
     """Validate params, reach every source, the model, the registry and the trackers, and try the first records."""
-    with _explaining():
+    with explaining():
         from lmloom.cli.display import Display, print_findings
         from lmloom.params.load import parse_overrides
         from lmloom.project.check import check as run_checks
@@ -110,7 +94,7 @@ def preview(
     assignments: Assignments = None,
 ) -> None:
     """Show training examples with the trained tokens marked. It needs no earlier run."""
-    with _explaining():
+    with explaining():
         from lmloom.cli.display import Display, print_examples
         from lmloom.params.load import parse_overrides
         from lmloom.project.preview import preview as first_examples
@@ -122,7 +106,7 @@ def preview(
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 80,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.7,
@@ -131,7 +115,7 @@ def generate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Continue a text, or reply in the chat template that the model was trained with."""
-    with _explaining():
+    with explaining():
         from lmloom import api
         from lmloom.cli.display import printable
 
@@ -140,13 +124,66 @@ def generate(
 
 
 @app.command()
+def evaluate(
+    model: Model,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Text or conversations, as a source's `path`.")],
+    max_length: Annotated[
+        int | None, typer.Option(metavar="N", help="The window. [default: the model's, up to 2,048]")
+    ] = None,
+    stride: Annotated[int | None, typer.Option(metavar="N", help="How far it moves. [default: half of it]")] = None,
+    protocol: Annotated[
+        str, typer.Option(metavar="P", help="documents, or joined as in published figures.")
+    ] = "documents",
+    precision: Annotated[str, typer.Option(help="fp32 or bf16.")] = "fp32",
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help="Windows that are scored at once.")] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Processes. [default: one for each GPU]")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A source's key, such as fields.text=body.")
+    ] = None,
+    as_json: AsJson = False,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Measure the perplexity of any model on any file."""
+    with explaining():
+        from lmloom.cli import tables
+        from lmloom.cli.display import Display
+        from lmloom.params.load import parse_overrides
+        from lmloom.project import scoring
+
+        figures = scoring.evaluate(
+            model,
+            file,
+            max_length=max_length,
+            stride=stride,
+            protocol=protocol,
+            precision=precision,
+            batch_size=batch_size,
+            workers=workers,
+            source=parse_overrides(assignments or []),
+            trust_remote_code=trust_remote_code,
+            on_event=Display().show,
+        )
+        tables.show(figures, tables.figures, as_json=as_json)
+
+
+@app.command()
+def runs(as_json: AsJson = False) -> None:
+    """Compare this project's runs by validation loss, with the params that differ."""
+    with explaining():
+        from lmloom.cli import tables
+        from lmloom.project.runs import runs as listed
+
+        tables.show(listed(), tables.runs, as_json=as_json)
+
+
+@app.command()
 def checkpoints() -> None:
     """List the checkpoints of this project's runs."""
-    with _explaining():
-        from lmloom.cli.display import print_checkpoints
+    with explaining():
+        from lmloom.cli import tables
         from lmloom.project import training
 
-        print_checkpoints(training.checkpoints())
+        tables.show(training.checkpoints(), tables.checkpoints)
 
 
 @app.command()
@@ -156,7 +193,7 @@ def export(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a checkpoint as a model that transformers loads."""
-    with _explaining():
+    with explaining():
         from lmloom.project import training
 
         print(training.export(checkpoint.absolute(), folder, trust_remote_code=trust_remote_code))
@@ -168,30 +205,10 @@ def join(
     wait: Annotated[float, typer.Option(min=0, metavar="MINUTES", help="How long to wait for training.")] = 240,
 ) -> None:
     """Lend this machine to a run with train.nodes above 1, until its training has finished."""
-    with _explaining():
+    with explaining():
         from lmloom.project import training
 
         training.join(Path(), name, wait, lambda message: print(message, file=sys.stderr))
-
-
-@contextmanager
-def _explaining() -> Iterator[None]:
-    """Ends the command with a message and an exit status, and never with a traceback."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:  # As with `| head`, the reader has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (Exception, KeyboardInterrupt) as error:
-        from lmloom.cli.display import printable
-
-        explained = explain(error)
-        if type(explained) is LmloomError and explained is not error:
-            with tempfile.NamedTemporaryFile("w", prefix="lmloom-", suffix=".log", delete=False) as log:
-                log.write(redact(traceback.format_exc()))
-            explained = explain(error, log.name)
-        print(f"error: {printable(str(explained))}", file=sys.stderr)
-        raise typer.Exit(explained.exit_status) from None
 
 
 def main() -> None:

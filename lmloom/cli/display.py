@@ -7,7 +7,6 @@ import shutil
 import sys
 import sysconfig
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +21,6 @@ from lmloom.tasks.summary import RunResult, nearby, progress_line
 if TYPE_CHECKING:
     from lmloom.project.check import Finding
     from lmloom.project.preview import Example
-    from lmloom.project.training import SavedCheckpoint
 
 _RUN_END = 600  # How much of each end of a long text a preview shows.
 _STYLES = {
@@ -121,24 +119,6 @@ def print_examples(examples: list["Example"], *, as_json: bool) -> None:
         + "".join(f", and with weight {each:g} ((in these))" for each in weights)
         + "."
     )
-
-
-def print_checkpoints(checkpoints: list["SavedCheckpoint"]) -> None:
-    if not checkpoints:
-        print("There are no checkpoints in this project.")
-        return
-    rows: list[Sequence[str]] = [("Checkpoint", "Model", "Run", "Step", "Loss", "Validation loss")]
-    for each in checkpoints:
-        losses = ("" if loss is None else f"{loss:.4f}" for loss in (each.loss, each.validation_loss))
-        state = "finished" if each.is_finished else "unfinished"
-        rows.append((nearby(each.folder), each.name, state, f"{each.step:,}", *losses))
-    print_table(rows)
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
 
 
 def print_next_steps(folder: Path, written: list[str]) -> None:

@@ -27,7 +27,7 @@ def pin_named(key: str, path: str, workspace: Workspace) -> Pin:
 
 def unchanged(file: Pin, workspace: Workspace, *, may_grow: bool = False) -> Path:
     """The file's path, if the bytes that were pinned are still there."""
-    path = workspace.project / file["path"]
+    path = workspace.resolve(file["path"])
     size = file["size"] if may_grow else None
     if not path.is_file() or (file["sha256"] and hash_file(path, size) != file["sha256"]):
         raise changed(file["path"])

@@ -18,6 +18,7 @@ from lmloom.data.templates import built_in
 from lmloom.params.schema import TokenizeSettings
 
 _END_OF_TEXT = "<|endoftext|>"
+_VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
 _USUAL_NAMES = {
     "eos_token": (_END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"),
     "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "[CLS]"),
@@ -179,6 +180,19 @@ def _set_bos(tokenizer: Any, wanted: bool) -> None:
     special = [(tokenizer.bos_token, tokenizer.bos_token_id)] if wanted else []
     single = [name for name, _ in special] + ["$A"]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, None, special)
+
+
+def unchanged_files(tokenizer: Any, base: Path) -> list[Path]:
+    """The base's tokenizer files that are still true of this tokenizer. Saving it would spell them otherwise."""
+    from transformers import AutoTokenizer
+
+    own = AutoTokenizer.from_pretrained(base, trust_remote_code=remote_code.is_trusted())
+    if type(own) is not type(tokenizer) or own.backend_tokenizer.to_str() != tokenizer.backend_tokenizer.to_str():
+        return []
+    names = {"tokenizer.json", "added_tokens.json", *own.vocab_files_names.values(), *_VOCABULARY_FILES}
+    if own.special_tokens_map == tokenizer.special_tokens_map and own.chat_template in (None, tokenizer.chat_template):
+        names |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
+    return [base / name for name in sorted(names) if (base / name).is_file()]
 
 
 def origins(tokenizer: Any, base: Any) -> dict[int, list[int]]:

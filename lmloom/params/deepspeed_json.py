@@ -10,11 +10,12 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import UserError, first_line
+from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.params.overrides import apply
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
@@ -41,6 +42,11 @@ _CHOICES: dict[str, tuple[str, dict[str, Any]]] = {
     "zero_optimization.offload_param.device": ("deepspeed.offload_params", {"cpu": True, "none": False}),
 }
 _SECTIONS = ("optimizer", "optimizer.params", "scheduler", "scheduler.params", "zero_optimization", "fp16", "bf16")
+_TOP_KEYS = (
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
+    *("optimizer", "scheduler", "zero_optimization", "gradient_accumulation_dtype"),
+)
+_ADAM_KEYS = ("lr", "betas", "eps", "weight_decay", "torch_adam", "adam_w_mode", "amsgrad", "bias_correction", "fused")
 _OURS = ("optimizer", "scheduler", "train_batch_size", "bfloat16")
 # Each of these would change the model, the batches or the arithmetic behind the loop's back.
 _UNSUPPORTED = (
@@ -119,6 +125,11 @@ def _read(path: Path, place: str) -> dict[str, Any]:
 
 
 def _check_supported(config: dict[str, Any], place: str) -> None:
+    for key in config.keys() - set(_TOP_KEYS):  # DeepSpeed passes over a key that it does not know.
+        if near := get_close_matches(key, _TOP_KEYS, n=1, cutoff=0.88):
+            raise UserError(f"{place}: {key}: unknown key. Did you mean `{near[0]}`?")
+    for key in (_at(config, "optimizer.params") or {}).keys() - set(_ADAM_KEYS):
+        raise UserError(f"{place}: optimizer.params.{key}: unknown key. {did_you_mean(key, _ADAM_KEYS)}")
     for key in _UNSUPPORTED:
         if _at(config, key):
             raise UserError(f"{place}: lmloom does not support `{key}`. Remove it.")

@@ -8,11 +8,16 @@ from typing import Any, Literal
 from lmloom.base.errors import did_you_mean
 from lmloom.base.secrets import check_variable_name
 from lmloom.base.settings import setting
-from lmloom.params.sources import SourceSettings
+from lmloom.params.sources import S3Settings, SourceSettings
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
 NAME = re.compile(r"\w[\w.-]{0,99}")
 Notice = Literal["started", "stage_finished", "stage_retried", "stage_failed", "finished"]
+
+
+def check_registry_name(registry: str) -> None:
+    if "://" in registry and not re.fullmatch(r"s3://[\w.-]+(/[^*?]*)?", registry):
+        raise ValueError("expected a folder, or s3://BUCKET/PREFIX with no password or wildcard", "registry")
 
 
 def _workers() -> Any:
@@ -81,6 +86,13 @@ class TokenizeSettings:
 class EvaluateSettings:
     max_length: int | None = setting(None, "The sliding window, in tokens. Absent: the length of a row.", ge=2)
     stride: int | None = setting(None, "How far the window moves, capped at its length. Absent: half of it.", ge=1)
+    precision: Literal["fp32", "bf16"] = setting("fp32", "`bf16` takes half the memory, and gives other figures.")
+    batch_size: int | Literal["auto"] = setting(
+        "auto", "Windows that a process scores at once. `auto` is about 2,048 tokens.", operational=True, ge=1
+    )
+    workers: int | Literal["auto"] = setting(
+        "auto", "Processes. `auto` is one for each visible GPU, or one on CPU.", operational=True, ge=1
+    )
 
     def __post_init__(self) -> None:
         if self.max_length and self.stride and self.stride > self.max_length:
@@ -88,10 +100,32 @@ class EvaluateSettings:
 
 
 @dataclass(kw_only=True)
+class HubSettings:
+    repo: str = setting(..., "The model repository, as `OWNER/NAME`. It is made if need be.")
+    private: bool = setting(True, "Make it private, and refuse one that is public.")
+    token_env: str = setting("HF_TOKEN", "The environment variable that holds a token which may write.")
+
+    def __post_init__(self) -> None:
+        check_variable_name("token_env", self.token_env)
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.repo):
+            raise ValueError("expected OWNER/NAME, such as my-team/support-bot", "repo")
+
+
+@dataclass(kw_only=True)
 class PublishSettings:
     promote: Literal["gate", "always", "never"] = setting(
         "gate", "When a new version becomes production. An experiment gets `never` unless it sets this itself."
     )
+    confidence: float = setting(0.95, "Of the gate's intervals.", ge=0.5, le=0.999)
+    margin: float = setting(0.0, "The share of bits per byte that a model must save: 0.01 is 1%.", gt=-1, lt=1)
+    max_regression: float = setting(0.02, "The share by which one source may be significantly worse.", ge=0)
+    ignore_sources: list[str] = setting(list, "Sources that are reported, but that may be worse by any share.")
+    min_documents: int = setting(10, "With fewer test documents the verdict is inconclusive.", ge=2)
+    max_bits_per_byte: float | None = setting(None, "Decline a model above this, however it compares.", gt=0)
+    max_perplexity: float | None = setting(None, "The same for its test perplexity.", gt=1)
+    keep_inputs: bool = setting(True, "Store the records and the files that params name, for `reproduce`.")
+    report_text: bool = setting(False, "Keep record text in the registry's copy of the report.")
+    hub: HubSettings | None = setting(None, "Upload each promoted version to the Hugging Face Hub.")
 
 
 @dataclass(kw_only=True)
@@ -120,7 +154,8 @@ class Params:
     tokenize: TokenizeSettings = setting(TokenizeSettings, "How records become tokens.")
     train: TrainSettings = setting(TrainSettings, "How to train.")
     evaluate: EvaluateSettings = setting(EvaluateSettings, "How test perplexity is measured.")
-    registry: str = setting("registry", "The folder that holds versions.", operational=True, min_length=1)
+    registry: str = setting("registry", "A folder, or `s3://BUCKET/PREFIX`.", operational=True, min_length=1)
+    registry_s3: S3Settings = setting(S3Settings, "How to reach a registry on S3.", operational=True)
     publish: PublishSettings = setting(PublishSettings, "Promotion.", operational=True)
     notify: NotifySettings = setting(NotifySettings, "Messages from the Prefect flow.", operational=True)
     stages: dict[Literal["snapshot", "ingest", "tokenize", "train", "evaluate", "publish"], RetrySettings] = setting(
@@ -134,8 +169,7 @@ class Params:
         for name in self.sources:
             if not NAME.fullmatch(name) or "." in name:
                 raise ValueError("a source's name may hold only letters, digits, `_` and `-`", "sources", name)
-        if "://" in self.registry:
-            raise ValueError("only a folder is supported. Give a path, such as `registry`", "registry")
+        check_registry_name(self.registry)
         if Path(self.registry).parts[:1] in [("artifacts",), ("runs",)]:
             raise ValueError("runs replace what is in that folder. Give another, such as `registry`", "registry")
         if self.train.learning_rate is None:
@@ -145,9 +179,24 @@ class Params:
         if self.model.dtype not in ("auto", "fp32", self.train.precision):
             cause = f"weights in {self.model.dtype} cannot be computed with in {self.train.precision}"
             raise ValueError(f"{cause}. Remove it or train.precision", "model", "dtype")
+        if self.model.weights and not self.model.base and self.tokenize.tokenizer is None:
+            cause = "weights come without a tokenizer. In tokenize.tokenizer, name the one that they were trained with"
+            raise ValueError(cause, "model", "weights")
+        self._check_source_names()
+
+    def _check_source_names(self) -> None:
+        trained = [name for name, source in self.sources.items() if not source.evaluate_only]
+        if not trained:
+            raise ValueError(
+                "every source is `evaluate_only`. Add one to train on, or use `lmloom evaluate`", "sources"
+            )
         for name in self.train.mixture or ():
+            if name not in trained:
+                hint = did_you_mean(name, trained).rstrip(".")
+                raise ValueError(f"there is no such source to train on. {hint}", "train", "mixture", name)
+        if self.train.mixture and (missing := [name for name in trained if name not in self.train.mixture]):
+            raise ValueError(f"`{missing[0]}` has no share. Give it one, or 0 to leave it out", "train", "mixture")
+        for name in self.publish.ignore_sources:
             if name not in self.sources:
                 hint = did_you_mean(name, self.sources).rstrip(".")
-                raise ValueError(f"there is no such source. {hint}", "train", "mixture", name)
-        if self.train.mixture and (missing := [name for name in self.sources if name not in self.train.mixture]):
-            raise ValueError(f"`{missing[0]}` has no share. Give it one, or 0 to leave it out", "train", "mixture")
+                raise ValueError(f"there is no source `{name}`. {hint}", "publish", "ignore_sources")

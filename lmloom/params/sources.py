@@ -59,7 +59,7 @@ class S3Settings:
     endpoint_url: str | None = setting(None, "Another server than Amazon's. Absent: `AWS_ENDPOINT_URL`, if set.")
     profile: str | None = setting(None, "A profile in `~/.aws`. Absent: the usual AWS variables, files and roles.")
     anonymous: bool = setting(False, "Read a public bucket without credentials.")
-    reconnect_seconds: float = setting(60.0, "How long to wait for a server that is lost in mid-read.", ge=0)
+    reconnect_seconds: float = setting(60.0, "How long to wait for a server that is lost part-way.", ge=0)
 
     def __post_init__(self) -> None:
         if self.endpoint_url and not re.fullmatch(r"https?://[^@\s]+", self.endpoint_url):
@@ -161,6 +161,7 @@ class SourceSettings:
     )
     fields: FieldSettings = setting(FieldSettings, "Where a record's parts are, if not under the usual names.")
     filters: list[FilterSettings] = setting(list, "Applied in order, before duplicates are removed.")
+    evaluate_only: bool = setting(False, "Never train on it: score its test split, or without one all of it.")
     deduplicate: bool = setting(True, "`false` keeps every copy of this source's records.")
 
     def __post_init__(self) -> None:

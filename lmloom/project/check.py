@@ -1,7 +1,7 @@
 """Finds what would stop a run, before it costs a night."""
 
 import os
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,8 @@ from lmloom.base.secrets import read_secret
 from lmloom.data.filters import steps_of
 from lmloom.data.sources import source_for
 from lmloom.project.rehearsal import Rehearsal, rehearsing
+from lmloom.registry import hub, open_store
+from lmloom.s3 import is_s3
 from lmloom.tasks import snapshot, starts, tokenizers
 from lmloom.tasks.resolving import resolved
 from lmloom.trainer.launch import check_installed
@@ -57,6 +59,8 @@ def _inputs(rehearsal: Rehearsal) -> Tests:
 def _outputs(rehearsal: Rehearsal) -> Tests:
     yield "train", _trainer
     yield "registry", _registry
+    if rehearsal.params.publish.hub:
+        yield "publish.hub", _hub
     if "wandb" in rehearsal.params.train.trackers:
         yield "wandb", _wandb
     if read_secret(rehearsal.params.notify.urls_env):
@@ -137,9 +141,24 @@ def _trainer(rehearsal: Rehearsal) -> str:
 
 
 def _registry(rehearsal: Rehearsal) -> str:
-    nearest = snapshot.check_registry(rehearsal.params, rehearsal.workspace)
-    with tempfile.TemporaryFile(dir=nearest):
-        return f"{rehearsal.params.registry} can be written to"
+    params = rehearsal.params
+    snapshot.check_registry(params, rehearsal.workspace)
+    if is_s3(params.registry):
+        store, key = open_store(params.registry, params.registry_s3, rehearsal.workspace), f".check-{uuid.uuid4().hex}"
+        answers = [store.swap(key, b"1", None), store.swap(key, b"2", None), store.swap(key, b"3", '"stale"')]
+        store.remove(key)
+        if answers != [True, False, False]:
+            raise UserError(
+                "registry: this server ignores If-Match or If-None-Match, so publishers could overwrite each other. "
+                "Upgrade it, or use a folder."
+            )
+    return f"{params.registry} can be written to"
+
+
+def _hub(rehearsal: Rehearsal) -> str:
+    settings = rehearsal.params.publish.hub
+    assert settings
+    return f"signed in as {hub.user(settings)}. Nothing was uploaded"
 
 
 def _wandb(rehearsal: Rehearsal) -> str:

@@ -1,7 +1,6 @@
 """Runs the data stages on each source's first records, in a temporary workspace. `preview` and `check` use it."""
 
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -14,8 +13,9 @@ from lmloom.base.events import Event, EventReader, Events
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.params.load import dump, load, load_environment
+from lmloom.params.load import load, load_environment
 from lmloom.params.schema import Params
+from lmloom.project.scratch import scratch_workspace
 from lmloom.tasks.stage import Context
 
 _LEAST_RECORDS = 1000
@@ -69,10 +69,8 @@ def rehearsing(
     load_environment(here.project)
     # What a filter prints must not reach a command's JSON.
     with (
-        tempfile.TemporaryDirectory(prefix="lmloom-") as folder,
+        scratch_workspace(here.project, raw) as workspace,
         redirect_stdout(sys.stderr),
         trusting(params.model.trust_remote_code),
     ):
-        workspace = Workspace(Path(folder), here.project)
-        workspace.params_file.write_text(dump(raw), encoding="utf-8")
         yield Rehearsal(workspace, params, raw)

@@ -46,9 +46,7 @@ def export(
     workspace = Workspace.at(Path(project))
     load_environment(workspace.project)
     found, target = Checkpoint.named(workspace.resolve(str(checkpoint)), "CHECKPOINT"), Path(folder).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"DIR: {target} is not empty. Name a new folder.")
-    with trusting(trust_remote_code), atomic.building(target) as partial:
+    with trusting(trust_remote_code), atomic.building(atomic.require_new(target, "DIR")) as partial:
         starts.export_checkpoint(found, workspace, partial)
     return target / "model"
 

@@ -1,12 +1,18 @@
+import json
 import math
 import shutil
+import subprocess
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import lmloom
+from lmloom.trainer.score import Scorer
 from tests import samples
+from tests.projects import Project
 
 
 def evaluated(project, model):
@@ -45,6 +51,126 @@ def test_perplexity_is_token_weighted_over_sliding_windows(project, tmp_path, st
     assert metrics["perplexity"] == pytest.approx(math.exp(sum(losses) / metrics["scored_tokens"]), rel=1e-5)
     assert metrics["bits_per_byte"] == pytest.approx(sum(losses) / math.log(2) / len("".join(texts)), rel=1e-5)
     assert metrics["base"]["perplexity"] == pytest.approx(400, rel=0.1)  # The base guesses among 400 tokens.
+
+
+@pytest.fixture(scope="module")
+def sharp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharp")
+    model = samples.model("gpt2", initializer_range=0.3, max_position_embeddings=1024)
+    model.transformer.ln_f.bias.data = model.lm_head.weight.data[
+        samples.tokenizer().encode(".")[0]
+    ].clone()  # For hits.
+    for part in (model, samples.tokenizer()):
+        part.save_pretrained(folder)
+    return folder, model, samples.tokenizer()
+
+
+@torch.no_grad()
+def by_windows(model, ids, window, stride):
+    """Each token's loss and hit, from the first window that reaches it. A window's first token has none."""
+    seen = {}
+    for start in range(0, len(ids), stride):
+        part = torch.tensor(ids[start : start + window])
+        logits = model(part[None]).logits[0, :-1].log_softmax(1)
+        for at, (row, target) in enumerate(zip(logits, part[1:], strict=True), start + 1):
+            seen.setdefault(at, (-row[target].item(), row.argmax() == target))
+    return len(seen), sum(loss for loss, _ in seen.values()), sum(bool(hit) for _, hit in seen.values())
+
+
+@pytest.mark.parametrize("stride", [1024, 512])
+def test_every_token_of_a_document_just_over_the_window_is_scored_once(sharp, tmp_path, stride):
+    folder, model, tokenizer = sharp
+    text = tokenizer.decode(tokenizer.encode(samples.sentences(0, 200))[:1029])
+    ids = [*tokenizer.encode(text), tokenizer.eos_token_id]
+    count, loss, hits = by_windows(model, ids, 1024, min(stride, 1023))
+    figures = lmloom.evaluate(folder, samples.write_jsonl(tmp_path / "a.jsonl", [{"text": text}]), stride=stride)
+    assert (len(ids), count, figures["scored_tokens"]) == (1030, 1029, 1029)
+    assert figures["perplexity"] == pytest.approx(math.exp(loss / count), rel=1e-5)
+    assert figures["word_perplexity"] == pytest.approx(math.exp(loss / len(text.split())), rel=1e-4)
+    assert figures["token_accuracy"] == hits / count > 0
+    assert figures["protocol"].items() >= {"window": 1024, "stride": stride, "bos": False, "precision": "fp32"}.items()
+
+
+@pytest.mark.slow
+def test_the_figure_depends_on_neither_the_batch_size_nor_the_processes(sharp, tmp_path):
+    folder, model, tokenizer = sharp
+    rows = samples.texts(7, start=2)
+    file, project = samples.write_jsonl(tmp_path / "seven.jsonl", rows), Project(tmp_path)
+    counts, losses, _ = zip(
+        *(by_windows(model, [*tokenizer.encode(row["text"]), 0], 16, 8) for row in rows), strict=True
+    )
+    results = [lmloom.evaluate(folder, file, max_length=16, batch_size=size) for size in (1, 3, 100)]
+    options = ["--max-length", 16, "--batch-size", 2, "--workers", 2, "--json"]
+    with project.start("lmloom", "evaluate", folder, file.name, *options, errors=subprocess.DEVNULL) as command:
+        results.append(json.load(command.stdout))
+    for figures in results:
+        assert (figures["documents"], figures["scored_tokens"]) == (7, sum(counts))
+        assert figures["perplexity"] == pytest.approx(math.exp(sum(losses) / sum(counts)), rel=1e-6)
+        assert figures["protocol"] == results[0]["protocol"]
+
+
+@pytest.mark.parametrize("stride", [32, 10])
+def test_joined_reads_the_hubs_rows_as_one_stream(sharp, tmp_path, stride):
+    folder, model, tokenizer = sharp
+    rows = ["", " = The weaver = \n", "", *(f" {samples.sentences(n, 3)} \n" for n in range(5)), ""]
+    (tmp_path / "wiki.raw").write_text("".join(row or " \n" for row in rows))
+    (tmp_path / "windows.txt").write_text("".join(row or "\n" for row in rows), "utf-16", newline="\r\n")
+    pq.write_table(pa.table({"text": rows}), tmp_path / "wiki.parquet")
+    count, loss, _ = by_windows(model, tokenizer.encode("\n\n".join(rows)), 32, stride)
+    for name in ("wiki.raw", "windows.txt", "wiki.parquet"):
+        figures = lmloom.evaluate(folder, tmp_path / name, protocol="joined", max_length=32, stride=stride)
+        assert (figures["scored_tokens"], figures["protocol"]["method"]) == (count, "joined")
+        assert figures["perplexity"] == pytest.approx(math.exp(loss / count), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("nowhere.txt", {}, "^FILE: no file matches"),
+        ("empty.txt", {}, "holds nothing that this model can score"),
+        ("chats.jsonl", {"protocol": "joined"}, "not every record .* has a text"),
+        ("chats.jsonl", {"protocol": "joint"}, "Did you mean `joined`"),
+        ("chats.jsonl", {"max_length": 65}, "^--max-length: .* at most 64"),
+        ("chats.jsonl", {"stride": 65}, "^--stride: .* would skip tokens"),
+        ("chats.jsonl", {"batch_size": 0}, "^--batch-size: expected"),
+        ("chats.jsonl", {"source": {"fields.txt": "body"}}, "^--set fields.txt: unknown key"),
+    ],
+)
+def test_a_mistake_in_evaluating_a_file_is_explained(gpt2, tmp_path, name, options, message):
+    samples.write_jsonl(tmp_path / "chats.jsonl", samples.chats(2))
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(lmloom.UserError, match=message):
+        lmloom.evaluate(gpt2, name, project=tmp_path, **options)
+
+
+def test_a_source_that_is_only_evaluated_has_its_own_figures_and_is_never_trained(project, gpt2):
+    before = evaluated(project, gpt2)
+    general = samples.write_jsonl(project.root / "general.jsonl", samples.texts(8, start=500))
+    project.set({"sources.general": {"path": "general.jsonl", "evaluate_only": True}})
+    shutil.rmtree(project.artifacts / "model")
+    metrics = evaluated(project, gpt2)
+    assert {record["source"] for split in ("train", "validation") for record in project.records(split)} == {"notes"}
+    assert metrics["perplexity"] == metrics["sources"]["notes"]["perplexity"] == pytest.approx(before["perplexity"])
+    alone = lmloom.evaluate(gpt2, general, max_length=32)
+    assert metrics["base"]["sources"]["general"] == pytest.approx(
+        {name: alone[name] for name in metrics["sources"]["general"]}
+    )
+    assert metrics["protocol"]["data"] == metrics["base"]["protocol"]["data"] != before["protocol"]["data"]
+
+
+def test_the_base_is_scored_only_on_records_that_are_new_to_it(project, gpt2, monkeypatch):
+    scored, score = [], Scorer.score
+    monkeypatch.setattr(
+        Scorer, "score", lambda self, shard, *rest: scored.append(len(shard.records)) or score(self, shard, *rest)
+    )
+    counts = []
+    for rows in (60, 60, 90):
+        samples.write_jsonl(project.root / "data.jsonl", samples.texts(rows))
+        shutil.rmtree(project.artifacts / "model", ignore_errors=True)
+        metrics = evaluated(project, gpt2)
+        counts.append(metrics["documents"])
+        assert metrics["base"]["perplexity"] == pytest.approx(metrics["perplexity"], rel=1e-6)
+    assert scored == [counts[0], counts[0], counts[0], counts[2], counts[2] - counts[0]]
 
 
 def test_a_chat_is_scored_on_its_answer_in_the_models_own_template(project, llama):

@@ -1,31 +1,33 @@
+"""From a trained model to production and back."""
+
+import base64
 import hashlib
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
+import pymongo
 import pytest
-import torch
 
-from lmloom.base.errors import UserError
+import lmloom
+from lmloom import UserError
+from lmloom.base.errors import TransientError
 from lmloom.base.hashing import hash_files
-from lmloom.registry.versions import Versions
+from lmloom.registry import pointer
+from lmloom.tasks import gate
+from lmloom.trainer.score import Scorer
 from tests import samples
+from tests.servers import serving
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
-def publish(project, steps, rate=0.01):
-    """Publishes a model that a plain loop has trained for this many steps."""
-    model, tokenizer = samples.model("gpt2"), samples.tokenizer()
-    optimizer = torch.optim.Adam(model.parameters(), rate)
-    for step in range(steps):
-        ids = torch.tensor([tokenizer.encode(samples.sentences(step, 20))[:64]])
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    project.stages("tokenize")
-    for part in (model, tokenizer):
-        part.save_pretrained(project.artifacts / "model")
-    (project.artifacts / "metrics" / "train.json").write_text("{}")
-    verdict = project.stages(start="evaluate").metrics("publish")
+@pytest.fixture(autouse=True)
+def default_gate(project):
+    project.set({"split.test": 0.35, "publish": None})
+
+
+def publish(project, steps, rate=0.003):
+    verdict = project.set({"train.max_steps": steps, "train.learning_rate": rate}).stages().metrics("publish")
     return verdict["version"], verdict["promoted"]
 
 
@@ -33,27 +35,52 @@ def production(project):
     return json.loads((project.root / "registry" / "loom" / "production.json").read_text())
 
 
-def test_only_a_better_model_reaches_production(project):
+def test_only_a_better_model_reaches_production_and_a_rollback_holds(project, monkeypatch):
+    registry = lmloom.Registry(project.root)
     assert publish(project, 3, rate=5.0) == (1, False)
-    assert "does not beat its base" in project.metrics("publish")["reason"]
-    assert publish(project, 5) == (2, True)
-    assert publish(project, 2) == (3, False)
-    assert "does not beat version 2" in project.metrics("publish")["reason"]
-    assert publish(project.set({"publish.promote": "never"}), 10) == (4, False)
-    assert production(project)["version"] == 2
-    assert publish(project.set({"publish.promote": "gate"}), 10) == (4, True)
-    assert publish(project.set({"publish.promote": "always"}), 2) == (3, True)
-    assert production(project)["model_uri"] == str(project.root / "registry/loom/versions/3/model")
+    assert "does not beat its base" in registry.show(1)["verdict"]["reason"]
+    assert publish(project, 4) == (2, True)
+    scored, score = [], Scorer.score
+    monkeypatch.setattr(Scorer, "score", lambda *arguments: scored.append(1) or score(*arguments))
+    assert publish(project, 12) == (3, True)
+    assert len(scored) == 1, "the base and production were scored on these records before"
+    assert (
+        project.metrics("publish")["production"]["perplexity"] == registry.show(2)["metrics"]["evaluate"]["perplexity"]
+    )
+
+    assert registry.rollback() == production(project)["version"] == 2
+    for policy in ("gate", "always"):
+        assert publish(project.set({"publish.promote": policy}), 12) == (3, False)
+        assert "rolled back" in project.metrics("publish")["reason"]
+    assert registry.promote(3) == 3
+    assert publish(project, 2) == (4, True)
+    assert publish(project.set({"publish.promote": "never"}), 20) == (5, False)
+    assert project.metrics("publish")["gate"]["outcome"] == "passed"
+    assert production(project)["model_uri"] == str(project.root / "registry/loom/versions/4/model")
+    assert [(each["action"], each["version"]) for each in registry.show()["history"]] == [
+        *(("publish", 2), ("publish", 3), ("rollback", 2), ("promote", 3), ("publish", 4))
+    ]
+    assert (registry.rollback(), registry.rollback()) == (3, 2)
+    with pytest.raises(UserError, match="no earlier version"):
+        registry.rollback()
+    model, tokenizer = lmloom.load(project=project.root)
+    assert model.name_or_path == tokenizer.name_or_path == production(project)["model_uri"]
 
 
-def test_a_version_has_its_manifest_and_publishing_again_changes_nothing(project):
-    publish(project, 5)
+def test_a_version_has_its_manifest_and_publishing_again_changes_nothing(project, gpt2):
+    base = shutil.copytree(gpt2, project.root / "base")
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # As another release of transformers would spell them.
+        (base / name).write_text(json.dumps(json.loads((base / name).read_text()), indent=1))
+    publish(project.set({"model.base": "base"}), 5)
     version = project.root / "registry" / "loom" / "versions" / "1"
     manifest = json.loads((version / "manifest.json").read_text())
-    weights = (version / "model" / "model.safetensors").read_bytes()
-    assert manifest["files"]["model/model.safetensors"] == hashlib.sha256(weights).hexdigest()
-    assert manifest["params"]["train"]["learning_rate"] == 0.003
+    assert manifest["files"]["model/model.safetensors"] == hashlib.sha256(project.weights()).hexdigest()
+    assert manifest["files"].keys() >= {"README.md", "report.html", "model/generation_config.json"}
+    assert manifest["params"]["train"]["betas"] == [0.9, 0.999]
     assert manifest["metrics"]["evaluate"] == project.metrics("evaluate")
+    assert f"{project.metrics('evaluate')['bits_per_byte']:.4f}" in (version / "README.md").read_text()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (version / "model" / name).read_bytes() == (base / name).read_bytes()
     before = hash_files(project.root / "registry"), project.metrics("publish")
     project.stages(start="publish")
     assert (hash_files(project.root / "registry"), project.metrics("publish")) == before
@@ -67,20 +94,139 @@ def test_a_version_has_its_manifest_and_publishing_again_changes_nothing(project
 def test_without_a_test_split_the_model_is_stored_and_not_promoted(project):
     assert publish(project.set({"split.test": 0}), 5) == (1, False)
     assert project.metrics("evaluate")["perplexity"] is None
+    assert project.metrics("publish")["gate"]["outcome"] == "inconclusive"
     assert "test split is empty" in project.warnings()
 
 
-def test_publishers_at_once_get_a_version_each_and_a_failed_one_leaves_none(tmp_path, monkeypatch):
-    versions = Versions(tmp_path / "registry", "loom")
+def test_a_first_model_from_scratch_must_beat_a_uniform_guess(project):
+    project.set({"model.base": None, "model.scratch": "tiny", "tokenize.vocab_size": 300})
+    assert [publish(project, 3, rate) for rate in (5.0, 0.003)] == [(1, False), (2, True)]
+    assert "beats a uniform guess" in project.metrics("publish")["reason"]
 
-    def add(number):
-        samples.write_jsonl(tmp_path / str(number) / "weights", [number])
-        with versions.locked():
-            return versions.add({"model": tmp_path / str(number)}, {})
 
-    with ThreadPoolExecutor(4) as pool:
-        assert sorted(pool.map(add, range(12))) == list(range(1, 13))
-    monkeypatch.setattr(shutil, "copyfile", lambda source, target: target.touch() or 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        add(12)
-    assert len(list((versions.root / "versions").iterdir())) == 12
+def test_what_production_or_an_ancestor_trained_on_is_left_out(project):
+    def run(train, test, **settings):
+        for name, numbers in {"train": train, "test": test}.items():
+            rows = [{"key": n % 100, **samples.texts(1, start=n)[0]} for n in numbers]
+            samples.write_jsonl(project.root / f"{name}.jsonl", rows)
+        return project.set(settings).stages().metrics("publish")["gate"]["left_out"]["trained_on"]
+
+    source = {"path": {"train": "train.jsonl", "test": "test.jsonl"}, "fields": {"id": "key"}}
+    project.set({"sources.notes": source, "publish.promote": "always", "split.validation": 0, "train.max_steps": 1})
+    assert run(range(10), range(100, 110)) == 0, "ids that both splits have identify nothing"
+    assert run(range(10, 20), [1, 2, 103, 50, 51], **{"model.base": "registry:loom"}) == 3, "103 is record 3, edited"
+    lmloom.Registry(project.root).pull(2, project.root / "copy")
+    lmloom.Registry(project.root).delete(1)
+    assert run(range(20, 30), [1, 11, 50], **{"model.base": "copy/model", "name": "other"}) == 2
+
+
+def test_a_model_must_beat_the_one_that_got_into_production_while_it_was_being_judged(project, monkeypatch):
+    assert publish(project, 2) == (1, True)
+    assert publish(project.set({"publish.promote": "never"}), 20) == (2, False)
+    decide, versions = gate.decide, lmloom.Registry(project.root).find(2)[0]
+
+    def overtaken(*arguments, **options):
+        pointer.promote(versions, 2, "meanwhile")
+        return decide(*arguments, **options)
+
+    monkeypatch.setattr(gate, "decide", overtaken)
+    assert publish(project.set({"publish.promote": "gate"}), 8) == (3, False)
+    assert production(project)["version"] == 2
+    assert "does not beat version 2" in lmloom.Registry(project.root).show(3)["verdict"]["reason"]
+
+
+@pytest.mark.slow
+def test_a_version_is_reproduced_after_its_data_and_files_have_gone(project, gpt2, mongo_uri, monkeypatch, tmp_path):
+    monkeypatch.setenv("MONGO_URI", mongo_uri)
+    base = shutil.copytree(gpt2, tmp_path / "base")
+    (project.root / "chat.jinja").write_text(samples.CHATML)
+    project.set({"sources.notes": {"mongo": {"database": "again", "collection": "chats"}}, "model.base": "../base"})
+    project.set({"model.dropout": 0.1, "model.lora": {}, "tokenize.template": "chat.jinja", "model.max_length": 64})
+    registry = lmloom.Registry(project.root)
+    with pymongo.MongoClient(mongo_uri) as client:
+        client.again.chats.insert_many([{"_id": n, **row} for n, row in enumerate(samples.chats(60))])
+        publish(project, 4)
+        blobs = set(hash_files(project.root / "registry/loom/blobs"))
+        publish(project.set({"model.base": "registry:loom@1"}), 3)
+        assert len(set(hash_files(project.root / "registry/loom/blobs")) - blobs) == 4, "params and three snapshots"
+        publish(project.set({"publish.keep_inputs": False, "publish.promote": "never"}), 2)
+        client.again.chats.update_many({}, {"$set": {"messages.1.content": "Changed."}})
+    for path in (base, project.artifacts, project.root / ".lmloom"):
+        shutil.rmtree(path)
+    (project.root / "chat.jinja").unlink()
+
+    for version in (1, 2):
+        result = lmloom.reproduce(version, project=project.root)
+        assert (result["identical"], result["same_tokens"], result["libraries"], result["set_up"]) == (
+            True,
+            True,
+            {},
+            {},
+        )
+    monkeypatch.setattr("lmloom.tasks.lineage.version", lambda name: "99")
+    result = lmloom.reproduce(1, project=project.root, overrides={"train.micro_batch_size": 1})
+    assert not result["identical"]
+    assert 0 < result["largest_difference"] < 0.1
+    assert (result["libraries"]["torch"][1], result["set_up"]) == ("99", {"micro_batch_size": [5, 1]})
+    with pytest.raises(UserError, match="only an operational key"):
+        lmloom.reproduce(1, project=project.root, overrides={"seed": 1})
+    with pytest.raises(UserError, match="stored without its records"):
+        lmloom.reproduce(3, project=project.root)
+
+    with pytest.raises(UserError, match="is in production"):
+        registry.delete(production(project)["version"])
+    registry.promote(3)
+    registry.delete(2)
+    assert set(hash_files(project.root / "registry/loom/blobs")) == blobs
+    registry.delete(1)
+    assert not hash_files(project.root / "registry/loom/blobs")
+
+
+def test_a_promoted_version_is_uploaded_once_in_private_and_without_record_text(project, monkeypatch):
+    from huggingface_hub import constants
+
+    repo, commits, state = {}, [], {"status": 200}
+
+    def respond(path, body):
+        path = path.partition("?")[0]
+        if path == "/api/repos/create":
+            repo.setdefault("private", b"private" in body and b"false" not in body)
+            return state["status"], {"url": f"http://127.0.0.1:{port}/team/loom"}
+        if path.endswith("/preupload/main"):
+            files = [
+                {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for each in json.loads(body)["files"]
+            ]
+            return 200, {"files": files}
+        if path.endswith("/commit/main"):
+            commits.append([json.loads(line) for line in body.splitlines()])
+            return 200, {"commitUrl": f"http://127.0.0.1:{port}/team/loom/commit/{'a' * 40}", "commitOid": "a" * 40}
+        siblings = [{"rfilename": name} for name in ("LICENSE", "model-00001-of-00002.safetensors")]
+        return 200, {"id": "team/loom", "private": repo.get("private"), "siblings": siblings}
+
+    with serving(respond) as port:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)
+        monkeypatch.setenv("HF_TOKEN", "hf_spindle_secret")
+        project.set({"publish.hub.repo": "team/loom", "publish.report_text": True})
+        assert (publish(project, 3, rate=5.0), commits) == ((1, False), [])
+        state["status"] = 503
+        with pytest.raises(TransientError, match="in production, but was not uploaded"):
+            publish(project, 5)
+        state["status"] = 200
+        project.stages(start="publish").stages(start="publish")
+        repo["private"] = False
+        with pytest.raises(UserError, match="which is public"):
+            lmloom.Registry(project.root).promote(1)
+    (commit,) = commits
+    sent = {
+        each["value"]["path"]: base64.b64decode(each["value"]["content"]) for each in commit if each["key"] == "file"
+    }
+    assert sent.keys() == {"README.md", *hash_files(project.artifacts / "model")}
+    assert sent["model.safetensors"] == project.weights()
+    assert [each["value"]["path"] for each in commit if each["key"] == "deletedFile"] == [
+        "model-00001-of-00002.safetensors"
+    ]
+    assert not [record for record in project.all_records() if record["text"][:20].encode() in b"".join(sent.values())]
+    assert str(project.root.parent.parent).encode() not in sent["README.md"]

@@ -48,6 +48,7 @@ def test_the_file_beats_our_defaults_and_leaves_auto_to_us(project):
     train = settings(project, WARMED, {"train.max_grad_norm": 3, "model.dtype": "bf16", "model.lora": {}})
     assert (train.max_grad_norm, train.precision, train.learning_rate) == (3, "bf16", 2e-4)
     assert (train.schedule, train.warmup_steps, train.deepspeed.offload_optimizer) == ("constant", 4, True)
+    assert settings(project, FIXED, {"train.strategy": "single"}).learning_rate == 0.002
     assert settings(project, '// Mine.\n{"zero_optimization": {"stage": 3,},}').deepspeed.stage == 3
 
 
@@ -81,6 +82,8 @@ def test_accumulation_steps_decide_whichever_batch_size_is_open(project):
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, {}, "supports cpu, none"),
         ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, {}, "only stage 3"),
         ({"zero_optimization": {"stage": 7}}, {}, "zero_optimization.stage: .*expected"),
+        ({"zero_optimisation": {"stage": 3}}, {}, "Did you mean `zero_optimization`"),
+        ({"optimizer": {"params": {"learning_rate": 0.1}}}, {}, "learning_rate: unknown key"),
         ({"optimizer": "Adam"}, {}, "expected an object"),
         ('{"steps_per_print": 1, "steps_per_print": 2}', {}, "given twice"),
         ('{"fp16": {\n"enabled": true}', {}, "not valid JSON"),

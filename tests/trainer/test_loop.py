@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lmloom
 from lmloom import UserError
 from lmloom.base.errors import Interrupted
+from lmloom.base.hashing import hash_files
+from lmloom.params.load import load
 from lmloom.trainer import loop, trackers
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.saver import read_state
@@ -88,6 +90,11 @@ def test_early_stopping_exports_the_best_step(project, monkeypatch):
 
     stopped_after(project, int(best["step"]) + 7, monkeypatch).stages("train")
     assert (project.weights(), project.steps("validation")) == (weights, curve)
+    project.set({"train.resume_from": str(project.checkpoints()[metrics["steps"]])})
+    assert project.stages("train").metrics("train")["steps"] >= metrics["steps"] + 15, "its patience starts anew"
+    assert "has risen" not in project.warnings()
+    project.set({"train": {"resume_from": None, "learning_rate": 3, "max_steps": 5}})
+    assert "The validation loss has risen" in project.stages("train").warnings()
     with pytest.raises(UserError, match="need validation records"):
         project.set({"split.validation": 0}).stages("train")
 
@@ -119,6 +126,7 @@ def test_a_named_checkpoint_is_resumed_exported_or_started_from(project, lora):
     project.set({"model.lora": lora, "train.schedule": "constant", "train.warmup_steps": 0})
     weights, steps = project.set({"train.max_steps": 9}).stages("train").weights(), project.steps()
     last = project.set({"train.max_steps": 4}).stages("train").checkpoints()[4]
+    first = load(project.root / "params.yaml")[1] | {"train.validation": None}
     exported = lmloom.export(last, project.root / "out", project=project.root)
     assert (exported / "model.safetensors").read_bytes() == project.weights()
     assert lmloom.generate(last, "The", project=project.root) == lmloom.generate(exported, "The")
@@ -135,6 +143,11 @@ def test_a_named_checkpoint_is_resumed_exported_or_started_from(project, lora):
 
     project.set({"train.resume_from": None, "model.base": str(last), "train.validation.steps": 3}).stages("train")
     assert project.steps("validation")[0]["loss"] == pytest.approx(ended_at, rel=1e-6)
+    before = hash_files(last)
+    project.set({**first, "train.checkpoint.keep_runs": 0}).stages("train")
+    assert hash_files(last) == before, "neither retention nor its own run's repeat takes a checkpoint that is in use"
+    with pytest.raises(UserError, match="a checkpoint does not last"):
+        project.set({"model.base": str(last), "model.lora.export": "adapter"}).stages("snapshot")
     shutil.rmtree(last / "vocabulary")
     with pytest.raises(UserError, match="incomplete checkpoint"):
         project.stages("snapshot")
@@ -150,7 +163,9 @@ def test_a_mixture_gives_each_source_its_share_and_logs_its_epochs(project):
     assert epochs.keys() == {"notes", "few"}
     assert epochs["few"] > 3 > 1 > epochs["notes"]
     assert f"Epochs: few {epochs['few']:.2f}, notes {epochs['notes']:.2f}" in project.messages("info")
-    with pytest.raises(UserError, match=r"train\.mixture\.fev: there is no such source\. Did you mean `few`\?$"):
+    with pytest.raises(
+        UserError, match=r"train\.mixture\.fev: there is no such source to train on\. Did you mean `few`\?$"
+    ):
         project.set({"train.mixture.fev": 1})
     with pytest.raises(UserError, match="`few` has no share"):
         project.set({"train.mixture.few": None})

@@ -119,7 +119,7 @@ class Zero(Strategy):
         settings, config = self.settings.deepspeed, copy.deepcopy(self.job.deepspeed)
         zero = config.setdefault("zero_optimization", {})
         zero["stage"] = settings.stage
-        zero.setdefault("reduce_bucket_size", _BUCKET_ELEMENTS)
+        zero.setdefault("reduce_bucket_size", min(_BUCKET_ELEMENTS, sum(map(torch.numel, self.weights.values()))))
         for key, wanted in (
             ("offload_optimizer", settings.offload_optimizer),
             ("offload_param", settings.offload_params),

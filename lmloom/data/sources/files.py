@@ -16,7 +16,8 @@ from lmloom.base.workspace import Workspace
 from lmloom.data.containers import read_container
 from lmloom.data.pins import Pin, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
-from lmloom.data.sources.s3 import Bucket, is_s3
+from lmloom.data.sources.s3 import Bucket
+from lmloom.s3 import is_s3
 
 # What stands beside data in a folder without being data.
 _COMPANION = re.compile(r"_SUCCESS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|~\$.*|.*(~|\.(bak|env|key|pem))")

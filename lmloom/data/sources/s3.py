@@ -6,18 +6,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from lmloom.base.errors import LmloomError, TransientError, UserError, first_line
+from lmloom import s3
+from lmloom.base.errors import TransientError, UserError
 from lmloom.base.patience import Patience
-from lmloom.base.secrets import read_secret
 from lmloom.data.pins import Pin, changed
 from lmloom.data.reading import Reading
-
-_SCHEME = "s3://"
-_CREDENTIALS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in .env, or set `s3.profile` or `s3.anonymous`."
-
-
-def is_s3(path: str) -> bool:
-    return path.startswith(_SCHEME)
 
 
 class Bucket:
@@ -29,25 +22,14 @@ class Bucket:
 
     @cached_property
     def _files(self) -> Any:
-        from s3fs import S3FileSystem
-
-        for variable in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-            read_secret(variable)
-        return S3FileSystem(
-            anon=self._settings.anonymous,
-            endpoint_url=self._settings.endpoint_url,
-            config_kwargs={"retries": {"max_attempts": 1}},  # s3fs retries too, and the two would multiply.
-            skip_instance_cache=True,
-            use_listings_cache=False,  # It hides what others have written since.
-            **({"profile": self._settings.profile} if self._settings.profile else {}),
-        )
+        return s3.connect(self._settings)
 
     def pin(self, pattern: str) -> list[Pin]:
-        path = pattern.removeprefix(_SCHEME).rstrip("/")
+        path = pattern.removeprefix(s3.SCHEME).rstrip("/")
         bucket = path.partition("/")[0]
         if not re.fullmatch(r"[\w.-]+", bucket):
             raise UserError(f"{self._key}: expected s3://BUCKET/PATH, with no password or wildcard in BUCKET.")
-        with self._explained(pattern):
+        with s3.reaching_s3(self._key, pattern, "s3"):
             if "/" in path and not pattern.endswith("/") and (alone := self._object(path)):
                 found = {path: alone}
             else:
@@ -55,7 +37,8 @@ class Bucket:
         if not found:
             raise UserError(f"{self._key}: no object matches `{pattern}`. Correct the path.")
         return [
-            {"path": _SCHEME + name, "size": info["size"], "etag": info["ETag"]} for name, info in sorted(found.items())
+            {"path": s3.SCHEME + name, "size": info["size"], "etag": info["ETag"]}
+            for name, info in sorted(found.items())
         ]
 
     def _object(self, path: str) -> Any:
@@ -73,38 +56,22 @@ class Bucket:
         fixed = re.split(r"[*?\[]", pattern)[0]
         matches = re.compile(glob_translate(pattern or "*")).match
         found = {}
-        page: dict[str, Any] = {"IsTruncated": True}
-        # Not `find`, which answers a missing bucket with an empty list.
-        while page["IsTruncated"]:
-            token = {"ContinuationToken": page["NextContinuationToken"]} if "NextContinuationToken" in page else {}
-            page = self._files.call_s3("list_objects_v2", Bucket=bucket, Prefix=fixed, **token)
-            for entry in page.get("Contents", ()):
-                parts = entry["Key"].split("/")
-                hidden = any(not part or part.startswith(".") for part in parts[fixed.count("/") :])
-                if not hidden and any(matches("/".join(parts[:end])) for end in range(1, len(parts) + 1)):
-                    found[f"{bucket}/{entry['Key']}"] = {"size": entry["Size"], "ETag": entry["ETag"]}
+        for entry in s3.listing(self._files, bucket, fixed):
+            parts = entry["Key"].split("/")
+            hidden = any(not part or part.startswith(".") for part in parts[fixed.count("/") :])
+            if not hidden and any(matches("/".join(parts[:end])) for end in range(1, len(parts) + 1)):
+                found[f"{bucket}/{entry['Key']}"] = {"size": entry["Size"], "ETag": entry["ETag"]}
         return found
 
     @contextmanager
     def open(self, file: Pin) -> Iterator[Callable[[int, int], bytes]]:
         """Yields a function of a length and an offset. Every request insists on the pinned ETag."""
-        from fsspec.asyn import sync
-
-        bucket, _, key = file["path"].removeprefix(_SCHEME).partition("/")
-
-        async def body(response: Any) -> bytes:
-            async with response["Body"]:
-                return await response["Body"].read()
 
         def fetch(length: int, offset: int) -> bytes:
-            wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "IfMatch": file["etag"]}
             while True:
                 try:
-                    with self._explained(file["path"], pinned=True):
-                        response = self._files.call_s3("get_object", Bucket=bucket, Key=key, **wanted)
-                        if response["ETag"] != file["etag"]:  # Not every server honours If-Match.
-                            raise changed(file["path"])
-                        data = sync(self._files.loop, body, response)
+                    with s3.reaching_s3(self._key, file["path"], "s3"):
+                        data = self._range(file, f"bytes={offset}-{offset + length - 1}")
                     self._patience.progress()
                     return data
                 except TransientError as error:
@@ -112,29 +79,14 @@ class Bucket:
 
         yield fetch
 
-    @contextmanager
-    def _explained(self, path: str, *, pinned: bool = False) -> Iterator[None]:
-        import aiohttp
-        from botocore import exceptions
-
-        lost = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
+    def _range(self, file: Pin, wanted: str) -> bytes:
+        bucket, _, key = file["path"].removeprefix(s3.SCHEME).partition("/")
         try:
-            yield
-        except LmloomError:
+            response = self._files.call_s3("get_object", Bucket=bucket, Key=key, Range=wanted, IfMatch=file["etag"])
+        except Exception as error:
+            if s3.answer_to(error)[0] in (404, 412, 416):
+                raise changed(file["path"]) from None
             raise
-        except (exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError, OSError, ValueError) as error:
-            # s3fs turns the server's answer into an OSError, and keeps the original as its cause.
-            response = getattr(error.__cause__, "response", None) or getattr(error, "response", None) or {}
-            status, cause = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), first_line(error)
-            if pinned and status in (404, 412, 416):
-                raise changed(path) from None
-            if status == 404:
-                raise UserError(f"{self._key}: the bucket of `{path}` does not exist. Check its name.") from None
-            if status in (401, 403) or isinstance(error, exceptions.NoCredentialsError):
-                raise UserError(f"{self._key}: S3 refused `{path}`: {cause} {_CREDENTIALS}") from None
-            dropped = not status and isinstance(error, (*lost, aiohttp.ClientError, OSError))
-            if (dropped and not isinstance(error, exceptions.SSLError)) or status >= 500 or status in (408, 429):
-                raise TransientError(
-                    f"{self._key}: S3 cannot be read: {cause} Check the connection and `s3.endpoint_url`."
-                ) from None
-            raise UserError(f"{self._key}: `{path}`: {cause} Check the source's `s3` settings.") from None
+        if response["ETag"] != file["etag"]:  # Not every server honours If-Match.
+            raise changed(file["path"])
+        return s3.body_of(self._files, response)

@@ -1,0 +1,130 @@
+"""`lmloom models`: the registry."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lmloom.cli.options import AsJson, Assignments, TrustRemoteCode, explaining, group
+
+if TYPE_CHECKING:
+    from lmloom.project.registry import Registry
+
+app = group("List, copy, promote, roll back, check and reproduce versions.")
+_FORMS = "A number or `latest` for this project's model, or NAME@ and one of those."
+Version = Annotated[str, typer.Argument(metavar="VERSION", help=_FORMS)]
+OptionalVersion = Annotated[str | None, typer.Argument(metavar="[VERSION]", help=f"{_FORMS} Default: production.")]
+Name = Annotated[str | None, typer.Argument(metavar="[NAME]", help="The model's name.")]
+Location = Annotated[str | None, typer.Option("--registry", metavar="PATH", help="In place of the one in params.yaml.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the history.")]
+
+
+@contextmanager
+def _opened(location: str | None) -> Iterator["Registry"]:
+    with explaining():
+        from lmloom.project.registry import Registry
+
+        yield Registry(location=location)
+
+
+@app.command("list")
+def list_versions(name: Name = None, as_json: AsJson = False, location: Location = None) -> None:
+    """List the versions of every model, or of one."""
+    with _opened(location) as registry:
+        from lmloom.cli import tables
+
+        tables.show(registry.versions(name), tables.versions, as_json=as_json)
+
+
+@app.command()
+def show(version: OptionalVersion = None, as_json: AsJson = False, location: Location = None) -> None:
+    """Show a version's verdict, figures and lineage, and the history of production."""
+    with _opened(location) as registry:
+        from lmloom.cli import tables
+
+        tables.show(registry.show(version), tables.version, as_json=as_json)
+
+
+@app.command()
+def pull(
+    version: Annotated[str, typer.Argument(metavar="VERSION", help=f"{_FORMS} Or `production`.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    location: Location = None,
+) -> None:
+    """Copy a version, and check each file against its checksum."""
+    with _opened(location) as registry:
+        print(registry.pull(version, folder))
+
+
+@app.command()
+def promote(version: Version, reason: Reason = "promoted by hand", location: Location = None) -> None:
+    """Put a version into production, without the gate."""
+    with _opened(location) as registry:
+        print(f"Version {registry.promote(version, reason)} is in production.")
+
+
+@app.command()
+def rollback(name: Name = None, reason: Reason = "rolled back", location: Location = None) -> None:
+    """Put the version before back into production. No run promotes the withdrawn one again."""
+    with _opened(location) as registry:
+        print(f"Version {registry.rollback(name, reason)} is in production again.")
+
+
+@app.command()
+def pin(
+    version: Version,
+    remove: Annotated[bool, typer.Option("--remove", help="Take the pin off.")] = False,
+    location: Location = None,
+) -> None:
+    """Keep a version from being deleted."""
+    with _opened(location) as registry:
+        print(f"Version {registry.pin(version, not remove)} is {'no longer ' if remove else ''}pinned.")
+
+
+@app.command()
+def delete(version: Version, location: Location = None) -> None:
+    """Delete a version, with the records and files that no other version has."""
+    with _opened(location) as registry:
+        print(f"Version {registry.delete(version)} is deleted.")
+
+
+@app.command()
+def verify(
+    version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help=f"{_FORMS} Default: all.")] = None,
+    location: Location = None,
+) -> None:
+    """Check every stored file against its checksum. The exit status is 1 if one differs."""
+    with _opened(location) as registry:
+        from lmloom.cli import tables
+
+        tables.show(faults := registry.verify(version), tables.faults)
+    raise typer.Exit(int(any(faults.values())))
+
+
+@app.command()
+def reproduce(
+    version: OptionalVersion = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+    trust_remote_code: TrustRemoteCode = False,
+    location: Location = None,
+) -> None:
+    """Train a version again from its stored records, and report how the weights and libraries differ."""
+    with explaining():
+        from lmloom.cli import tables
+        from lmloom.cli.display import Display
+        from lmloom.params.load import parse_overrides
+        from lmloom.project.reproduce import reproduce as again
+
+        overrides = parse_overrides(assignments or [])
+        with Display() as display:
+            result = again(
+                version,
+                registry=location,
+                overrides=overrides,
+                trust_remote_code=trust_remote_code,
+                on_event=display.show,
+            )
+        tables.show(result, tables.reproduction, as_json=as_json)

@@ -1,0 +1,46 @@
+"""A version's model card. It may become public, so it holds no record text, query or path."""
+
+import json
+from typing import Any
+
+from lmloom.tasks.figures import LABELS, shown
+
+
+def card(manifest: dict[str, Any]) -> str:
+    params, metrics, base = manifest["params"], manifest["metrics"], manifest["base"]
+    scores, trained, protocol = metrics["evaluate"], metrics["train"], metrics["evaluate"]["protocol"]
+    on_hub = base["reference"] if base and "revision" in base else None
+    start = f"`{on_hub}`" if on_hub else "a model of the team's own" if base else "new weights"
+    method = f"LoRA of rank {params['model']['lora']['r']}" if params["model"]["lora"] else "every weight"
+    columns = {"This model": scores, **({"Base": scores["base"]} if scores["base"] else {})}
+    lines = [
+        "---",
+        "library_name: transformers",
+        "pipeline_tag: text-generation",
+        *([f"base_model: {json.dumps(on_hub)}"] if on_hub else []),
+        "tags: [lmloom]",
+        "---",
+        "",
+        f"# {manifest['name']}, version {manifest['version']}",
+        "",
+        f"Trained from {start} ({method}) for {trained['steps']:,} steps and {trained['input_tokens']:,} tokens,",
+        f"on {metrics['ingest']['train']:,} records.",
+        "",
+        "## Test figures",
+        "",
+        f"On {scores['documents']:,} held-out documents, each scored alone in {protocol['precision']}, with a window",
+        f"of {protocol['window']} tokens and a stride of {protocol['stride']}.",
+        "",
+        f"| | {' | '.join(columns)} |",
+        "|---" * (len(columns) + 1) + "|",
+        *(
+            f"| {label} | {' | '.join(shown(each, name) for each in columns.values())} |"
+            for name, label in LABELS.items()
+        ),
+        "",
+        "## Limits",
+        "",
+        "These figures show how well the model predicts text like its training data. They do not show that what it",
+        "writes is true or safe. A model can repeat what it was trained on.",
+    ]
+    return "\n".join(lines) + "\n"

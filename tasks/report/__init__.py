@@ -1,0 +1,102 @@
+"""One self-contained HTML page about a run. Everything that it shows is first gathered as plain data."""
+
+import csv
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from lmloom.base import atomic
+from lmloom.base.hashing import hash_file, hash_value
+from lmloom.base.workspace import Workspace
+from lmloom.data.conversations import answer_text
+from lmloom.data.records import Record, read_split
+from lmloom.tasks import sampling
+from lmloom.tasks.figures import LABELS, shown
+from lmloom.tasks.stage import Context
+from lmloom.trainer.shards import Tokens
+
+_TEMPLATE = Path(__file__).with_name("page.html")
+_WORST, _EXCERPT, _BINS, _POINTS = 10, 600, 30, 500
+
+
+def facts_of(manifest: dict[str, Any], context: Context, *, with_text: bool = True) -> dict[str, Any]:
+    """Without text, nothing that a record says or that was written from one is among them, and no record's id."""
+    workspace = context.workspace
+    samples = sampling.load(workspace.artifacts / "scores")
+    return {
+        **manifest,
+        "with_text": with_text,
+        "curves": {name: _columns(workspace, name) for name in ("steps", "validation", "throughput")},
+        "lengths": _lengths(workspace),
+        "samples": [each for each in samples if with_text or not each["is_record"]],
+        "worst": _worst(workspace, with_text),
+    }
+
+
+def page(facts: dict[str, Any]) -> str:
+    from jinja2 import Environment, StrictUndefined
+
+    from lmloom.tasks.report.charts import charts
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"figure": shown, "count": "{:,}".format, "share": _share, "json": _json}
+    template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
+    return template.render(**facts, charts=charts(facts), labels=LABELS, key=_key(facts))
+
+
+def write(path: Path, facts: dict[str, Any]) -> None:
+    """Drawing takes seconds, so a page that shows these very facts is left as it is."""
+    if not (path.exists() and _key(facts).encode() in path.read_bytes()):
+        atomic.write_text(path, page(facts))
+
+
+def _key(facts: dict[str, Any]) -> str:
+    return hash_value([facts, hash_file(_TEMPLATE)])
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:+,.1%}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def _columns(workspace: Workspace, name: str) -> dict[str, list[float]]:
+    """A long run is averaged down to about as many points as a chart has pixels."""
+    with (workspace.artifacts / "metrics" / f"{name}.csv").open(encoding="utf-8") as file:
+        names, *rows = csv.reader(file)
+    groups = np.array_split(np.array(rows, float), min(len(rows), _POINTS)) if rows else []
+    return {name: [float(group[:, at].mean()) for group in groups] for at, name in enumerate(names)}
+
+
+def _lengths(workspace: Workspace) -> dict[str, Any]:
+    tokens = Tokens.open(workspace.artifacts / "tokens")
+    lengths = np.concatenate([np.diff(shard.bounds) for shard in tokens.split("train")])
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round())
+    return {"edges": edges.tolist(), "counts": np.histogram(lengths, edges)[0].tolist(), "row": tokens.max_length}
+
+
+def _worst(workspace: Workspace, with_text: bool) -> list[dict[str, Any]]:
+    scores = pq.read_table(workspace.artifacts / "scores" / "model.parquet")
+    loss, size, tokens = (scores[name].to_numpy() for name in ("loss", "bytes", "tokens"))
+    bits = np.where((tokens > 0) & (size > 0), np.nan_to_num(loss, nan=1e30) / math.log(2) / np.maximum(size, 1), -1)
+    rows = [int(row) for row in np.argsort(-bits, kind="stable")[:_WORST] if bits[row] >= 0]
+    worst = {
+        row: {**{name: scores[name][row].as_py() for name in ("source", "hash", "tokens")}, "bits_per_byte": bits[row]}
+        for row in rows
+    }
+    for row, record in enumerate(read_split(workspace.artifacts / "records" / "test") if with_text else ()):
+        if row in worst:
+            worst[row] |= {"id": record.id, "text": _excerpt(record)}
+    return list(worst.values())
+
+
+def _excerpt(record: Record) -> str:
+    turns = (f"{turn['role']}: {answer_text(turn)}" for turn in json.loads(record.messages or "[]"))
+    text = record.text or "\n".join(turns)
+    return text if len(text) <= _EXCERPT else f"{text[: _EXCERPT // 2]} [...] {text[-_EXCERPT // 2 :]}"

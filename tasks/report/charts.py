@@ -1,0 +1,79 @@
+"""The report's charts, each as an SVG image in a data URI."""
+
+import base64
+import io
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+
+_BLUE, _ORANGE, _GREY = "#2563a8", "#c8590f", "#77808a"
+_STYLE: Any = {
+    "svg.hashsalt": "lmloom",  # The same facts give the same bytes.
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e8eb",
+    "legend.frameon": False,
+}
+_FUNNEL = ("read", "rejected", "filtered", "duplicate", "train", "validation", "test")
+
+
+def charts(facts: dict[str, Any]) -> dict[str, str]:
+    steps, validation, speeds = (facts["curves"][name] for name in ("steps", "validation", "throughput"))
+
+    def loss(axes: Axes) -> None:
+        _curve(axes, steps, "loss", label="training")
+        if validation["step"]:
+            axes.plot(validation["step"], validation["loss"], "o-", color=_ORANGE, markersize=4, label="validation")
+        axes.legend()
+
+    def learning_rate(axes: Axes) -> None:
+        _curve(axes, steps, "learning_rate").set_ylim(bottom=0)
+        axes.ticklabel_format(axis="y", scilimits=(0, 0))
+
+    def throughput(axes: Axes) -> None:
+        _curve(axes, speeds, "tokens_per_second").set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+
+    def funnel(axes: Axes) -> None:
+        counts = [facts["metrics"]["ingest"][name] for name in _FUNNEL]
+        bars = axes.barh(_FUNNEL, counts, color=[_GREY, *[_ORANGE] * 3, *[_BLUE] * 3])
+        axes.bar_label(bars, [f"{count:,}" for count in counts], padding=3)
+        axes.invert_yaxis()
+        axes.set_xticks([])
+        axes.grid(False)
+        axes.spines["bottom"].set_visible(False)
+
+    def lengths(axes: Axes) -> None:
+        found = facts["lengths"]
+        axes.stairs(found["counts"], found["edges"], fill=True, color=_BLUE)
+        axes.axvline(found["row"], color=_ORANGE, linestyle="--", label=f"a row, {found['row']:,}")
+        axes.set(xlabel="tokens", ylabel="documents")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98))
+
+    with matplotlib.rc_context(_STYLE):
+        return {draw.__name__: _image(draw) for draw in (loss, learning_rate, throughput, funnel, lengths)}
+
+
+def _curve(axes: Axes, columns: dict[str, list[float]], name: str, label: str | None = None) -> Axes:
+    axes.plot(columns["step"], columns[name], ".-" if len(columns["step"]) < 30 else "-", color=_BLUE, label=label)
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return axes
+
+
+def _image(draw: Callable[[Axes], None]) -> str:
+    figure, file = Figure((4.4, 3), layout="constrained"), io.BytesIO()
+    draw(figure.subplots())
+    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+import lmloom
+from lmloom.base.locks import shared
+from lmloom.params.load import dump, load
+from tests.projects import Project
+
+
+def experiment(project, name, overrides):
+    run = Project(project.root / "runs" / name)
+    run.root.mkdir(parents=True)
+    (run.root / "workspace.json").write_text(json.dumps({"format_version": 1, "project": "../.."}))
+    (run.root / "params.yaml").write_text(dump(load(project.root / "params.yaml", overrides)[1]))
+    return run
+
+
+@pytest.mark.usefixtures("in_process")
+def test_runs_are_ranked_by_validation_loss_with_the_params_that_differ(project):
+    assert lmloom.runs(project.root) == []
+    project.stages()
+    longer = experiment(project, "longer", {"train.max_steps": 12}).stages("train")
+    with pytest.raises(lmloom.UserError):
+        experiment(project, "wild", {"train.learning_rate": 1e30}).stages()
+    with shared(experiment(project, "busy", {}).stages("ingest").artifacts / ".active"):
+        rows = lmloom.runs(project.root)
+    assert [(row["run"], row["state"], row["version"]) for row in rows] == [
+        ("longer", "done up to train", None),
+        (".", "finished", 1),
+        ("busy", "running ingest", None),
+        ("wild", "failed in train", None),
+    ]
+    assert rows[0]["validation_loss"] == longer.metrics("train")["validation_loss"]
+    assert rows[0]["params"] == {"train.max_steps": 12, "train.learning_rate": 0.003}
+    assert "train.max_steps=12 train.learning_rate=0.003" in project.call("lmloom", "runs").splitlines()[1]
