@@ -132,7 +132,7 @@ def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
     if "lora" in raw["model"] and params.model.lora is None:
         yield "model.lora is empty, so every weight is trained. For LoRA, write `lora: {}`."
     if params.train.deepspeed.config and params.train.strategy != "deepspeed":
-        yield f"Under `strategy: {params.train.strategy}`, train.deepspeed.config gives only batch sizes, optimizer and precision."
+        yield "Without `strategy: deepspeed`, train.deepspeed.config gives only batch sizes, optimizer and precision."
     elif params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":
         yield "train.deepspeed has no effect without `strategy: deepspeed`."
     if params.train.wandb != WandbSettings() and "wandb" not in params.train.trackers:

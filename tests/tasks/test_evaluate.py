@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import statistics
 import subprocess
 
 import pyarrow as pa
@@ -57,9 +58,8 @@ def test_perplexity_is_token_weighted_over_sliding_windows(project, tmp_path, st
 def sharp(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharp")
     model = samples.model("gpt2", initializer_range=0.3, max_position_embeddings=1024)
-    model.transformer.ln_f.bias.data = model.lm_head.weight.data[
-        samples.tokenizer().encode(".")[0]
-    ].clone()  # For hits.
+    commonest = statistics.mode(samples.tokenizer().encode(samples.sentences(0, 200)))
+    model.transformer.ln_f.bias.data = 4 * model.lm_head.weight.data[commonest]  # So that some guesses are right.
     for part in (model, samples.tokenizer()):
         part.save_pretrained(folder)
     return folder, model, samples.tokenizer()
