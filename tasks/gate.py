@@ -11,7 +11,7 @@ from lmloom.tasks.figures import of_sources, sources_in, summarize
 
 _RESAMPLES = 10_000
 _MOST_GROUPS = 2000  # More documents are summed into this many random groups, which leaves the interval as it is.
-_LEAST_IN_SOURCE = 5  # Five documents that are all worse are the fewest that chance does not explain.
+LEAST_IN_SOURCE = 5  # Five documents that are all worse are the fewest that chance does not explain.
 _WORST_LOSS = 1e30  # Stands for a rival's loss that is not finite.
 
 
@@ -38,6 +38,8 @@ def decide(
         "left_out": {"trained_on": int((~unseen).sum()), "unreadable": int((unseen & ~readable).sum())},
         "sources": by_source,
     }
+    for each in by_source.values():
+        each["is_judged"] = each["documents"] >= LEAST_IN_SOURCE
     outcome, reason = _judge(gate, summarize(of_sources(candidate, evaluate_only, inverted=True)), settings)
     return {"outcome": outcome, "reason": reason, **gate}
 
@@ -96,11 +98,13 @@ def _judge(gate: dict[str, Any], figures: dict[str, Any], settings: PublishSetti
         by = f" by publish.margin, {settings.margin:.1%}" if settings.margin else ""
         sure = " with confidence" if gate["saving"] > settings.margin else ""
         return "failed", f"it does not beat {rival}{by}{sure}: {facts}"
+    verdict = f"it beats {rival}, {facts}" if low > 0 else f"it is within publish.margin of {rival}, {facts}"
     for name, each in gate["sources"].items():
-        is_significant = each["documents"] >= _LEAST_IN_SOURCE and each["interval"][1] < 0
-        if is_significant and -each["saving"] > settings.max_regression and name not in settings.ignore_sources:
-            return "failed", (
-                f"on the source `{name}` it is {-each['saving']:.1%} worse than {rival}, and publish.max_regression "
-                f"allows {settings.max_regression:.1%}"
-            )
-    return "passed", f"it beats {rival}, {facts}" if low > 0 else f"it is within publish.margin of {rival}, {facts}"
+        if -each["saving"] <= settings.max_regression or name in settings.ignore_sources:
+            continue
+        worse = f"on the source `{name}` it is {-each['saving']:.1%} worse"
+        if not each["is_judged"]:
+            verdict += f"; {worse}, but that has too few documents to judge by"
+        elif each["interval"][1] < 0:
+            return "failed", f"{worse} than {rival}, and publish.max_regression allows {settings.max_regression:.1%}"
+    return "passed", verdict

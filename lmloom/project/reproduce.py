@@ -40,6 +40,11 @@ def reproduce(
             f"Version {number} of `{versions.name}` was stored without its records, as publish.keep_inputs was false. "
             "Only a version that has them can be reproduced."
         )
+    if (base := (manifest["base"] or {}).get("reference", "")).startswith("registry:"):
+        try:
+            opened.find(base)
+        except UserError:
+            raise UserError(f"VERSION: it was trained from {base}, which has been deleted. Choose another.") from None
     opened.workspace.state.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="reproduce-", dir=opened.workspace.state) as folder:
         root = Path(folder)

@@ -16,7 +16,11 @@ def load(
     opened = Registry(project, registry)
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from lmloom.trainer.loading import DTYPES
+
     trusted = options.setdefault("trust_remote_code", False)
+    if options.get("dtype") in DTYPES:  # As params.yaml spells it.
+        options["dtype"] = DTYPES[options["dtype"]]
     # An adapter may name its base as `registry:`, which must then mean this registry.
     params: dict[str, Any] = {"sources": {"none": {"path": "none"}}, "model": {"scratch": "tiny"}}
     params |= {"registry": opened.location, "registry_s3": vars(opened.s3)}

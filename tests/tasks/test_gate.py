@@ -40,7 +40,7 @@ def decide(pair, evaluate_only=(), trained_on=None, **settings):
         ({"a": (50, 1.005)}, {"margin": -0.01}, "passed", "within publish.margin"),
         ({"a": (90, 0.9), "b": (10, 1.03)}, {}, "failed", "on the source `b` it is"),
         ({"a": (90, 0.9), "b": (10, 1.015)}, {}, "passed", "beats"),
-        ({"a": (90, 0.9), "b": (2, 1.05)}, {}, "passed", "beats"),
+        ({"a": (90, 0.9), "b": (2, 1.05)}, {}, "passed", "worse, but that has too few documents"),
         ({"a": (90, 0.9), "b": (10, 1.03)}, {"max_regression": 0.05}, "passed", "beats"),
         ({"a": (90, 0.9), "b": (10, 1.1)}, {"ignore_sources": ["b"]}, "passed", "beats"),
         ({"a": (20, 1.01), "b": (90, 0.5)}, {"evaluate_only": ["b"]}, "failed", "does not beat"),

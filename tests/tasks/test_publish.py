@@ -49,10 +49,15 @@ def test_only_a_better_model_reaches_production_and_a_rollback_holds(project, mo
     )
 
     assert registry.rollback() == production(project)["version"] == 2
+    assert [row["rolled_back"] for row in registry.versions()] == [False, False, True]
     for policy in ("gate", "always"):
         assert publish(project.set({"publish.promote": policy}), 12) == (3, False)
         assert "rolled back" in project.metrics("publish")["reason"]
+    publish(project.set({"publish.promote": "never"}), 12)
+    assert "rolled back" in registry.show(3)["verdict"]["reason"]
     assert registry.promote(3) == 3
+    assert registry.versions()[2]["reason"] == "promoted by hand"
+    project.set({"publish.promote": "always"})
     assert publish(project, 2) == (4, True)
     assert publish(project.set({"publish.promote": "never"}), 20) == (5, False)
     assert project.metrics("publish")["gate"]["outcome"] == "passed"
@@ -63,7 +68,7 @@ def test_only_a_better_model_reaches_production_and_a_rollback_holds(project, mo
     assert (registry.rollback(), registry.rollback()) == (3, 2)
     with pytest.raises(UserError, match="no earlier version"):
         registry.rollback()
-    model, tokenizer = lmloom.load(project=project.root)
+    model, tokenizer = lmloom.load(project=project.root, dtype="bf16")
     assert model.name_or_path == tokenizer.name_or_path == production(project)["model_uri"]
 
 
@@ -89,6 +94,19 @@ def test_a_version_has_its_manifest_and_publishing_again_changes_nothing(project
     assert json.loads(pinned.read_text())["base"]["reference"] == "registry:loom@1"
     with pytest.raises(UserError, match="no version 9"):
         project.set({"model.base": "registry:loom@9"}).stages("snapshot")
+
+
+def test_an_adapter_alone_is_whole_only_with_its_base_and_a_small_guard_is_pointed_out(project):
+    publish(project.set({"publish.promote": "always"}), 1)
+    samples.write_jsonl(project.root / "few.jsonl", samples.texts(2, start=900))
+    project.set({"model.base": "registry:loom", "model.lora.export": "adapter"})
+    publish(project.set({"sources.few": {"path": "few.jsonl", "evaluate_only": True}}), 1)
+    assert "sources.few cannot stop a promotion" in project.warnings()
+    registry = lmloom.Registry(project.root)
+    with pytest.raises(UserError, match="base of the adapter of loom@2"):
+        registry.delete(1)
+    (project.root / "registry/loom/versions/1/model/model.safetensors").unlink()
+    assert "In the base of its adapter" in registry.verify(2)["loom@2"][0]
 
 
 def test_without_a_test_split_the_model_is_stored_and_not_promoted(project):
