@@ -1,4 +1,5 @@
-# `prefect deploy --all`, run in this folder, registers the deployment `lmloom/<name in params.yaml>`.
+# `prefect deploy --all`, run in this folder, registers the deployments `lmloom/NAME` and `lmloom/NAME-retrain`.
+# The name and the schedule come from params.yaml.
 build:
   - lmloom.flows.deploy.describe_project:
       id: project
@@ -12,5 +13,16 @@ deployments:
     entrypoint: lmloom.flows.pipeline:pipeline
     parameters:
       project: "{{ project.path }}"
+    work_pool:
+      name: lmloom
+  - name: "{{ project.name }}-retrain"
+    entrypoint: lmloom.flows.pipeline:pipeline
+    parameters:
+      project: "{{ project.path }}"
+      retrain: true
+    schedules:
+      - cron: "{{ project.cron }}"
+        timezone: "{{ project.timezone }}"
+        active: "{{ project.active }}"
     work_pool:
       name: lmloom

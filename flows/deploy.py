@@ -1,10 +1,37 @@
 """The step that `prefect.yaml` runs at deploy time."""
 
 from pathlib import Path
+from typing import Any
 
+from lmloom.base.errors import UserError
 from lmloom.params.load import load
+from lmloom.params.service import RetrainSettings
 
 
-def describe_project() -> dict[str, str]:
-    """The model's name, and the absolute path that a worker needs, since it starts runs in a temporary folder."""
-    return {"path": str(Path.cwd()), "name": load(Path("params.yaml"))[0].name}
+def describe_project() -> dict[str, Any]:
+    return described(Path.cwd())
+
+
+def described(project: Path) -> dict[str, Any]:
+    """The model's name, its schedule, and the absolute path that a worker needs, since it starts runs elsewhere."""
+    params = load(project / "params.yaml")[0]
+    check_schedule(retrain := params.retrain)
+    # prefect.yaml cannot leave a schedule out by a template, and can only pause it.
+    schedule = {
+        "cron": retrain.cron or "0 3 * * *",
+        "timezone": retrain.timezone,
+        "active": bool(retrain.cron),
+    }
+    return {"path": str(project), "name": params.name, **schedule}
+
+
+def check_schedule(settings: RetrainSettings) -> None:
+    from prefect.client.schemas.schedules import CronSchedule
+
+    try:
+        CronSchedule(cron=settings.cron or "@daily", timezone=settings.timezone)
+    except ValueError:
+        raise UserError(
+            f"retrain.cron: Prefect cannot read `{settings.cron}` in {settings.timezone}. Give minute, hour, day, "
+            'month and weekday, such as "0 3 * * *".'
+        ) from None

@@ -1,27 +1,36 @@
-"""The flow `lmloom`: one task for each stage, each with its retries and its notifications."""
+"""The flow `lmloom`, which both deployments run."""
 
-import logging
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_run_logger, runtime, task
-from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, State
+from prefect import flow, get_run_logger, runtime
+from prefect.states import Completed
 
-from lmloom.base.errors import LmloomError, TransientError
+from lmloom.base.errors import UserError, explain
 from lmloom.base.events import Event, Events, following
-from lmloom.flows import dvc
-from lmloom.flows.notify import Notifier
+from lmloom.base.hashing import hash_value
+from lmloom.base.locks import locked
+from lmloom.base.workspace import STAGES, Workspace
+from lmloom.flows import ledger, recovery, retention, ui
+from lmloom.flows.notify import Audience, Notifier
+from lmloom.flows.retrain import Retraining, settings_hash
+from lmloom.flows.stages import Stages
 from lmloom.flows.workspace import Plan, plan_run
-from lmloom.params.schema import RetrySettings
-from lmloom.tasks.summary import RunResult, progress_line
+from lmloom.params.overrides import flatten
+from lmloom.tasks.stage import has_finished
+from lmloom.tasks.summary import RunResult
 
-_LOG_PROGRESS_SECONDS = 30
-_LONGEST_WAIT_SECONDS = 3600
+listener: ContextVar[Callable[[Event], None]] = ContextVar("listener", default=lambda event: None)
+"""Gets the run's events. It is no parameter, since Prefect stores those."""
 
 
-@flow(name="lmloom")
+@flow(name="lmloom", on_crashed=[recovery.after_death], on_cancellation=[recovery.after_death])
 def pipeline(
     project: str = ".",
     overrides: dict[str, Any] | None = None,
@@ -29,7 +38,8 @@ def pipeline(
     params_file: str | None = None,
     until: str = "publish",
     resume: bool = False,
-) -> str:
+    retrain: bool = False,
+) -> Any:
     """Turns the project's data into a measured, versioned model, and returns the workspace's path.
 
     Args:
@@ -39,97 +49,164 @@ def pipeline(
         params_file: A file to read in place of params.yaml.
         until: The last stage to run.
         resume: Go on with the snapshot that this workspace already has.
+        retrain: Skip if too little has changed, never overlap another retraining, and clean up afterwards.
     """
+    root, flow_run = Workspace.at(Path(project)).project, str(runtime.flow_run.id)
     if name is None and runtime.deployment.id:
         name = "".join(each if each.isalnum() else "-" for each in str(runtime.flow_run.name)).strip("-")[:100]
-    plan = plan_run(
-        Path(project),
-        name=name,
-        params_file=Path(params_file) if params_file else None,
-        overrides=overrides,
-        until=until,
-        resume=resume,
-    )
-    workspace = plan.workspace
-    label = plan.params.name if workspace.root == workspace.project else f"{plan.params.name} ({workspace.root.name})"
+    elif name is None and retrain:
+        name = time.strftime("retrain-%Y%m%d-%H%M%S")
+    file = Path(params_file) if params_file else None
+    planned = partial(plan_run, Path(project), params_file=file, overrides=overrides, until=until)
+    with _reporting_refusal(root):
+        plan = planned(name=name, resume=resume)
+    series = hash_value([plan.params.name, params_file, flatten(overrides)])[:16] if retrain else None
+    deployment, attempt = runtime.deployment.id, runtime.flow_run.run_count
+    entry = ledger.Entry(flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params))
+
+    with ExitStack() as stack:
+        if retrain and not _is_alone(plan, stack):
+            return _skip_for_overlap(plan)
+        recovery.sweep(root, taking_over=series)
+        if earlier := _to_go_on_with(plan, entry):
+            workspace, before = earlier
+            entry = replace(entry, settings=before.settings, crashes=before.crashes)
+            plan = planned(name=workspace.root.name, resume=has_finished(workspace, "snapshot"))
+        return _run(plan, entry, until)
+
+
+def _run(plan: Plan, entry: ledger.Entry, until: str) -> Any:
+    workspace, log, tell = plan.workspace, ui.RunLog(), listener.get()
+    events = Events(workspace.events_file, "retrain" if entry.series else "run")
+
+    def handle(event: Event) -> None:
+        tell(event)
+        if event["stage"] not in STAGES:  # Those are in their task's log.
+            log(event)
+
+    link, warn = ui.link(entry.flow_run, workspace), Events(workspace.events_file, "notify").warn
     with (
-        plan.opened(),
-        following(workspace.events_file, _RunLog()),
-        Notifier(plan.params.notify, label, Events(workspace.events_file, "notify")) as notifier,
+        following(workspace.events_file, handle),
+        Notifier(Audience.of(plan.params), workspace, link, warn) as notifier,
     ):
-        notifier.send("started", f"In {workspace.root}.")
+        try:
+            with plan.opened(), _recorded(workspace, entry, notifier):
+                notifier.send("started", f"{'In' if 'snapshot' in plan.stages else 'Going on in'} {workspace.root}.")
+                if reason := _run_stages(plan, entry, notifier):
+                    entry.state = "skipped"
+                    events.emit("skipped", reason)
+                    notifier.send("skipped", reason)
+                else:
+                    result = RunResult.of(workspace, plan.params, until)
+                    ui.show_results(result)
+                    get_run_logger().info("%s", summary := "\n".join(result.lines()))
+                    notifier.send("finished", summary)
+            if entry.series:
+                notifier.heartbeat()
+        finally:
+            if entry.series and entry.state in ("finished", "skipped", "failed"):
+                _clean_up(workspace, events)
+    return Completed(name="Skipped", message=reason, data=str(workspace.root)) if reason else str(workspace.root)
+
+
+def _run_stages(plan: Plan, entry: ledger.Entry, notifier: Notifier) -> str | None:
+    """Returns why the rest was skipped, if it was."""
+    retraining = Retraining(plan, entry.series, entry.settings) if entry.series else None
+    stages = Stages(plan, notifier, retraining.choose_base if retraining else None)
+
+    def remember(cause: str, *, finished: bool, promoted: bool = False) -> None:
+        count = retraining.remember(finished=finished, promoted=promoted) if retraining else 0
+        if count and count % plan.params.notify.no_promotion_runs == 0 and plan.params.publish.promote != "never":
+            notifier.send("no_promotion", f"{count} retrainings in a row have promoted nothing. The last: {cause}")
+
+    try:
         for stage in plan.stages:
-            _run_stage_task(stage, plan, notifier)
-        summary = "\n".join(RunResult.of(workspace, plan.params, until).lines())
-        get_run_logger().info("%s", summary)
-        notifier.send("finished", summary)
-    return str(workspace.root)
+            stages.run(stage)
+            if retraining and (reason := retraining.reason_to_skip(stage)):
+                return reason
+    except Exception as error:
+        remember(str(explain(error)), finished=False)
+        raise
+    if "publish" in plan.stages:
+        verdict = RunResult.of(plan.workspace, plan.params, "publish").metrics["publish"]
+        remember(verdict["reason"], finished=True, promoted=verdict["promoted"])
+    return None
 
 
-def _run_stage_task(stage: str, plan: Plan, notifier: Notifier) -> None:
-    policy = next((each for name, each in plan.params.stages.items() if name == stage), RetrySettings())
-    events = Events(plan.workspace.events_file, stage)
-
-    def should_retry(_task: Any, task_run: Any, state: State[Any]) -> bool:
-        """Prefect asks only while attempts are left, so a yes is the moment to announce a retry."""
-        if not isinstance(state.data, TransientError):
-            return False
-        message = f"{state.data} Retry {task_run.run_count} of {policy.retries} follows."
-        events.emit("retrying", message)
-        notifier.send("stage_retried", f"{stage}: {message}")
-        return True
-
-    def notify_finished(_task: Any, _task_run: Any, state: State[Any]) -> None:
-        notifier.send("stage_finished", f"{stage}: {state.name}")
-
-    def notify_failed(_task: Any, _task_run: Any, state: State[Any]) -> None:
-        notifier.send("stage_failed", f"{stage}: {state.result(raise_on_failure=False)}")
-
-    waits = [min(policy.retry_seconds * 2**attempt, _LONGEST_WAIT_SECONDS) for attempt in range(policy.retries)]
-
-    @task(
-        name=stage,
-        task_run_name=stage,
-        cache_policy=NO_CACHE,  # DVC is the one cache.
-        retries=policy.retries,
-        retry_delay_seconds=waits or None,
-        retry_jitter_factor=0.25,
-        retry_condition_fn=should_retry,
-        on_completion=[notify_finished],
-        on_failure=[notify_failed],
-    )
-    def reproduce() -> State[Any] | None:
-        if dvc.reproduce(plan.workspace, stage):
-            return None
-        events.emit("cached")
-        return Completed(name="Cached")
-
-    reproduce()
+@contextmanager
+def _recorded(workspace: Workspace, entry: ledger.Entry, notifier: Notifier) -> Iterator[None]:
+    ledger.write(workspace, entry)
+    try:
+        yield
+        entry.state = "finished" if entry.state == "running" else entry.state
+    except Exception:
+        entry.state = "failed"
+        raise
+    except BaseException:
+        # Under a worker the signal may mean a cancel or a shutdown. The sweep asks Prefect which.
+        if not entry.deployment:
+            entry.state = "cancelled"
+            notifier.send("cancelled", recovery.CANCELLED)
+        raise
+    finally:
+        ledger.write(workspace, entry)
 
 
-class _RunLog:
-    """Copies events to the flow run's log."""
-
-    def __init__(self) -> None:
-        self._logger, self._progress_at = get_run_logger(), 0.0
-
-    def __call__(self, event: Event) -> None:
-        text = event["message"] or event["kind"]
-        if event["kind"] == "progress":
-            if time.monotonic() - self._progress_at < _LOG_PROGRESS_SECONDS:
-                return
-            self._progress_at, text = time.monotonic(), progress_line(event)
-        if event["kind"] not in ("failed", "rank_failed"):  # Prefect logs the failure itself.
-            level = logging.WARNING if event["kind"] in ("warning", "retrying") else logging.INFO
-            self._logger.log(level, "%s: %s", event["stage"], text)
+def _to_go_on_with(plan: Plan, entry: ledger.Entry) -> tuple[Workspace, ledger.Entry] | None:
+    """This flow run's own workspace if it is being retried, or that of the retraining before it if that died."""
+    found = [pair for pair in ledger.entries(plan.workspace.project) if pair[0].root != pair[0].project]
+    if retried := next((pair for pair in found if pair[1].flow_run == entry.flow_run), None):
+        return retried
+    if entry.series and (last := next((pair for pair in found if pair[1].series == entry.series), None)):
+        before = last[1]
+        if (before.state, before.settings) == ("crashed", entry.settings) and before.crashes <= ledger.MOST_CRASHES:
+            return last
+    if (own := ledger.read(plan.workspace)) and own.state == "crashed":
+        entry.crashes = own.crashes if entry.deployment else 0
+    return None
 
 
-def _without_traceback(record: logging.LogRecord) -> bool:
-    """Our own errors say all there is to say."""
-    if record.exc_info and isinstance(record.exc_info[1], LmloomError):
-        record.exc_info = None
+def _is_alone(plan: Plan, stack: ExitStack) -> bool:
+    """A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts."""
+
+    def refuse() -> None:
+        raise UserError("busy")
+
+    try:
+        stack.enter_context(locked(plan.workspace.state / "locks" / f"retrain-{plan.params.name}", refuse))
+    except UserError:
+        return False
     return True
 
 
-for _logger in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine", "prefect.flow_engine"):
-    logging.getLogger(_logger).addFilter(_without_traceback)
+def _skip_for_overlap(plan: Plan) -> Any:
+    """It sends no heartbeat, so that a monitor notices a run that never ends."""
+    reason, project = "Another retraining of this model is still running.", plan.workspace.project
+    listener.get()({"stage": "retrain", "kind": "skipped", "message": reason})
+    with _notifier(Audience.of(plan.params), project) as notifier:
+        notifier.send("skipped", reason)
+    return Completed(name="Skipped", message=reason, data=str(project))
+
+
+@contextmanager
+def _reporting_refusal(project: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        with _notifier(Audience.at(project), project) as notifier:
+            notifier.send("stage_failed", str(error), "params")
+        raise
+
+
+def _notifier(audience: Audience, project: Path) -> Notifier:
+    """For a run that has no workspace."""
+    link = ui.link(str(runtime.flow_run.id), Workspace(project, project))
+    return Notifier(audience, None, link, get_run_logger().warning)
+
+
+def _clean_up(workspace: Workspace, events: Events) -> None:
+    try:
+        if removed := retention.clean(workspace.project):
+            events.info(f"Removed {retention.summary(removed)}.")
+    except Exception as error:
+        events.warn(f"Old files are not cleared away this time: {explain(error)}")

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from lmloom.base import atomic
@@ -20,6 +21,11 @@ from lmloom.base.processes import python_module, supervised, watch_parent
 
 _START_SECONDS = 180
 _ENVIRONMENT = {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_EPHEMERAL_ENABLED": "0"}
+_temporary = ContextVar("temporary", default=False)
+
+
+def is_temporary() -> bool:
+    return _temporary.get()
 
 
 @contextmanager
@@ -55,6 +61,7 @@ def prefect_api(log: Path) -> Iterator[None]:
                     raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
                 time.sleep(0.05)
         stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text()}))
+        stack.callback(_temporary.reset, _temporary.set(True))
         stack.callback(EventsWorker.drain_all, timeout=10)
         stack.callback(APILogWorker.drain_all, timeout=10)
         yield

@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
+from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import locked, shared
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
@@ -35,13 +37,17 @@ class Plan:
                 f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
             )
 
-        return locked(self.workspace.artifacts / ".lock", refuse)
+        return locked(self.workspace.run_lock, refuse)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Takes the workspace for this run. One under `runs/` gets this run's params and the project's cache."""
         root, project = self.workspace.root, self.workspace.project
-        with self.lock(), shared(self.workspace.activity):
+        waiting = partial(Events(self.workspace.events_file, "run").info, "Waiting for a stage that still runs here.")
+        with shared(self.workspace.in_use), self.lock(), ExitStack() as stack:
+            with locked(self.workspace.activity, waiting):  # That of a dead run may be saving its checkpoint.
+                pass
+            stack.enter_context(shared(self.workspace.activity))
             if root != project:
                 marker = {"format_version": MARKER_VERSION, "project": os.path.relpath(project, root)}
                 atomic.write_json(root / MARKER, marker)
@@ -81,10 +87,14 @@ def plan_run(
     if overrides and not overrides.get("publish.promote"):
         overrides["publish.promote"] = "never"
     params, raw = load(source, overrides)
-    if not ((project / "dvc.yaml").is_file() and (project / ".dvc").is_dir()):
-        raise UserError(f"{project} is not set up for DVC. Run `lmloom init` there: it keeps your params.yaml.")
+    require_dvc(project)
     load_environment(project)
     return Plan(workspace, params, raw, STAGES[int(resume) : STAGES.index(until) + 1])
+
+
+def require_dvc(project: Path) -> None:
+    if not ((project / "dvc.yaml").is_file() and (project / ".dvc").is_dir()):
+        raise UserError(f"{project} is not set up for DVC. Run `lmloom init` there: it keeps your params.yaml.")
 
 
 def _name_for(project: Path, params_file: Path | None, overrides: Mapping[str, Any]) -> str:

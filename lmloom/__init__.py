@@ -18,6 +18,7 @@ _HOMES = {
     "Registry": "lmloom.project.registry",
     "reproduce": "lmloom.project.reproduce",
     "runs": "lmloom.project.runs",
+    "clean": "lmloom.flows.retention",
     "LmloomError": "lmloom.base.errors",
     "UserError": "lmloom.base.errors",
 }

@@ -1,11 +1,12 @@
 """The Python API. The command line is a thin layer over it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError
-from lmloom.base.events import Event, following
+from lmloom.base.events import Event
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
@@ -25,21 +26,32 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     until: str = "publish",
     resume: bool = False,
+    retrain: bool = False,
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> RunResult:
     """Runs the pipeline as a Prefect flow, as `lmloom run` does. `on_event` is called from another thread."""
     options: dict[str, Any] = {"name": name, "overrides": flatten(overrides), "until": until, "resume": resume}
     # A mistake should not have to wait for Prefect to start.
     plan = plan_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
-    workspace = plan.workspace
-    with plan.lock():
-        pass  # Refused now if the workspace is in use. The flow takes the lock for good.
+    root, skipped = plan.workspace.project, list[str]()
+    if not retrain:
+        with plan.lock():
+            pass  # Refused now if the workspace is in use. The flow takes the lock for good.
     quiet_libraries()
-    from lmloom.flows.pipeline import pipeline
+    from lmloom.flows.pipeline import listener, pipeline
 
-    with prefect_api(workspace.log("prefect")), following(workspace.events_file, on_event):
-        pipeline(project=str(workspace.project), params_file=str(params_file) if params_file else None, **options)
-    return RunResult.of(workspace, plan.params, until)
+    def listen(event: Event) -> None:
+        if event["kind"] == "skipped":
+            skipped.append(event["message"])
+        on_event(event)
+
+    log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
+    with prefect_api(log), ExitStack() as stack:
+        stack.callback(listener.reset, listener.set(listen))
+        path = Path(pipeline(str(root), params_file=params_file and str(params_file), retrain=retrain, **options))
+    if skipped:
+        return RunResult(plan.params.name, path, {}, None, skipped[0])
+    return RunResult.of(Workspace(path, root), plan.params, until)
 
 
 def generate(

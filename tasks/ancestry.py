@@ -3,7 +3,6 @@
 import io
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
 from lmloom.data.records import record_files
 from lmloom.data.split import key_of
 from lmloom.registry.store import Store
-from lmloom.registry.versions import Damaged, Versions
+from lmloom.registry.versions import Versions, every_version
 from lmloom.tasks.models import Pin
 from lmloom.trainer import checkpoints
 
@@ -31,7 +29,7 @@ class Ancestry:
     def __init__(self, workspace: Workspace, store: Store, base: Pin | None) -> None:
         columns = ["id", "hash", "source"]
         files = record_files(workspace.artifacts / "records" / "train")
-        contents, ids = zip(*(_keys(pq.read_table(path, columns=columns)) for path in files), strict=True)
+        contents, ids = zip(*(keys_of(pq.read_table(path, columns=columns)) for path in files), strict=True)
         self._own_ids = np.concatenate(ids)
         ancestors = [trained_by(*each) for each in _versions_behind(base, workspace, store)]
         self._trained = np.unique(np.concatenate([*contents, self._own_ids, *ancestors]))
@@ -43,7 +41,7 @@ class Ancestry:
 
     def has_seen(self, records: pa.Table, rivals: np.ndarray = _NONE) -> np.ndarray:
         """An id that is in this run's train split too, as a row number would be, identifies nothing."""
-        (contents, ids), trained = _keys(records), np.concatenate([self._trained, rivals])
+        (contents, ids), trained = keys_of(records), np.concatenate([self._trained, rivals])
         return np.isin(contents, trained) | (np.isin(ids, trained) & ~np.isin(ids, self._own_ids))
 
 
@@ -54,7 +52,8 @@ def trained_by(versions: Versions, version: int) -> np.ndarray:
         return np.load(Path(folder) / FILE) if (Path(folder) / FILE).exists() else _NONE
 
 
-def _keys(records: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+def keys_of(records: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """For each record, 64 bits of its content and of its id."""
     ids, hashes, sources = (records[name].to_pylist() for name in ("id", "hash", "source"))
     contents = np.frombuffer(bytes.fromhex("".join(hashes)), "<u8")[::2]
     own = [at for at, (identity, content) in enumerate(zip(ids, hashes, strict=True)) if identity != content]
@@ -72,22 +71,15 @@ def _versions_behind(base: Pin | None, workspace: Workspace, store: Store) -> It
         if int(number) in Versions(store, name).numbers():
             yield Versions(store, name), int(number)
     elif base and "sha256" in base:
-        for versions, number, manifest in _every_version(store):
+        for versions, number, manifest in every_version(store):
             if any(base["sha256"] == hash_value(_files_in(part, manifest)) for part in ("model/", "adapter/")):
                 yield versions, number
     elif base and (index := workspace.resolve(base.get("reference", "")) / checkpoints.INDEX).exists():
         origin = atomic.read_json(index)["origin"]
         yield from _versions_behind(origin["base"], workspace, store)
-        for versions, number, manifest in _every_version(store):
+        for versions, number, manifest in every_version(store):
             if manifest.get("data", {}).get("tokens") == origin["tokens"]:
                 yield versions, number
-
-
-def _every_version(store: Store) -> Iterator[tuple[Versions, int, dict]]:
-    for versions in (Versions(store, name) for name in store.names()):
-        for number in versions.numbers():
-            with suppress(Damaged, UserError):  # An old version's damage is for `verify` to find.
-                yield versions, number, versions.manifest(number)
 
 
 def _files_in(part: str, manifest: dict) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The folders under `.lmloom/checkpoints/`: one for each key, which is all that shapes a run's weights."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -13,7 +13,7 @@ from lmloom.base.locks import locked
 from lmloom.base.workspace import Workspace
 from lmloom.trainer.checkpoints import Checkpoint
 
-_RUN_ID, _FINISHED, _NEEDED = "run-id", "finished", "needed"
+_RUN_ID, _FINISHED, _NEEDED, _OWNER = "run-id", "finished", "needed", "workspace"
 
 
 @contextmanager
@@ -27,6 +27,7 @@ def claimed(workspace: Workspace, key: str, events: Events) -> Iterator[tuple[Pa
             _discard(folder)
         if not (folder / _RUN_ID).exists():
             atomic.write_text(folder / _RUN_ID, uuid.uuid4().hex[:12])
+        atomic.write_text(folder / _OWNER, workspace.root.name if workspace.root != workspace.project else "")
         yield folder, (folder / _RUN_ID).read_text()
         (folder / _FINISHED).touch()
 
@@ -54,6 +55,14 @@ def prune(workspace: Workspace, keep: int) -> None:
             with suppress(UserError), locked(_lock_of(folder.name.partition("-")[0], workspace), refuse):
                 if is_finished(folder) and not (folder / _NEEDED).exists():
                     _discard(folder)
+
+
+def abandoned(workspace: Workspace, owners: Collection[str], stale: float) -> Iterator[Path]:
+    """Unfinished runs of those workspaces, and any that last saved before that time."""
+    for folder in sorted(workspace.state.glob("checkpoints/*")):
+        is_orphan = not is_finished(folder) and (folder / _OWNER).exists() and (folder / _OWNER).read_text() in owners
+        if (is_orphan or folder.stat().st_mtime < stale) and not (folder / _NEEDED).exists():
+            yield folder
 
 
 def listed(workspace: Workspace) -> list[Checkpoint]:

@@ -1,5 +1,6 @@
 """Pins a MODEL (a folder, a checkpoint, a Hub id or `registry:NAME[@VERSION]`), and later finds its files."""
 
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -52,6 +53,8 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base", *, tokeni
             raise UserError(f"{key}: {folder} {cause}. {fix}")
         files = {path.name: hash_file(path) for path in folder.iterdir() if path.is_file() and path.name[0] != "."}
         return {"reference": reference, "sha256": hash_value(files)}
+    if re.fullmatch(r"[\w.-]+@\w+", reference):
+        raise UserError(f"{key}: there is no folder `{reference}`. Did you mean `registry:{reference}`?")
     from huggingface_hub import errors, hf_hub_download
 
     with reaching_hub(key, reference):  # With no network, this gives the cached revision.
@@ -110,7 +113,7 @@ def _download(repository: str, revision: str, key: str, weights: bool) -> Path:
 
 def made(identity: Any, workspace: Workspace, make: Callable[[Path], None]) -> Path:
     """A folder under `.lmloom/models/`, which `make` fills the first time."""
-    folder = workspace.state / "models" / hash_value(identity)[:16]
+    folder = workspace.cached("models", hash_value(identity)[:16])
     with locked(workspace.state / "locks" / f"model-{folder.name}"):
         if not folder.exists():
             if "torch" in sys.modules and sys.modules["torch"] is None:  # `lmloom stage tokenize` hides it.
@@ -142,11 +145,13 @@ def version_in(store: Store, reference: str, key: str) -> tuple[Versions, int]:
     if wanted not in map(str, numbers):
         raise UserError(
             f"{key}: `{name}` has no {f'version {wanted}' if wanted else 'version in production'}. "
-            f"Write registry:{name}@N, where N is one of {', '.join(map(str, numbers[-20:]))}."
+            f"It has {', '.join(map(str, numbers[-20:]))}. Name one, as {reference.partition('@')[0]}@{numbers[-1]}."
         )
     return versions, int(wanted)
 
 
 def _in_registry(reference: str, workspace: Workspace, key: str) -> tuple[Versions, int]:
+    if not workspace.params_file.exists():
+        raise UserError(f"{key}: {reference} is in a project's registry. Go to that project's folder.")
     params, _ = load(workspace.params_file)
     return version_in(open_store(params.registry, params.registry_s3, workspace), reference, key)

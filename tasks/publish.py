@@ -40,13 +40,18 @@ def run(context: Context) -> str:
         verdict = candidate.verdict(seen)
         if number not in versions.numbers():
             candidate.store(verdict)
-        versions.set_verdict(number, verdict)
+        if settings.promote != "never" or not versions.verdict(number):  # An experiment can arrive at a known model.
+            versions.set_verdict(number, verdict)
         if not verdict["promoted"] or pointer.publish(versions, number, verdict["reason"], seen):
             break
+    if verdict["promoted"] and (seen or {}).get("version") != number:
+        context.events.emit("promoted", f"Version {number} is in production: {verdict['reason']}.")
     report.write(workspace.artifacts / "report.html", report.facts_of(candidate.manifest(verdict), context))
     if verdict["promoted"] and settings.hub and hub.upload(versions, number, settings.hub):
         context.events.info(f"uploaded to {settings.hub.repo}")
     context.write_metrics({"version": number, **verdict, "model_uri": versions.uri(number, "model")})
+    if not verdict["promoted"] and settings.promote != "never":
+        context.events.emit("declined", f"Version {number} is not promoted: {verdict['reason']}.")
     state = "in production" if verdict["promoted"] else "not promoted"
     return f"{params.name} version {number}, {state}: {verdict['reason']}"
 
@@ -134,7 +139,14 @@ class _Candidate:
             name, rival = ("its base", pq.read_table(base)) if base.exists() else ("a uniform guess", self._uniform())
             trained_on = self._ancestry.has_seen(self._scores)
         options: dict[str, Any] = {"trained_on": trained_on, "evaluate_only": self._evaluate_only}
-        return {"gate": gate.decide(self._scores, rival, name, self._settings, **options), "production": production}
+        decided = gate.decide(self._scores, rival, name, self._settings, **options)
+        for source in sorted(set(self._evaluate_only) - set(self._settings.ignore_sources)):
+            if (count := decided["sources"].get(source, {}).get("documents", 0)) < gate.LEAST_IN_SOURCE:
+                self._context.events.warn(
+                    f"sources.{source} cannot stop a promotion: the gate needs {gate.LEAST_IN_SOURCE} documents that "
+                    f"neither model was trained on, and it has {count}. Give it more records."
+                )
+        return {"gate": decided, "production": production}
 
     def _uniform(self) -> pa.Table:
         """What a model with no base must beat: every token as likely as any other."""

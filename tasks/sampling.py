@@ -62,7 +62,7 @@ def draw_once(
     identity: Any, find: Callable[[], Path], prompts: list[Prompt], settings: SampleSettings, workspace: Workspace
 ) -> list[str | None]:
     key = hash_value([identity, prompts, vars(settings), code_hash("sampling")])
-    path = workspace.state / "scores" / f"{key[:32]}.json"
+    path = workspace.cached("scores", f"{key[:32]}.json")
     if not path.exists():
         atomic.write_json(path, draw(find(), prompts, settings))
     return atomic.read_json(path)

@@ -153,4 +153,5 @@ def scored_texts(record: Record, turns: str) -> list[str]:
 
 
 def _cache_file(identity: Any, protocol: Protocol, context: Context) -> Path:
-    return context.workspace.state / "scores" / f"{hash_value([identity, protocol, code_hash('scoring')])[:32]}.parquet"
+    key = hash_value([identity, protocol, code_hash("scoring")])
+    return context.workspace.cached("scores", f"{key[:32]}.parquet")

@@ -88,7 +88,8 @@ def run_stage(stage: str, workspace: Workspace) -> None:
                 raise UserError(f"{stage} needs the output of {earlier}. Run `lmloom stage {earlier}` first.")
         for output in OUTPUTS[stage]:
             atomic.remove(workspace.artifacts / output)
-        with shared(workspace.activity), trusting(load(workspace.params_file)[0].model.trust_remote_code):
+        trusted = load(workspace.params_file)[0].model.trust_remote_code
+        with shared(workspace.in_use), shared(workspace.activity), trusting(trusted):
             summary = import_module(f"lmloom.tasks.{stage}").run(Context(workspace, events))
     except (Exception, KeyboardInterrupt) as error:
         if not isinstance(error, LmloomError):

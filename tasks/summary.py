@@ -21,6 +21,8 @@ class RunResult:
     """The content of `metrics/STAGE.json`, for each stage that the run reached."""
     model: Path | None
     """The folder that transformers loads: the copy in a registry folder once published, and None before training."""
+    skipped: str | None = None
+    """Why a retraining was not needed."""
 
     @classmethod
     def of(cls, workspace: Workspace, params: Params, until: str) -> "RunResult":
@@ -31,6 +33,8 @@ class RunResult:
         return cls(params.name, workspace.root, metrics, model)
 
     def lines(self) -> list[str]:
+        if self.skipped:
+            return [f"{'Skipped':<17}{self.skipped}"]
         rows = {}
         if scores := self.metrics.get("evaluate"):
             base = f"{_figure(scores['base']['perplexity'])} base -> " if scores["base"] else ""

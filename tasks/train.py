@@ -34,7 +34,7 @@ def run(context: Context) -> str:
         launch(replace(job, checkpoints=folder, run_id=run_id))
     if (keep := job.train.checkpoint.keep_runs) != "all":
         checkpoint_store.prune(workspace, keep)
-    if folder.exists():
+    if folder.exists() and not workspace.restored:
         context.events.info(f"The checkpoints are in {nearby(folder)}.")
 
     metrics = atomic.read_json(workspace.metrics("train"))

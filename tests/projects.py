@@ -20,11 +20,11 @@ CHECKOUT = Path(__file__).parent.parent
 BIN = Path(sysconfig.get_path("scripts"))
 
 
-def wait_until(condition, seconds=240):
+def wait_until(condition, seconds=240, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
@@ -56,13 +56,13 @@ class Project:
             run_stage(stage, Workspace.at(self.root))
         return self
 
-    def start(self, program, *arguments, errors=subprocess.STDOUT, **environment):
+    def start(self, program, *arguments, output=subprocess.PIPE, errors=subprocess.STDOUT, **environment):
         return subprocess.Popen(
             [BIN / program, *map(str, arguments)],
             cwd=self.root,
             env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **environment},
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
+            stdout=output,
             stderr=errors,
             text=True,
         )

@@ -105,12 +105,12 @@ def s3_server(tmp_path_factory):
 
 @contextmanager
 def serving(respond):
-    """Yields the port of an HTTP server. `respond(path, body)` returns a status and a JSON value."""
+    """Yields the port of an HTTP server. `respond(path, body)` returns a status, and bytes or a JSON value."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, value = respond(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
-            body = json.dumps(value).encode()
+            body = value if isinstance(value, bytes) else json.dumps(value).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -129,9 +129,31 @@ def serving(respond):
             server.shutdown()
 
 
+class Webhook:
+    """It answers with each of `failures` first, and keeps the messages that it has accepted."""
+
+    TOKEN = "hook-token-1234"
+
+    def __init__(self):
+        self.url, self.messages, self.failures, self.heartbeats = "", [], [], 0
+
+    def respond(self, path, body):
+        status = self.failures.pop(0) if self.failures else 200
+        if status == 200 and body:
+            self.messages.append(json.loads(body))
+        self.heartbeats += status == 200 and not body
+        return status, {}
+
+    def titles(self):
+        return [message["title"].rpartition(": ")[2] for message in self.messages]
+
+    def text(self, title):
+        return [each["message"] for each in self.messages if each["title"].endswith(title)][-1]
+
+
 @pytest.fixture
 def webhook():
-    """An Apprise URL, and the list of messages that have reached it."""
-    messages = []
-    with serving(lambda path, body: (200, messages.append(json.loads(body)))) as port:
-        yield f"json://127.0.0.1:{port}/hook-token-1234", messages
+    hook = Webhook()
+    with serving(hook.respond) as port:
+        hook.url = f"http://127.0.0.1:{port}/{hook.TOKEN}"
+        yield hook

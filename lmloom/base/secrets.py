@@ -2,8 +2,9 @@
 
 import os
 import re
+from urllib.parse import unquote
 
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]+@")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^\s/]+)@")
 _known: set[str] = set()
 
 
@@ -17,6 +18,9 @@ def read_secret(variable: str) -> str:
     """The variable's value, or "". From now on `redact` hides it."""
     value = os.environ.get(variable, "").strip()
     _known.update(part for part in (value, *value.split()) if len(part) >= 8)
+    _known.update(
+        form for each in _URL_PASSWORD.findall(value) for form in (each[1], unquote(each[1])) if len(form) >= 8
+    )
     return value
 
 

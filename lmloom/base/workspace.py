@@ -1,6 +1,7 @@
 """Where things are. A workspace is a folder with `params.yaml`, `dvc.yaml` and `artifacts/`."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,12 @@ class Workspace:
             return cls(root, Path(os.environ["DVC_ROOT"]))  # A queued experiment runs in a temporary copy.
         return cls(root, root)
 
+    @classmethod
+    def all_of(cls, project: Path) -> list["Workspace"]:
+        """The project folder's own, and then those under `runs/`."""
+        roots = [project, *(path.parent for path in sorted(project.glob(f"runs/*/{MARKER}")))]
+        return [cls(root, project) for root in roots]
+
     def resolve(self, path: str) -> Path:
         """A path as params give it."""
         if self.restored and (stand_in := self.restored / stored_name(path)).exists():
@@ -56,6 +63,23 @@ class Workspace:
     def activity(self) -> Path:
         """A lock that is held while a run or a stage works here."""
         return self.artifacts / ".active"
+
+    @property
+    def run_lock(self) -> Path:
+        """Held by the one flow run that has this workspace."""
+        return self.artifacts / ".lock"
+
+    @property
+    def in_use(self) -> Path:
+        """A lock that every run and stage of the project shares, and that cleaning takes for itself."""
+        return self.state / "locks" / "in-use"
+
+    def cached(self, kind: str, name: str) -> Path:
+        """A place for what can be made again. Its time says when it was last wanted, which cleaning goes by."""
+        path = self.state / kind / name
+        with suppress(OSError):
+            os.utime(path)
+        return path
 
     def pinned(self, stage: str) -> Path:
         """The snapshot's file of everything that shapes this stage's result."""

@@ -38,6 +38,7 @@ def run(
     assignments: Assignments = None,
     until: Annotated[str, typer.Option(metavar="STAGE", help="Stop after this stage.")] = "publish",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run's old snapshot.")] = False,
+    retrain: Annotated[bool, typer.Option("--retrain", help="Do what a scheduled retraining does.")] = False,
 ) -> None:
     """Run the pipeline as a Prefect flow. It needs no server, and repeats nothing that is cached."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # The display says it better.
@@ -47,11 +48,37 @@ def run(
         from lmloom.params.load import parse_overrides
 
         overrides = parse_overrides(assignments or [])
+        options: dict[str, Any] = {"until": until, "resume": resume, "retrain": retrain}
         with Display() as display:
-            result = api.run(
-                name=name, params_file=params, overrides=overrides, until=until, resume=resume, on_event=display.show
-            )
+            result = api.run(name=name, params_file=params, overrides=overrides, on_event=display.show, **options)
         print_summary(result)
+
+
+@app.command()
+def up(
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="For a server of its own. [default: 4200]")
+    ] = None,
+) -> None:
+    """Start a Prefect server (unless one is configured), both deployments and a worker, until Ctrl-C."""
+    with explaining():
+        from lmloom.flows import serve
+
+        serve.up(port=port, say=lambda line: print(line, flush=True))
+
+
+@app.command()
+def clean(dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False) -> None:
+    """Remove old workspaces, checkpoints, cache entries and versions, by the retention settings."""
+    with explaining():
+        from lmloom.cli import tables
+        from lmloom.flows import retention
+
+        if removals := retention.clean(dry_run=dry_run):
+            tables.show(removals, tables.removals)
+            print(f"{'Would remove' if dry_run else 'Removed'} {retention.summary(removals)}.")
+        else:
+            print("Nothing is old enough to remove. `retention` in params.yaml decides that.")
 
 
 @app.command()

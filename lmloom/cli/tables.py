@@ -10,6 +10,7 @@ from lmloom.tasks.figures import LABELS, shown
 from lmloom.tasks.summary import nearby
 
 if TYPE_CHECKING:
+    from lmloom.flows.retention import Removal
     from lmloom.project.training import SavedCheckpoint
 
 T = TypeVar("T")
@@ -35,11 +36,15 @@ def checkpoints(found: list["SavedCheckpoint"]) -> Rows:
         yield nearby(each.folder), each.name, state, f"{each.step:,}", _loss(each.loss), _loss(each.validation_loss)
 
 
+def removals(found: list["Removal"]) -> Rows:
+    yield from ((each.kind, each.name, "" if each.bytes is None else f"{each.bytes / 1e6:,.1f} MB") for each in found)
+
+
 def runs(found: list[dict[str, Any]]) -> Rows:
     yield "Run", "State", "Validation loss", "Test perplexity", "Version", "Params that differ"
     for each in found:
         params = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in each["params"].items())
-        number = str(each["version"] or "-")
+        number = f"{each['version']}, promoted" if each["promoted"] else str(each["version"] or "-")
         yield each["run"], each["state"], _loss(each["validation_loss"]), shown(each, "perplexity"), number, params
 
 
@@ -69,7 +74,9 @@ def version(found: dict[str, Any]) -> Rows:
     yield "Created", _time(found["created"])
     yield from figures(found["metrics"]["evaluate"])
     yield "Base", " at ".join(filter(None, [base["reference"], base.get("revision")]))
-    yield "Data", f"{found['metrics']['ingest']['train']:,} train records of {', '.join(found['sources'])}"
+    ingested = found["metrics"]["ingest"]
+    sources = ", ".join(name for name, counts in ingested["sources"].items() if counts["train"])
+    yield "Data", f"{ingested['train']:,} train records of {sources}"
     yield "Training", f"{trained['steps']:,} steps, {trained['input_tokens']:,} tokens"
     yield "Git commit", (found["git_commit"] or "none") + (", with changes" if found.get("git_changed") else "")
     yield "Libraries", ", ".join(f"{name} {each}" for name, each in found["libraries"].items() if each)
@@ -105,7 +112,7 @@ def _loss(value: float | None) -> str:
 
 
 def _state(found: dict[str, Any]) -> str:
-    return ", ".join(name for name in ("production", "pinned") if found[name])
+    return ", ".join(name.replace("_", " ") for name in ("production", "rolled_back", "pinned") if found[name])
 
 
 def _time(stamp: str) -> str:

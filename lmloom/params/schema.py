@@ -8,11 +8,11 @@ from typing import Any, Literal
 from lmloom.base.errors import did_you_mean
 from lmloom.base.secrets import check_variable_name
 from lmloom.base.settings import setting
+from lmloom.params.service import NotifySettings, RetentionSettings, RetrainSettings, StageSettings
 from lmloom.params.sources import S3Settings, SourceSettings
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
 NAME = re.compile(r"\w[\w.-]{0,99}")
-Notice = Literal["started", "stage_finished", "stage_retried", "stage_failed", "finished"]
 
 
 def check_registry_name(registry: str) -> None:
@@ -129,21 +129,6 @@ class PublishSettings:
 
 
 @dataclass(kw_only=True)
-class NotifySettings:
-    urls_env: str = setting("LMLOOM_NOTIFY", "The environment variable that holds Apprise URLs, separated by spaces.")
-    events: list[Notice] = setting(lambda: ["stage_retried", "stage_failed", "finished"], "What to send.")
-
-    def __post_init__(self) -> None:
-        check_variable_name("urls_env", self.urls_env)
-
-
-@dataclass(kw_only=True)
-class RetrySettings:
-    retries: int = setting(2, "Further attempts after a fault that can pass.", ge=0, le=50)
-    retry_seconds: float = setting(5.0, "The first wait. It doubles each time, with jitter.", ge=0)
-
-
-@dataclass(kw_only=True)
 class Params:
     name: str = setting("model", "The model's name in the registry.", operational=True)
     seed: int = setting(42, "Seeds new weights, the data order and dropout. Never the split.", ge=0, lt=2**32)
@@ -157,10 +142,12 @@ class Params:
     registry: str = setting("registry", "A folder, or `s3://BUCKET/PREFIX`.", operational=True, min_length=1)
     registry_s3: S3Settings = setting(S3Settings, "How to reach a registry on S3.", operational=True)
     publish: PublishSettings = setting(PublishSettings, "Promotion.", operational=True)
+    retrain: RetrainSettings = setting(RetrainSettings, "Scheduled retraining.", operational=True)
     notify: NotifySettings = setting(NotifySettings, "Messages from the Prefect flow.", operational=True)
-    stages: dict[Literal["snapshot", "ingest", "tokenize", "train", "evaluate", "publish"], RetrySettings] = setting(
-        dict, "Retries in the Prefect flow, by stage.", operational=True
+    stages: dict[Literal["snapshot", "ingest", "tokenize", "train", "evaluate", "publish"], StageSettings] = setting(
+        dict, "Retries, time limits and messages in the Prefect flow, by stage.", operational=True
     )
+    retention: RetentionSettings = setting(RetentionSettings, "What `lmloom clean` keeps.", operational=True)
 
     def __post_init__(self) -> None:
         # These names become file names.

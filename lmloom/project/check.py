@@ -63,7 +63,9 @@ def _outputs(rehearsal: Rehearsal) -> Tests:
         yield "publish.hub", _hub
     if "wandb" in rehearsal.params.train.trackers:
         yield "wandb", _wandb
-    if read_secret(rehearsal.params.notify.urls_env):
+    if "retrain" in rehearsal.raw_params:
+        yield "retrain", _schedule
+    if read_secret(rehearsal.params.notify.urls_env) or read_secret(rehearsal.params.notify.heartbeat_env):
         yield "notify", _notify
 
 
@@ -178,11 +180,19 @@ def _wandb(rehearsal: Rehearsal) -> str:
         ) from None
 
 
+def _schedule(rehearsal: Rehearsal) -> str:
+    from lmloom.flows.deploy import check_schedule
+
+    check_schedule(settings := rehearsal.params.retrain)
+    return f"at `{settings.cron}`, {settings.timezone}" if settings.cron else "not scheduled"
+
+
 def _notify(rehearsal: Rehearsal) -> str:
-    from lmloom.flows.notify import services_for
+    from lmloom.flows.notify import heartbeat_url, services_for
 
     variable, problems = rehearsal.params.notify.urls_env, list[str]()
     services = services_for(variable, problems.append)
+    heartbeat_url(rehearsal.params.notify.heartbeat_env, problems.append)
     if problems:
         raise UserError(problems[0])
     return f"{variable} names {len(services)} service{'s' * (len(services) != 1)}. No message was sent"

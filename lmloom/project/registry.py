@@ -1,5 +1,6 @@
 """The registry as its users see it: `lmloom models`, and the same from Python."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,17 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
+from lmloom.flows.notify import Audience, Notifier
 from lmloom.params.load import load, load_environment
 from lmloom.params.schema import Params, check_registry_name
 from lmloom.params.sources import S3Settings
-from lmloom.registry import hub, open_store, pointer
-from lmloom.registry.versions import Damaged, Versions
+from lmloom.registry import deletion, hub, open_store, pointer
+from lmloom.registry.versions import Damaged, Versions, every_version
 from lmloom.s3 import is_s3
 from lmloom.tasks.models import version_in
 
 Version = int | str | None
+_log = logging.getLogger(__name__)
 
 
 class Registry:
@@ -30,6 +33,11 @@ class Registry:
         self.workspace = Workspace.at(Path(project))
         load_environment(self.workspace.project)
         self.params: Params | None = None
+        if location is None and not self.workspace.params_file.exists():
+            raise UserError(
+                f"{self.workspace.root} has no params.yaml. Go to your project's folder, or name a registry with "
+                "--registry (`registry=` in Python)."
+            )
         if location is None or self.workspace.params_file.exists():
             self.params = load(self.workspace.params_file)[0]
         self.location = os.fspath(location) if location else self.params.registry if self.params else ""
@@ -48,23 +56,22 @@ class Registry:
         """Of this model, or of all, the oldest first."""
         rows = []
         for versions in self._models(name):
-            current, pinned = (pointer.production(versions) or {}).get("version"), versions.index()["pinned"]
+            current, pinned = pointer.production(versions), versions.index()["pinned"]
             for number in versions.numbers():
-                row = {"name": versions.name, "version": number, "production": number == current}
-                rows.append({**row, "pinned": number in pinned, **_facts(versions, number)})
+                row = {"name": versions.name, "version": number, "pinned": number in pinned}
+                rows.append({**row, **_facts(versions, number, current)})
         return rows
 
     def show(self, version: Version = None) -> dict[str, Any]:
         """The manifest, with the latest verdict and what has happened to the version since."""
         versions, number = self.find(version)
-        manifest, current = versions.manifest(number), pointer.production(versions) or {}
+        manifest, current = versions.manifest(number), pointer.production(versions)
         return {
             **manifest,
-            "verdict": versions.verdict(number) or manifest.get("verdict"),
+            **_standing(versions, manifest, current),
             "uri": versions.uri(number),
-            "production": current.get("version") == number,
             "pinned": number in versions.index()["pinned"],
-            "history": current.get("history", []),
+            "history": (current or {}).get("history", []),
         }
 
     def pull(self, version: Version, folder: str | Path) -> Path:
@@ -72,6 +79,9 @@ class Registry:
         (versions, number), target = self.find(version), Path(folder).resolve()
         with atomic.building(atomic.require_new(target, "DIR")) as partial:
             versions.pull(number, partial)
+        if (target / "model" / "adapter_config.json").exists():
+            base = versions.manifest(number)["adapter_base"]
+            _log.warning("warning: this version is only an adapter. It needs its base, %s, which is not copied.", base)
         return target / "model"
 
     def promote(self, version: Version, reason: str = "promoted by hand") -> int:
@@ -87,7 +97,12 @@ class Registry:
         versions, _ = self.find(name)
         if earlier := pointer.predecessor(versions, pointer.production(versions)):
             _require_whole(versions, earlier)
-        return self._uploaded(versions, pointer.rollback(versions, reason)["version"])
+        before, after = pointer.rollback(versions, reason)["history"][-2:]
+        if self._is_projects(versions):
+            link = versions.uri(after["version"])
+            with Notifier(Audience.at(self.workspace.project), None, link, _log.warning) as notifier:
+                notifier.send("rolled_back", f"From version {before['version']} to {after['version']}: {reason}")
+        return self._uploaded(versions, after["version"])
 
     def pin(self, version: Version, pinned: bool = True) -> int:
         """A pinned version cannot be deleted."""
@@ -99,26 +114,13 @@ class Registry:
     def delete(self, version: Version) -> int:
         """With the records and files that no other version has. Its number is never used again."""
         name, _, wanted = self._spelt_out(version).partition("@")
-        if wanted.isdecimal() and int(wanted) in Versions(self.store, name).index()["deleted"]:
-            Versions(self.store, name).remove(int(wanted))  # An earlier attempt may have been cut short.
-            return int(wanted)
-        versions, number = self.find(version)
-        label = f"Version {number} of `{name}`"
-        for other in self.versions():
-            if other.get("adapter_base") == f"registry:{name}@{number}":
-                raise UserError(
-                    f"{label} is the base of the adapter of {other['name']}@{other['version']}. Delete that first."
-                )
-
-        def mark(index: dict[str, Any]) -> None:
-            if (pointer.production(versions) or {}).get("version") == number:
-                raise UserError(f"{label} is in production. Promote another, or roll back, first.")
-            if number in index["pinned"]:
-                raise UserError(f"{label} is pinned. First run: lmloom models pin {name}@{number} --remove")
-            index["deleted"] = sorted({*index["deleted"], number})
-
-        versions.change_index(mark)
-        versions.remove(number)
+        versions = Versions(self.store, name)
+        is_gone = wanted.isdecimal() and int(wanted) in versions.index()["deleted"]
+        number = int(wanted) if is_gone else self.find(version)[1]
+        deletion.delete(versions, number)
+        for other, child, manifest in every_version(self.store):
+            if (manifest.get("base") or {}).get("reference") == f"registry:{name}@{number}":
+                _log.warning("warning: %s@%s was trained from it, and can no longer be reproduced.", other.name, child)
         return number
 
     def verify(self, version: Version = None) -> dict[str, list[str]]:
@@ -150,31 +152,49 @@ class Registry:
 
     def _models(self, name: str | None) -> list[Versions]:
         if name:
-            return [self.find(f"{name}@latest")[0]]
+            return [version_in(self.store, f"{name}@latest", "NAME")[0]]
+        if not is_s3(self.location) and Path(self.store.uri(), "index.json").exists():
+            raise UserError(f"--registry: {self.store.uri()} is one model's folder. Give the folder above it.")
         if not self._is_own and not is_s3(self.location) and not Path(self.store.uri()).is_dir():
             raise UserError(f"--registry: there is no folder {self.store.uri()}. Check the path.")
         return [Versions(self.store, each) for each in self.store.names()]
 
+    def _is_projects(self, versions: Versions) -> bool:
+        return self.params is not None and self._is_own and versions.name == self.params.name
+
     def _uploaded(self, versions: Versions, number: int) -> int:
-        if self.params and self._is_own and self.params.publish.hub and versions.name == self.params.name:
+        if self.params and self.params.publish.hub and self._is_projects(versions):
             hub.upload(versions, number, self.params.publish.hub)
         return number
 
 
-def _facts(versions: Versions, number: int) -> dict[str, Any]:
+def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Pointer | None) -> dict[str, Any]:
+    """Where a person has overruled the last run, the reason is theirs."""
+    verdict = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
+    is_current = bool(current and current["version"] == manifest["version"])
+    if current and is_current:
+        verdict |= {"promoted": True, "reason": current["reason"]}
+    return {
+        "verdict": verdict,
+        "production": is_current,
+        "rolled_back": pointer.was_withdrawn(current, manifest["identity"]),
+    }
+
+
+def _facts(versions: Versions, number: int, current: pointer.Pointer | None) -> dict[str, Any]:
     try:
         manifest = versions.manifest(number)
     except (Damaged, UserError) as error:
-        return {"reason": str(error)}
-    scores, verdict = manifest["metrics"]["evaluate"], versions.verdict(number) or manifest.get("verdict", {})
+        return {"production": (current or {}).get("version") == number, "rolled_back": False, "reason": str(error)}
+    scores, standing = manifest["metrics"]["evaluate"], _standing(versions, manifest, current)
     return {
+        "reason": standing.pop("verdict").get("reason", ""),
+        **standing,
         "created": manifest["created"],
         **{name: scores[name] for name in ("perplexity", "bits_per_byte")},
-        "reason": verdict.get("reason", ""),
-        "adapter_base": manifest.get("adapter_base"),
     }
 
 
 def _require_whole(versions: Versions, number: int) -> None:
     if fault := next(versions.faults(number, {}, with_inputs=False), None):
-        raise Damaged(f"{fault} Restore version {number} from a backup, or promote another.")
+        raise Damaged(f"{fault} Restore it from a backup, or promote another version than {number}.")

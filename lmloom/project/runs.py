@@ -9,7 +9,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.events import EventReader
 from lmloom.base.locks import is_held
-from lmloom.base.workspace import MARKER, STAGES, Workspace
+from lmloom.base.workspace import STAGES, Workspace
 from lmloom.params.load import load
 
 _FIGURES = {"train": ("validation_loss", "steps"), "evaluate": ("perplexity",), "publish": ("version", "promoted")}
@@ -19,8 +19,7 @@ def runs(project: str | Path = ".") -> list[dict[str, Any]]:
     """The project folder's own run, named `.`, and those under `runs/`, from the lowest validation loss."""
     project = Workspace.at(Path(project)).project
     load(project / "params.yaml")
-    roots = [project, *(path.parent for path in sorted(project.glob(f"runs/*/{MARKER}")))]
-    workspaces = [each for root in roots if (each := Workspace(root, project)).events_file.exists()]
+    workspaces = [each for each in Workspace.all_of(project) if each.events_file.exists()]
     settings = [_settings(each) for each in workspaces]
     known = [each for each in settings if each]
     keys = dict.fromkeys(key for each in known for key in each)
@@ -60,6 +59,8 @@ def _outcome(workspace: Workspace) -> dict[str, Any]:
     stage, is_done = last["stage"], last["kind"] in ("finished", "cached")
     if is_held(workspace.activity):
         state = f"running {stage}"
+    elif turns and any(each["kind"] == "skipped" for each in events[events.index(last) :]):
+        state = "skipped"
     elif is_done:
         state = "finished" if stage == STAGES[-1] else f"done up to {stage}"
     else:

@@ -6,6 +6,7 @@ What several versions share, such as their records, is under `blobs/` by its SHA
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -125,6 +126,10 @@ class Versions:
             known[key] = known.get(key) or self._checksum(key)
             if known[key] != checksum:
                 yield f"{self.store.uri(key)} {'differs from its checksum' if known[key] else 'is missing'}."
+        name, _, base = (manifest.get("adapter_base") or "").partition("@")
+        if name.startswith("registry:") and "model/adapter_config.json" in manifest["files"]:  # It cannot do without.
+            faults = Versions(self.store, name.removeprefix("registry:")).faults(int(base), known, with_inputs=False)
+            yield from (f"In the base of its adapter: {fault}" for fault in faults)
 
     def remove(self, version: int) -> None:
         """Of a version that the index marks as deleted: its files, and the blobs that no other has."""
@@ -188,3 +193,11 @@ class Versions:
             if (found := self._checksum(key, file.write)) != checksum:
                 cause = "differs from its checksum" if found else "is missing"
                 raise Damaged(f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version.")
+
+
+def every_version(store: Store) -> Iterator[tuple[Versions, int, dict[str, Any]]]:
+    """Of every model, with its manifest."""
+    for versions in (Versions(store, name) for name in store.names()):
+        for number in versions.numbers():
+            with suppress(Damaged, UserError):  # An old version's damage is for `verify` to find.
+                yield versions, number, versions.manifest(number)

@@ -134,9 +134,9 @@ def test_named_runs_overlap_repeat_nothing_and_leave_git_clean(finished):
 def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, webhook):
     import pymongo
 
-    port, (url, messages) = free_port(), webhook
+    port = free_port()
     (project.root / ".env").write_text(
-        f"MONGO_URI=mongodb://127.0.0.1:{port}/?serverSelectionTimeoutMS=200\nLMLOOM_NOTIFY={url}\n"
+        f"MONGO_URI=mongodb://127.0.0.1:{port}/?serverSelectionTimeoutMS=200\nLMLOOM_NOTIFY={webhook.url}\n"
     )
     project.set({"sources.notes": {"mongo": {"database": "app", "collection": "notes"}}})
     project.set(
@@ -157,9 +157,8 @@ def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, 
     assert "Retry 1 of 8" in output
     assert "Traceback" not in output
     assert [event["stage"] for event in project.events("started")].count("ingest") == 1
-    titles = [message["title"].removeprefix("lmloom loom: ") for message in messages]
-    assert titles == ["stage retried"] * len(project.events("retrying")) + ["stage finished", "stage failed"]
-    assert "@\u200beveryone" in messages[-1]["message"]
+    assert webhook.titles() == ["stage retried"] * len(project.events("retrying")) + ["stage finished", "stage failed"]
+    assert "@\u200beveryone" in webhook.text("stage failed")
     assert not [path for path in project.artifacts.rglob("*") if path.is_file() and b"hook-token" in path.read_bytes()]
 
 

@@ -3,11 +3,7 @@ from pathlib import Path
 import pytest
 
 from lmloom.base.errors import UserError
-from lmloom.base.events import Events
-from lmloom.flows.notify import Notifier
 from lmloom.flows.workspace import plan_run
-from lmloom.params.schema import NotifySettings
-from tests.servers import serving
 
 
 @pytest.fixture
@@ -47,13 +43,3 @@ def test_a_typo_ends_the_command_with_status_two_and_starts_nothing(project):
     output = project.call("lmloom", "run", "--set", "train.lerning_rate=1", status=2)
     assert "Did you mean `learning_rate`" in output
     assert not project.artifacts.exists()
-
-
-def test_a_failing_webhook_is_a_warning_without_its_token(project, monkeypatch):
-    with serving(lambda path, body: (500, {})) as port:
-        monkeypatch.setenv("LMLOOM_NOTIFY", f"nonsense-token json://127.0.0.1:{port}/token")
-        with Notifier(NotifySettings(), "loom", Events(project.artifacts / "events.jsonl", "notify")) as notifier:
-            notifier.send("finished", "Done.")
-    assert "URL 1 is not one that Apprise knows" in project.warnings()
-    assert "could not be delivered" in project.warnings()
-    assert "token" not in project.warnings()

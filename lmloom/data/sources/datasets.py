@@ -56,7 +56,7 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
             loaded = {"train": datasets.load_from_disk(str(workspace.resolve(dataset)))}
         else:
             # `datasets` keys its cache of a folder by file times, and can serve stale rows. This key is the content.
-            cache = workspace.state / "datasets" / pinned["sha256"][:16]
+            cache = workspace.cached("datasets", pinned["sha256"][:16])
             loaded = datasets.load_dataset(
                 str(workspace.resolve(dataset)), reading.settings.subset, cache_dir=str(cache)
             )

@@ -57,7 +57,7 @@ def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump,
 
     # Kept in the project's state, since each scheduled run has a new workspace.
     servers = sorted(collection.database.client.topology_description.server_descriptions())
-    kept = reading.workspace.state / "dumps" / hash_value([shaping(mongo), collection.name, servers])[:16]
+    kept = reading.workspace.cached("dumps", hash_value([shaping(mongo), collection.name, servers])[:16])
     with locked(kept.with_suffix(".lock")):
         note = atomic.read_json(kept / "state.json", _KEPT_VERSION) if (kept / "dump.jsonl").exists() else {}
         if note.get("state") != state or hash_file(kept / "dump.jsonl") != note["pin"]["sha256"]:

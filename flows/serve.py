@@ -1,0 +1,205 @@
+"""`lmloom up`: a Prefect server, the deployments and a worker, which are kept running until Ctrl-C."""
+
+import os
+import runpy
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from subprocess import TimeoutExpired
+from typing import Any
+from urllib.parse import urlsplit
+
+from lmloom.base.errors import LmloomError, UserError
+from lmloom.base.locks import is_held, locked
+from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
+from lmloom.base.workspace import Workspace
+from lmloom.flows import deploy, ledger
+from lmloom.flows.workspace import require_dvc
+from lmloom.params.load import parse
+
+_PORT = 4200
+_START_SECONDS, _STOP_SECONDS, _ROUND_SECONDS = 180, 20, 3
+_MOST_LOG_BYTES = 10 << 20
+Say = Callable[[str], None]
+
+
+def up(project: str | Path = ".", *, port: int | None = None, say: Say = print) -> None:
+    """Returns after a KeyboardInterrupt, once everything that it started has stopped."""
+    quiet_libraries()
+    root = Workspace.at(Path(project)).project
+    home, described, pool = Workspace(root, root), deploy.described(root), _pool_of(root)
+    require_dvc(root)
+
+    def refuse() -> None:
+        raise UserError(f"`lmloom up` is running in {root} already. Stop that one first.")
+
+    with locked(home.state / "locks" / "up", refuse), suppress(KeyboardInterrupt), ExitStack() as stack:
+        url, own_port = _address(port)
+        environment, services = {"PREFECT_API_URL": url}, []
+        if own_port:
+            say("Starting a Prefect server.")
+            services.append(stack.enter_context(_server(home, own_port, environment)))
+            _wait_for(services[0], url)
+        _deploy(home, pool, environment)
+        stack.callback(_wait_for_checkpoints, root, say)
+        worker = ["worker", "start", "--pool", pool, "--install-policy", "never"]
+        services.append(stack.enter_context(_Service("worker", worker, home, environment)))
+        say(f"{'Prefect UI':<13}{url.removesuffix('/api')}")
+        say(f"{'Retraining':<13}{_schedule(described)}")
+        say(f"{'Run now':<13}PREFECT_API_URL={url} prefect deployment run lmloom/{described['name']}-retrain")
+        say(f"{'Logs':<13}{services[-1].log.parent}\nReady. Ctrl-C stops it.")
+        _watch(home, pool, environment, services, described, say)
+
+
+class _Service(ExitStack):
+    """One of Prefect's commands, which can be started again."""
+
+    def __init__(self, name: str, arguments: list[str], home: Workspace, environment: dict[str, str]) -> None:
+        super().__init__()
+        self.name, self.log = name, home.state / "logs" / f"{name}.log"
+        self._options = python_module(__name__, *arguments), home.root, self.log, environment
+        self.start()
+
+    def start(self) -> None:
+        self.close()  # With whatever a dead one has left in its process group.
+        self.process = self.enter_context(supervised(*self._options, grace=_STOP_SECONDS))
+
+
+def _server(home: Workspace, port: int, environment: dict[str, str]) -> _Service:
+    """Its database is the project's own, so that it never schedules another project's deployments."""
+    own = {
+        "PREFECT_HOME": str(home.state / "prefect"),
+        "PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs",
+    }
+    arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
+    return _Service("server", arguments, home, environment | own)
+
+
+def _address(port: int | None) -> tuple[str, int | None]:
+    """The API's address, and the port if we must serve it. A configured one on this machine may be meant for us."""
+    from prefect.settings import get_current_settings
+
+    if port is None and (url := get_current_settings().api.url):
+        if _answers(url):
+            return url, None
+        parts = urlsplit(url)
+        if parts.scheme != "http" or parts.hostname not in ("127.0.0.1", "localhost"):
+            raise UserError(
+                f"PREFECT_API_URL: no Prefect server answers at {url}. Start it, or give --port for your own."
+            )
+        port = parts.port
+    try:
+        with socket.create_server(("127.0.0.1", _PORT if port is None else port)) as listener:
+            port = listener.getsockname()[1]
+    except OSError as error:
+        raise UserError(
+            f"--port: {port or _PORT} cannot be used ({error.strerror}). Give another, or set PREFECT_API_URL if a "
+            "Prefect server runs there."
+        ) from None
+    return f"http://127.0.0.1:{port}/api", port
+
+
+def _client(url: str) -> Any:
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: url}):
+        return get_client(sync_client=True)
+
+
+def _answers(url: str) -> bool:
+    with _client(url) as client:
+        return client.api_healthcheck() is None
+
+
+def _wait_for(server: _Service, url: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _answers(url):
+        if server.process.poll() is not None or time.monotonic() > deadline:
+            raise LmloomError(f"The Prefect server did not start. See {server.log}.")
+        time.sleep(0.3)
+
+
+def _pool_of(project: Path) -> str:
+    path = project / "prefect.yaml"
+    try:
+        return str(parse(path.read_text(encoding="utf-8"), str(path))["deployments"][-1]["work_pool"]["name"])
+    except (OSError, LookupError, TypeError):
+        raise UserError(
+            f"{path} is missing or names no work pool. Delete it, and `lmloom init` writes it anew."
+        ) from None
+
+
+def _deploy(home: Workspace, pool: str, environment: dict[str, str]) -> None:
+    from prefect.client.schemas.actions import WorkPoolCreate
+    from prefect.exceptions import ObjectAlreadyExists
+    from prefect.workers.process import ProcessWorker
+
+    template = ProcessWorker.get_default_base_job_template()
+    with _client(environment["PREFECT_API_URL"]) as client, suppress(ObjectAlreadyExists):
+        client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
+    (log := home.state / "logs" / "deploy.log").unlink(missing_ok=True)
+    with supervised(python_module(__name__, "--no-prompt", "deploy", "--all"), home.root, log, environment) as process:
+        if process.wait():
+            raise UserError(f"`prefect deploy --all` failed. See {log}, and check prefect.yaml.")
+
+
+def _schedule(described: dict[str, Any]) -> str:
+    return (
+        f"at `{described['cron']}`, {described['timezone']}"
+        if described["active"]
+        else "not scheduled: set retrain.cron"
+    )
+
+
+def _watch(
+    home: Workspace, pool: str, environment: dict[str, str], services: list[_Service], described: Any, say: Say
+) -> None:
+    states = {workspace: entry.state for workspace, entry in ledger.entries(home.project)}
+    while True:
+        for service in services:
+            if service.process.poll() is not None:
+                say(f"The {service.name} has stopped, and is started again. See {service.log}.")
+                service.start()
+            if service.log.exists() and service.log.stat().st_size > _MOST_LOG_BYTES:
+                os.truncate(service.log, 0)
+        if any(ledger.dead(home.project)):  # In a child, since what it reads from .env must not reach a worker.
+            command = python_module("lmloom.flows.recovery", str(home.project))
+            with supervised(command, home.root, services[-1].log, environment) as sweep, suppress(TimeoutExpired):
+                sweep.wait(_START_SECONDS)
+        with suppress(UserError, OSError):  # A run reports a mistake in params.yaml.
+            if (now := deploy.described(home.project)) != described:
+                described = now
+                _deploy(home, pool, environment)
+                say(f"{'Retraining':<13}{_schedule(described)}")
+        before, states = states, {workspace: entry.state for workspace, entry in ledger.entries(home.project)}
+        for workspace, state in reversed(states.items()):
+            if before.get(workspace) != state:
+                say(f"{time.strftime('%Y-%m-%d %H:%M')}  {os.path.relpath(workspace.root, home.project)}: {state}")
+        time.sleep(_ROUND_SECONDS)
+
+
+def _wait_for_checkpoints(project: Path, say: Say) -> None:
+    """A stage whose flow is gone saves a checkpoint before it stops."""
+    for workspace, entry in ledger.entries(project):
+        if entry.deployment and is_held(workspace.activity) and not is_held(workspace.run_lock):
+            say(f"Waiting for {workspace.root.name} to stop. It goes on at the next start.")
+            with locked(workspace.activity):
+                pass
+
+
+def _stop_group() -> None:
+    os.killpg(0, signal.SIGINT)
+    time.sleep(_STOP_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":  # Prefect's command line, tied to the life of `lmloom up`.
+    watch_parent(_stop_group)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv[0] = "prefect"
+    runpy.run_module("prefect", run_name="__main__")

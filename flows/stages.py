@@ -1,0 +1,92 @@
+"""One Prefect task for each stage, with its retries, its time limit and its notifications."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Completed, State
+
+from lmloom.base.errors import LmloomError, TransientError, explain
+from lmloom.base.events import Event, Events, following
+from lmloom.flows import dvc
+from lmloom.flows.notify import Notifier
+from lmloom.flows.ui import RunLog
+from lmloom.flows.workspace import Plan
+from lmloom.params.service import StageSettings
+
+_LONGEST_WAIT_SECONDS = 3600
+_DAY_MINUTES = 24 * 60
+_PUSHED_AFTER = ("tokenize", "evaluate")
+
+
+class Stages:
+    def __init__(self, plan: Plan, notifier: Notifier, before_snapshot: Callable[[], None] | None) -> None:
+        self._plan, self._notifier, self._before_snapshot = plan, notifier, before_snapshot
+        self._has_remote = self._pulls = dvc.has_remote(plan.workspace.project)
+
+    def run(self, stage: str) -> None:
+        policy = next((each for name, each in self._plan.params.stages.items() if name == stage), StageSettings())
+        events, notifier = Events(self._plan.workspace.events_file, stage), self._notifier
+        minutes = policy.timeout_minutes or (None if stage == "train" else _DAY_MINUTES)
+
+        def should_retry(_task: Any, task_run: Any, state: State[Any]) -> bool:
+            """Prefect asks only while attempts are left, so a yes is the moment to announce a retry."""
+            if not isinstance(state.data, TransientError):
+                return False
+            message = f"{state.data} Retry {task_run.run_count} of {policy.retries} follows."
+            events.emit("retrying", message)
+            notifier.send("stage_retried", message, stage)
+            return True
+
+        waits = [min(policy.retry_seconds * 2**attempt, _LONGEST_WAIT_SECONDS) for attempt in range(policy.retries)]
+
+        @task(
+            name=stage,
+            task_run_name=stage,
+            cache_policy=NO_CACHE,  # DVC is the one cache.
+            retries=policy.retries,
+            retry_delay_seconds=waits or None,
+            retry_jitter_factor=0.25,
+            retry_condition_fn=should_retry,
+        )
+        def reproduce() -> State[Any] | None:
+            return None if self._attempt(events, minutes) else Completed(name="Cached")
+
+        try:
+            reproduce()
+        except Exception as error:
+            notifier.send("stage_failed", str(explain(error)), stage)
+            raise
+
+    def _attempt(self, events: Events, minutes: float | None) -> bool:
+        """False if the stage was cached."""
+        workspace, stage, log = self._plan.workspace, events.stage, RunLog()
+
+        def handle(event: Event) -> None:
+            if event["stage"] != stage:
+                return
+            log(event)
+            if event["kind"] in ("promoted", "declined"):
+                self._notifier.send(event["kind"], event["message"])
+            elif event["kind"] in ("finished", "cached"):
+                self._notifier.send("stage_finished", event["message"] or "cached", stage)
+
+        with following(workspace.events_file, handle):
+            if stage == "snapshot" and self._before_snapshot:
+                self._before_snapshot()
+            if self._pulls and stage in dvc.CACHED_STAGES:  # A remote that is down costs one wait, and not four.
+                self._pulls = self._transfer("pull", events, minutes)
+            if not (has_run := dvc.reproduce(workspace, stage, minutes)):
+                events.emit("cached")
+            if self._has_remote and stage in dvc.CACHED_STAGES and stage in (*_PUSHED_AFTER, self._plan.stages[-1]):
+                self._transfer("push", events, minutes)
+        return has_run
+
+    def _transfer(self, direction: str, events: Events, minutes: float | None) -> bool:
+        try:
+            dvc.transfer(self._plan.workspace, direction, events.stage, minutes)
+        except LmloomError as error:
+            events.warn(f"The run goes on without a {direction}: {error}")
+            return False
+        return True

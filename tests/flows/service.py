@@ -1,0 +1,92 @@
+"""A project under `lmloom up`, and the ways of watching it."""
+
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+
+import psutil
+from prefect.client.orchestration import SyncPrefectClient
+
+from lmloom.params.service import Notice
+from tests.projects import wait_until
+from tests.servers import free_port
+
+EVERY_NOTICE = [each for each in Notice.__args__ if each != "stage_finished"]
+
+
+def is_gone(processes):
+    def lives(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != "zombie"
+
+    return not any(map(lives, processes))
+
+
+class Service:
+    def __init__(self, project, process, port):
+        self.project, self.process, self.url = project, process, f"http://127.0.0.1:{port}/api"
+        self.client = SyncPrefectClient(self.url)
+
+    def output(self):
+        return (self.project.root.parent / "up.log").read_text()
+
+    def family(self, *words):
+        """Its descendants that have these words in their commands."""
+        found = []
+        for each in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [each] if set(words) <= set(each.cmdline()) else []
+        return found
+
+    def start(self, deployment="loom-retrain", **parameters):
+        found = self.client.read_deployment_by_name(f"lmloom/{deployment}")
+        return self.client.create_flow_run_from_deployment(found.id, parameters=parameters)
+
+    def end_of(self, flow_run, seconds=900):
+        def ended():
+            state = self.client.read_flow_run(flow_run.id).state
+            return state.is_final() and state
+
+        return wait_until(ended, seconds, pause=0.5)
+
+    def ended(self):
+        """In the order of their start."""
+        runs = [each for each in self.client.read_flow_runs() if each.state.is_final()]
+        return sorted(runs, key=lambda each: each.start_time or each.created)
+
+    def workspace(self, flow_run):
+        wait_until(lambda: list(self.project.root.glob(f"runs/{flow_run.name}/artifacts")))
+        return self.project.workspace(flow_run.name)
+
+
+@contextmanager
+def up(project):
+    """Ends it as Ctrl-C would, and checks that nothing is left."""
+    port, environment = free_port(), {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_WORKER_PREFETCH_SECONDS": "1"}
+    with (
+        (project.root.parent / "up.log").open("w") as log,
+        project.start("lmloom", "up", "--port", port, output=log, **environment) as process,
+    ):
+        service = Service(project, process, port)
+        try:
+            wait_until(lambda: "Ready" in service.output() or process.poll() is not None)
+            assert process.poll() is None, service.output()
+            with service.client:
+                yield service
+        finally:
+            family = service.family() if process.poll() is None else []
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(120)
+            process.kill()
+    assert (process.returncode, "Traceback" in service.output()) == (0, False), service.output()
+    wait_until(lambda: is_gone(family), 30)
+
+
+def connect(project, webhook, **variables):
+    """Sets the project up, with every notice going to the webhook."""
+    variables |= {"LMLOOM_NOTIFY": webhook.url, "LMLOOM_HEARTBEAT": webhook.url}
+    (project.root / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
+    project.set({"notify.events": EVERY_NOTICE})
+    project.call("lmloom", "init")
+    return project

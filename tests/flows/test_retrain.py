@@ -1,0 +1,84 @@
+"""When a retraining is needed, and where it starts. The stages run in this process."""
+
+import pytest
+
+import lmloom
+from lmloom.base.workspace import Workspace
+from lmloom.flows.retrain import Retraining, settings_hash
+from lmloom.flows.workspace import Plan
+from lmloom.params.load import load
+from tests import samples
+from tests.projects import Project
+
+
+def rows(numbers, edited=()):
+    return [{"_id": n, "text": samples.texts(1, start=n)[0]["text"] + " Again." * (n in edited)} for n in numbers]
+
+
+def attempt(project, until="ingest"):
+    """Returns why it was skipped, if it was."""
+    run = Project(project.root / "runs" / "night")
+    run.root.mkdir(parents=True, exist_ok=True)
+    (run.root / "workspace.json").write_text('{"format_version": 1, "project": "../.."}')
+    (run.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
+    params, raw = load(project.root / "params.yaml")
+    retraining = Retraining(Plan(Workspace.at(run.root), params, raw, ()), "series", settings_hash(params))
+    retraining.choose_base()
+    for stage in ("snapshot", "ingest"):
+        run.stages(stage, start=stage)
+        if reason := retraining.reason_to_skip(stage):
+            return reason
+    run.stages(until, start="tokenize")
+    retraining.remember(finished=True, promoted=True)
+    return None
+
+
+def test_changes_add_up_until_they_reach_the_threshold(project):
+    data = samples.write_jsonl(project.set({"retrain.min_changes": 6}).root / "data.jsonl", rows(range(60)))
+    assert attempt(project) is None
+    assert "as at the last attempt" in attempt(project)
+    samples.write_jsonl(data, rows(range(60))[::-1])
+    assert "0 added, 0 edited, 0 deleted" in attempt(project)
+    samples.write_jsonl(data, rows(range(1, 62), edited=[5, 6]))
+    assert "2 added, 2 edited, 1 deleted. retrain.min_changes is 6" in attempt(project)
+    samples.write_jsonl(data, rows(range(1, 63), edited=[5, 6]))
+    assert attempt(project) is None
+    assert attempt(project)
+    assert attempt(project.set({"retrain.min_changes": 0})) is None
+
+
+def test_only_what_shapes_the_result_is_a_reason_to_train(project, monkeypatch):
+    (project.root / "keep.py").write_text("def keep(record): return True")
+    assert attempt(project.set({"sources.notes.filters": [{"python": "keep.py:keep"}]})) is None
+    assert attempt(project.set({"retrain.cron": "0 4 * * *", "train.processes_per_node": 2, "notify.events": []}))
+    for change in ({"train.learning_rate": 0.1}, {"publish.margin": -0.01}):
+        assert attempt(project.set(change)) is None
+    (project.root / "keep.py").write_text("def keep(record): return 1 == 1")
+    assert attempt(project) is None
+    monkeypatch.setattr("lmloom.tasks.snapshot.code_hash", lambda stage: "upgraded")
+    assert attempt(project) is None
+
+
+@pytest.mark.usefixtures("in_process")
+def test_it_goes_on_from_production_and_its_own_promotion_starts_nothing(project):
+    project.set({"model.base": None, "model.scratch": "tiny", "tokenize": {"tokenizer": "train", "vocab_size": 300}})
+    project.set({"retrain.start_from": "production", "publish.promote": "always", "train.max_steps": 2})
+    registry = lmloom.Registry(project.root)
+    for version in (1, 2):
+        samples.write_jsonl(project.root / "data.jsonl", rows(range(60 + version)))
+        assert attempt(project, "publish") is None
+        assert attempt(project)
+    first, second = registry.show(1), registry.show()
+    assert (first["base"], second["base"]["reference"]) == (None, "registry:loom@1")
+    assert first["files"]["model/tokenizer.json"] == second["files"]["model/tokenizer.json"]
+    registry.rollback()
+    assert attempt(project)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"cron": "3am"}, "minute, hour"), ({"timezone": "Europe/Berln"}, "Did you mean `Europe/Berlin`")],
+)
+def test_a_bad_schedule_is_named(project, settings, message):
+    with pytest.raises(lmloom.UserError, match=message):
+        project.set({"retrain": settings})
