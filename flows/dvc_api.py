@@ -63,6 +63,7 @@ def survey(project: str, *workspaces: str) -> dict[str, list[str]]:
 
 
 def _with_remote(project: str, root: str) -> Any:
+    os.chdir(root)  # DVC looks for a stage's name in the current folder.
     config = Config(str(Path(project) / ".dvc"), validate=False)
     return Repo(root, config={"core": {"remote": config["core"]["remote"]}, "remote": config["remote"]})
 

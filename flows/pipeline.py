@@ -17,7 +17,7 @@ from lmloom.base.events import Event, Events, following
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import locked
 from lmloom.base.workspace import STAGES, Workspace
-from lmloom.flows import ledger, recovery, retention, ui
+from lmloom.flows import ledger, recovery, retention, serve, ui
 from lmloom.flows.notify import Audience, Notifier
 from lmloom.flows.retrain import Retraining, settings_hash
 from lmloom.flows.stages import Stages
@@ -52,6 +52,8 @@ def pipeline(
         retrain: Skip if too little has changed, never overlap another retraining, and clean up afterwards.
     """
     root, flow_run = Workspace.at(Path(project)).project, str(runtime.flow_run.id)
+    if runtime.deployment.id:
+        serve.stop_with_worker(root)
     if name is None and runtime.deployment.id:
         name = "".join(each if each.isalnum() else "-" for each in str(runtime.flow_run.name)).strip("-")[:100]
     elif name is None and retrain:

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lmloom.base.errors import LmloomError, UserError
-from lmloom.base.locks import is_held, locked
+from lmloom.base.locks import locked, shared
 from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
 from lmloom.base.workspace import Workspace
 from lmloom.flows import deploy, ledger
@@ -24,6 +24,7 @@ from lmloom.params.load import parse
 _PORT = 4200
 _START_SECONDS, _STOP_SECONDS, _ROUND_SECONDS = 180, 20, 3
 _MOST_LOG_BYTES = 10 << 20
+_until_exit = ExitStack()
 Say = Callable[[str], None]
 
 
@@ -45,7 +46,7 @@ def up(project: str | Path = ".", *, port: int | None = None, say: Say = print) 
             services.append(stack.enter_context(_server(home, own_port, environment)))
             _wait_for(services[0], url)
         _deploy(home, pool, environment)
-        stack.callback(_wait_for_checkpoints, root, say)
+        stack.callback(_wait_for_flows, root, say)
         worker = ["worker", "start", "--pool", pool, "--install-policy", "never"]
         services.append(stack.enter_context(_Service("worker", worker, home, environment)))
         say(f"{'Prefect UI':<13}{url.removesuffix('/api')}")
@@ -183,13 +184,19 @@ def _watch(
         time.sleep(_ROUND_SECONDS)
 
 
-def _wait_for_checkpoints(project: Path, say: Say) -> None:
-    """A stage whose flow is gone saves a checkpoint before it stops."""
-    for workspace, entry in ledger.entries(project):
-        if entry.deployment and is_held(workspace.activity) and not is_held(workspace.run_lock):
-            say(f"Waiting for {workspace.root.name} to stop. It goes on at the next start.")
-            with locked(workspace.activity):
-                pass
+def stop_with_worker(project: Path) -> None:
+    """For a flow run, which a worker puts in a session of its own. Without its worker it could not be cancelled."""
+    if watch_parent(lambda: os.kill(os.getpid(), signal.SIGTERM)):
+        _until_exit.enter_context(shared(_flows_lock(project)))
+
+
+def _flows_lock(project: Path) -> Path:
+    return Workspace(project, project).state / "locks" / "up-flows"
+
+
+def _wait_for_flows(project: Path, say: Say) -> None:
+    with locked(_flows_lock(project), lambda: say("Waiting for a run to save its checkpoint and stop.")):
+        pass
 
 
 def _stop_group() -> None:
@@ -199,7 +206,7 @@ def _stop_group() -> None:
 
 
 if __name__ == "__main__":  # Prefect's command line, tied to the life of `lmloom up`.
-    watch_parent(_stop_group)
+    watch_parent(_stop_group, for_children_too=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv[0] = "prefect"
     runpy.run_module("prefect", run_name="__main__")

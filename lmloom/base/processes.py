@@ -82,14 +82,15 @@ def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
         os.killpg(process.pid, number)
 
 
-def watch_parent(on_death: Callable[[], None], *, for_children_too: bool = False) -> None:
+def watch_parent(on_death: Callable[[], None], *, for_children_too: bool = False) -> bool:
     """Calls `on_death` from a thread once the `supervised` block above this process is gone.
 
     The supervisor holds a lock that the kernel frees however it dies, so nothing polls a process id.
+    Returns whether there is such a block.
     """
     path = os.environ.get(_LIFELINE) if for_children_too else os.environ.pop(_LIFELINE, None)
     if path is None:
-        return
+        return False
 
     def wait() -> None:
         with suppress(FileNotFoundError), Path(path).open() as lifeline:
@@ -97,6 +98,7 @@ def watch_parent(on_death: Callable[[], None], *, for_children_too: bool = False
         on_death()
 
     threading.Thread(target=wait, daemon=True).start()
+    return True
 
 
 def interrupt_on_signals() -> None:

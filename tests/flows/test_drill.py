@@ -1,10 +1,10 @@
 """The fault drill: one retraining, while everything around it fails. `scripts/drill` runs it."""
 
-import os
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import groupby
 
+import psutil
 import pymongo
 import pytest
 
@@ -86,12 +86,12 @@ def test_the_weights_are_those_of_an_undisturbed_run(project, gpt2, tmp_path, we
         service.family("lmloom.trainer.worker")[-1].kill()
         wait_for("retrying", "train")
 
-        # The worker is killed with its flow, as when its container is.
+        # The worker is killed with all that it has started, as when its container is.
         wait_for("checkpoint", "train")
         (worker,) = service.family("worker", "start")
-        flows = [each for each in worker.children(recursive=True) if os.getpgid(each.pid) == worker.pid]
-        for process in (worker, *flows):
-            process.kill()
+        for process in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
         # S3 is down during publish, and the webhook fails again.
         wait_for("started", "publish")
@@ -120,6 +120,7 @@ def test_the_weights_are_those_of_an_undisturbed_run(project, gpt2, tmp_path, we
         *("started", "stage retried publish", "promoted", "finished"),
     ]
     assert webhook.heartbeats == 1
+    assert "without a p" not in run.warnings()
 
     # Prefect's database and logs are in the project too.
     files = [path for path in project.root.rglob("*") if path.is_file() and not path.is_symlink()]

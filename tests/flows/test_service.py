@@ -97,7 +97,7 @@ def test_a_cancelled_run_leaves_nothing_and_a_retried_one_keeps_its_snapshot(pro
 
 
 @exhaustive
-def test_ctrl_c_in_mid_training_loses_nothing_and_the_next_start_goes_on(project, webhook):
+def test_neither_ctrl_c_nor_a_killed_worker_loses_a_step(project, webhook):
     connect(project.set({"train.max_steps": 1500, "train.checkpoint.steps": 5000}), webhook)
     with up(project) as service:
         run = service.workspace(service.start("loom"))
@@ -105,8 +105,13 @@ def test_ctrl_c_in_mid_training_loses_nothing_and_the_next_start_goes_on(project
     (saved,) = run.events("checkpoint")
     (project.root / "data.jsonl").unlink()
     with up(project) as service:
+        seen = len(run.events("progress"))
+        wait_until(lambda: len(run.events("progress")) > seen, 600)
+        service.family("worker", "start")[0].kill()
         wait_until(lambda: "finished" in webhook.titles(), 600)
-    assert 0 < run.metrics("train")["resumed_from_step"] == saved["step"] < 1500
+    assert 0 < saved["step"] < run.metrics("train")["resumed_from_step"] == run.events("checkpoint")[1]["step"] < 1500
+    assert f"Resumed from step {saved['step']:,}" in run.messages("info")
+    assert webhook.titles().count("crashed") == 2
 
 
 @exhaustive

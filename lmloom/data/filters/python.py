@@ -22,7 +22,7 @@ class PythonFilter:
 
     def __init__(self, key: str, reference: str, settings: SourceSettings, project: Path) -> None:
         file, _, name = reference.rpartition(":")
-        self._key, self._reference, self._path = key, reference, project / Path(file).expanduser()
+        self._key, self._reference, self._path = key, reference, _file_of(reference, project)
         self._sources, self._usual = Shapes(settings), Shapes(SourceSettings(path=file))
         module = self._load(project)
         functions = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
@@ -99,9 +99,13 @@ def _as_fields(content: Content | None) -> dict[str, Any]:
     return {"text": content} if isinstance(content, str) else {"messages": content.messages, "tools": content.tools}
 
 
+def _file_of(reference: str, project: Path) -> Path:
+    return project / Path(reference.rpartition(":")[0]).expanduser()
+
+
 def code_files(key: str, reference: str, project: Path) -> list[Path]:
     """The function's file, and those of the user's own modules that it imports, directly or not."""
-    path = project / Path(reference.rpartition(":")[0]).expanduser()
+    path = _file_of(reference, project)
     if not path.is_file():
         raise UserError(f"{key}: there is no file {path}. Correct the path, which is relative to the project.")
     found, pending = [], [path]
