@@ -26,7 +26,8 @@ def own_memory():
 
 
 def measure_loading(job):
-    import deepspeed  # noqa: F401
+    """The libraries' own code is not counted. DeepSpeed imports the last 55 MB of that only as it starts."""
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
     import peft  # noqa: F401
 
     world, done, seen = World(), threading.Event(), [own_memory()]
