@@ -27,7 +27,9 @@ def committed_copy(folder):
     return folder
 
 
-@pytest.mark.parametrize(("origin", "until"), [("wheel", "publish"), ("git", "ingest")])
+@pytest.mark.parametrize(
+    ("origin", "until"), [("wheel", "publish"), pytest.param("git", "ingest", marks=pytest.mark.exhaustive)]
+)
 def test_init_and_run_work_when_installed(tmp_path, origin, until):
     source, python = committed_copy(tmp_path / "source"), tmp_path / "env" / "bin" / "python"
     requirement = f"git+file://{source}"

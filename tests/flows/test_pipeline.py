@@ -93,6 +93,7 @@ def serving(project, *command, **environment):
 
 
 @on_one_project
+@pytest.mark.exhaustive
 def test_a_deployment_takes_an_override_and_reuses_the_cached_tokens(finished, tmp_path):
     from prefect.client.orchestration import SyncPrefectClient
 
@@ -162,6 +163,7 @@ def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, 
     assert not [path for path in project.artifacts.rglob("*") if path.is_file() and b"hook-token" in path.read_bytes()]
 
 
+@pytest.mark.exhaustive
 def test_a_stopped_or_killed_run_leaves_no_process_and_is_resumed(project):
     project.set({"train.max_steps": 400, "train.processes_per_node": 2, "train.checkpoint.steps": 1000})
     project.call("lmloom", "init")

@@ -20,6 +20,9 @@ from tests.projects import Project
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["s3fs", "lmloom.project.registry", __name__])
+S3_IF_EXHAUSTIVE = pytest.mark.parametrize(
+    "location", ["folder", pytest.param("s3", marks=pytest.mark.exhaustive)], indirect=True
+)
 FIGURES = {"metrics": {"evaluate": {"perplexity": 2.0, "bits_per_byte": 1.0}}}
 
 
@@ -114,6 +117,7 @@ def publish_until_killed(location, folder, name, moment):
     publish(location, folder, "second", name, store)
 
 
+@S3_IF_EXHAUSTIVE
 def test_a_kill_at_any_point_leaves_no_half_version_and_a_retry_makes_no_second(location, tmp_path):
     registry, outcomes = opened(location), set()
     for moment in range(100):
@@ -202,6 +206,7 @@ def test_deleting_spares_what_is_needed_and_frees_the_rest(location, tmp_path):
 
 
 @pytest.mark.usefixtures("in_process")
+@S3_IF_EXHAUSTIVE
 def test_a_run_publishes_and_every_command_works(location, project, tmp_path):
     def models(*arguments, status=0, folder=project):
         return folder.call("lmloom", "models", *arguments, status=status)

@@ -92,6 +92,7 @@ def test_every_token_of_a_document_just_over_the_window_is_scored_once(sharp, tm
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_figure_depends_on_neither_the_batch_size_nor_the_processes(sharp, tmp_path):
     folder, model, tokenizer = sharp
     rows = samples.texts(7, start=2)

@@ -110,6 +110,7 @@ def refused(job, message):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_files_train_on_two_ranks_and_what_is_recorded_is_what_was_used(project):
     sizes = dict.fromkeys(
         ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"

@@ -45,9 +45,8 @@ def measure_loading(job):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize(
-    "case", ["fsdp", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("zero3", "new", "moe", "ddp"))]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["fsdp", "zero3", "new", "moe", "ddp"])
 def test_no_rank_holds_the_whole_model_while_loading(project, tmp_path, monkeypatch, case):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # Or glibc keeps what is freed, and it is counted.
     shape = {"hidden_size": 512, "num_hidden_layers": 24, "intermediate_size": 2048}

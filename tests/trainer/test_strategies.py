@@ -58,13 +58,16 @@ GROWN = [Run(two, 2, Run(one, 1), 6) for one, two in PAIRS]
 SHRUNK = [Run(one, 1, Run(two, 2), 8) for one, two in PAIRS]
 THREE = [Run(name, 3, Run(name, 2), 6) for name in ("ddp", "fsdp", "zero1", "zero3")]
 LAUNCHES = [ALONE, TWO + GROWN, SHRUNK, THREE]
-QUICK = [("gpt2", False), ("llama", True)]
+QUICK = {
+    ("gpt2", False): [Run("accumulated", 1), Run("fsdp", 2), Run("zero2", 2), GROWN[0]],
+    ("llama", True): [Run("single", 1), Run("ddp-recomputed", 2), Run("zero3", 2)],
+}
 
 
 def cases():
     for family, lora in [*QUICK, ("gpt2", True), ("llama", False)]:
         for run in (run for launch in LAUNCHES for run in launch):
-            marks = [] if (family, lora) in QUICK and run not in THREE else [pytest.mark.exhaustive]
+            marks = [] if run in QUICK.get((family, lora), ()) else [pytest.mark.exhaustive]
             yield pytest.param(family, lora, run, id=f"{family}-{'lora' if lora else 'full'}-{run}", marks=marks)
 
 

@@ -55,7 +55,7 @@ def faulty(project, gpt2, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "kills"), [("ddp", 2), *(pytest.param(layout, 10, marks=exhaustive) for layout in LAYOUTS)]
+    ("layout", "kills"), [("single", 1), *(pytest.param(layout, 10, marks=exhaustive) for layout in LAYOUTS)]
 )
 def test_kills_at_random_moments_change_no_byte(project, layout, kills):
     project.set({"model.dropout": 0.1, "train.max_steps": 20 * kills + 20, "train.checkpoint.steps": 3})
@@ -130,6 +130,7 @@ def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(p
     assert (project.steps(), project.weights()) == (steps, weights)
 
 
+@exhaustive
 def test_two_machines_give_the_result_of_one(project, request):
     project.set({"train.max_steps": 20, "train.nodes": 2, "train.rendezvous": "127.0.0.1"})
     with project.start("lmloom", "join") as other:
@@ -166,6 +167,7 @@ def test_a_machine_that_no_run_wants_says_so(project):
     assert "or raise --wait" in project.call("lmloom", "join", "--wait", "0.001", status=2)
 
 
+@exhaustive
 def test_a_stalled_run_is_ended_with_each_ranks_stack(faulty, monkeypatch):
     monkeypatch.setenv("FAULT", "stall")
     before = set(psutil.Process().children(recursive=True))
