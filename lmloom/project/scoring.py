@@ -16,6 +16,7 @@ from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.data.containers import streams
 from lmloom.data.fields import lookup
+from lmloom.data.records import BadRecord
 from lmloom.data.sources import source_for
 from lmloom.params.load import load_environment
 from lmloom.params.overrides import apply, flatten
@@ -106,17 +107,17 @@ def _joined_text(params: Params, context: Context) -> str:
     settings.format, rows = "lines", list[str]()
     for file in pinned["test"]:
         parts = source_for(settings).read(context.reading(_SOURCE, settings, params.ingest), {"test": [file]})
-        values = [value for chunk in parts["test"] for _, value in chunk.items()]
-        if any(isinstance(value, dict) for value in values):
-            texts = [
-                lookup(value, settings.fields.text or "text") if isinstance(value, dict) else None for value in values
-            ]
-            if not all(isinstance(each, str) for each in texts):
-                raise UserError(
-                    f"--protocol joined: not every record of {file['path']} has a text. Name its field with --set "
-                    "fields.text=NAME, or use the default protocol."
-                )
-            rows += map(str, texts)
+        items = [(chunk, *item) for chunk in parts["test"] for item in chunk.items()]
+        if any(isinstance(value, dict) for *_, value in items):
+            for chunk, number, value in items:
+                text = lookup(value, settings.fields.text or "text") if isinstance(value, dict) else None
+                if not isinstance(text, str):
+                    cause = value if isinstance(value, BadRecord) else "it has no text"
+                    raise UserError(
+                        f"--protocol joined: {chunk.locate(number, value)}: {cause}. Correct it, name the field with "
+                        "--set fields.text=NAME, or use the default protocol."
+                    )
+                rows.append(text)
         elif is_s3(file["path"]):
             raise UserError("--protocol joined: plain text is read from this machine only. Download it first.")
         else:
@@ -124,6 +125,8 @@ def _joined_text(params: Params, context: Context) -> str:
                 line if line.strip() else ""
                 for line in _lines(context.workspace.resolve(file["path"]), settings.encoding)
             )
+    if not any(rows):
+        raise UserError("FILE: it holds no text. Check its content.")
     return "\n\n".join(rows)
 
 

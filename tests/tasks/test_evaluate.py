@@ -129,7 +129,7 @@ def test_joined_reads_the_hubs_rows_as_one_stream(sharp, tmp_path, stride):
     [
         ("nowhere.txt", {}, "^FILE: no file matches"),
         ("empty.txt", {}, "holds nothing that this model can score"),
-        ("chats.jsonl", {"protocol": "joined"}, "not every record .* has a text"),
+        ("chats.jsonl", {"protocol": "joined"}, "chats.jsonl:1: it has no text"),
         ("chats.jsonl", {"protocol": "joint"}, "Did you mean `joined`"),
         ("chats.jsonl", {"max_length": 65}, "^--max-length: .* at most 64"),
         ("chats.jsonl", {"stride": 65}, "^--stride: .* would skip tokens"),
@@ -189,3 +189,13 @@ def test_a_chat_is_scored_on_its_answer_in_the_models_own_template(project, llam
         loss, count = loss + token_by_token(model, ids, len(prompt), 64, 32), count + len(ids) - len(prompt)
     assert metrics["scored_tokens"] == count
     assert metrics["perplexity"] == pytest.approx(math.exp(loss / count), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "holds no text"), ('{"text": "a b"}\n{"body": "c"}\n', r"a\.jsonl:2: it has no text"), ("a", "nothing")],
+)
+def test_a_file_that_cannot_be_joined_is_refused_with_its_line(gpt2, tmp_path, content, message):
+    (file := tmp_path / ("a.txt" if content == "a" else "a.jsonl")).write_text(content)
+    with pytest.raises(lmloom.UserError, match=message):
+        lmloom.evaluate(gpt2, file, protocol="joined")
