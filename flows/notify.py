@@ -71,6 +71,7 @@ class Notifier:
         self._audience, self._link, self._warn = audience, redact(link), warn
         is_named = workspace and workspace.root != workspace.project
         self._run = f"{audience.name} ({workspace.root.name})" if workspace and is_named else audience.name
+        self.has_failed = False
         variable = audience.notify.urls_env
         self._services = [(each, _Courier(variable, warn)) for each in services_for(variable, warn)]
         self._couriers = [courier for _, courier in self._services]
@@ -84,6 +85,7 @@ class Notifier:
             courier.close(deadline)
 
     def send(self, notice: Notice, text: str, stage: str | None = None) -> None:
+        self.has_failed |= notice == "stage_failed"
         if not self._audience.wants(notice, stage):
             return
         title = as_plain_text(f"lmloom {self._run}: {notice.replace('_', ' ')}")

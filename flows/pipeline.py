@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -72,8 +72,9 @@ def pipeline(
         recovery.sweep(root, taking_over=series)
         if earlier := _to_go_on_with(plan, entry):
             workspace, before = earlier
-            entry = replace(entry, settings=before.settings, crashes=before.crashes)
-            plan = planned(name=workspace.root.name, resume=has_finished(workspace, "snapshot"))
+            with suppress(UserError):  # Or a damaged workspace would stop every later retraining.
+                plan = planned(name=workspace.root.name, resume=has_finished(workspace, "snapshot"))
+                entry = replace(entry, settings=before.settings, crashes=before.crashes)
         return _run(plan, entry, until)
 
 
@@ -105,6 +106,10 @@ def _run(plan: Plan, entry: ledger.Entry, until: str) -> Any:
                     notifier.send("finished", summary)
             if entry.series:
                 notifier.heartbeat()
+        except Exception as error:
+            if not notifier.has_failed:  # Before or between the stages.
+                notifier.send("stage_failed", str(explain(error)), "run")
+            raise
         finally:
             if entry.series and entry.state in ("finished", "skipped", "failed"):
                 _clean_up(workspace, events)

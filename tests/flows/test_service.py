@@ -85,7 +85,7 @@ def test_a_cancelled_run_leaves_nothing_and_a_retried_one_keeps_its_snapshot(pro
         assert not (project.root / "registry").exists()
         step = service.workspace(first).events("checkpoint")[-1]["step"]
 
-        second = service.start()
+        second = service.start("loom")
         assert service.end_of(second).name == "Completed"
         assert 0 < service.workspace(second).metrics("train")["resumed_from_step"] == step < 600
 
