@@ -30,6 +30,8 @@ class Entry:
     """A hash of the params that it started with."""
     state: Outcome = "running"
     crashes: int = 0
+    was_signalled: bool = False
+    """It was asked to stop, which does not count as a crash."""
     started: float = field(default_factory=time.time)
 
 

@@ -75,10 +75,10 @@ def pipeline(
             with suppress(UserError):  # Or a damaged workspace would stop every later retraining.
                 plan = planned(name=workspace.root.name, resume=has_finished(workspace, "snapshot"))
                 entry = replace(entry, settings=before.settings, crashes=before.crashes)
-        return _run(plan, entry, until)
+        return _run(plan, entry, until, is_trial=bool(overrides) and plan.params.publish.promote == "never")
 
 
-def _run(plan: Plan, entry: ledger.Entry, until: str) -> Any:
+def _run(plan: Plan, entry: ledger.Entry, until: str, *, is_trial: bool) -> Any:
     workspace, log, tell = plan.workspace, ui.RunLog(), listener.get()
     events = Events(workspace.events_file, "retrain" if entry.series else "run")
 
@@ -104,7 +104,7 @@ def _run(plan: Plan, entry: ledger.Entry, until: str) -> Any:
                     ui.show_results(result)
                     get_run_logger().info("%s", summary := "\n".join(result.lines()))
                     notifier.send("finished", summary)
-            if entry.series:
+            if entry.series and until == STAGES[-1] and not is_trial:
                 notifier.heartbeat()
         except Exception as error:
             if not notifier.has_failed:  # Before or between the stages.
@@ -112,14 +112,14 @@ def _run(plan: Plan, entry: ledger.Entry, until: str) -> Any:
             raise
         finally:
             if entry.series and entry.state in ("finished", "skipped", "failed"):
-                _clean_up(workspace, events)
+                _clean_up(plan, events)
     return Completed(name="Skipped", message=reason, data=str(workspace.root)) if reason else str(workspace.root)
 
 
 def _run_stages(plan: Plan, entry: ledger.Entry, notifier: Notifier) -> str | None:
     """Returns why the rest was skipped, if it was."""
     retraining = Retraining(plan, entry.series, entry.settings) if entry.series else None
-    stages = Stages(plan, notifier, retraining.choose_base if retraining else None)
+    stages = Stages(plan, notifier, retraining.consult_registry if retraining else None)
 
     def remember(cause: str, *, finished: bool, promoted: bool = False) -> None:
         count = retraining.remember(finished=finished, promoted=promoted) if retraining else 0
@@ -151,6 +151,7 @@ def _recorded(workspace: Workspace, entry: ledger.Entry, notifier: Notifier) -> 
         raise
     except BaseException:
         # Under a worker the signal may mean a cancel or a shutdown. The sweep asks Prefect which.
+        entry.was_signalled = True
         if not entry.deployment:
             entry.state = "cancelled"
             notifier.send("cancelled", recovery.CANCELLED)
@@ -211,9 +212,9 @@ def _notifier(audience: Audience, project: Path) -> Notifier:
     return Notifier(audience, None, link, get_run_logger().warning)
 
 
-def _clean_up(workspace: Workspace, events: Events) -> None:
+def _clean_up(plan: Plan, events: Events) -> None:
     try:
-        if removed := retention.clean(workspace.project):
+        if removed := retention.apply(plan.params, plan.workspace.project):
             events.info(f"Removed {retention.summary(removed)}.")
     except Exception as error:
         events.warn(f"Old files are not cleared away this time: {explain(error)}")

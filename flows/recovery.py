@@ -21,6 +21,8 @@ from lmloom.flows.notify import Audience, Notifier
 from lmloom.tasks.stage import has_finished
 
 _log = logging.getLogger(__name__)
+_STOPPED = "It was told to stop, as it is when its worker stops."
+_KILLED = "Its process was killed, or its machine stopped."
 CANCELLED = "The run was cancelled. The next one with the same data and settings resumes from its checkpoint."
 
 
@@ -31,7 +33,7 @@ def sweep(project: Path, *, taking_over: str | None = None) -> None:
             is_ours = entry.series is not None and entry.series == taking_over
             if entry.deployment and server.is_temporary() and not is_ours:
                 continue  # Its own server must hear of it.
-            entry.crashes += 1
+            entry.crashes += not entry.was_signalled
             try:
                 outcome, sequel = _settle(workspace, entry, is_ours)
             except httpx.HTTPError as error:
@@ -45,7 +47,7 @@ def sweep(project: Path, *, taking_over: str | None = None) -> None:
                 if outcome == "cancelled":
                     notifier.send("cancelled", CANCELLED)
                 else:
-                    notifier.send("crashed", f"Its process was killed, or its worker or machine stopped. {sequel}")
+                    notifier.send("crashed", f"{_STOPPED if entry.was_signalled else _KILLED} {sequel}")
 
 
 def after_death(flow: Any, flow_run: Any, state: Any) -> None:
@@ -81,7 +83,7 @@ def _settle(workspace: Workspace, entry: ledger.Entry, is_taken_over: bool) -> t
                 flow_run.deployment_id,
                 parameters=flow_run.parameters | ({} if entry.series else again),  # A retraining finds it by itself.
                 job_variables=flow_run.job_variables,
-                idempotency_key=f"lmloom-after-{flow_run.id}-{entry.crashes}",
+                idempotency_key=f"lmloom-after-{flow_run.id}-{entry.attempt}",
             )
         except ObjectNotFound:
             return "crashed", "Its deployment is gone. Run it again to resume."

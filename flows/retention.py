@@ -39,8 +39,13 @@ def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
     """Removes what `retention` in params.yaml does not keep, and returns that. No run may be going on."""
     quiet_libraries()
     root = Workspace.at(Path(project)).project
-    home, params = Workspace(root, root), load(root / "params.yaml")[0]
     load_environment(root)
+    return apply(load(root / "params.yaml")[0], root, dry_run=dry_run)
+
+
+def apply(params: Params, root: Path, *, dry_run: bool = False) -> list[Removal]:
+    """A run cleans by its own params, which may name another model, registry or retention than params.yaml does."""
+    home = Workspace(root, root)
 
     def refuse() -> None:
         raise UserError(f"A run is going on in {root}, and may need what would be removed. Clean when it has ended.")
@@ -48,6 +53,8 @@ def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
     with ExitStack() as stack:
         if not dry_run:
             stack.enter_context(locked(home.in_use, refuse))
+            for lock in home.state.glob("locks/train-*"):
+                lock.unlink()
         removals = []
         for removal in (each for found in (_files, _versions) for each in found(home, params)):
             if not dry_run:
@@ -57,7 +64,9 @@ def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
 
 
 def summary(removals: list[Removal]) -> str:
-    counts = ", ".join(f"{kind} x{count}" for kind, count in Counter(each.kind for each in removals).items())
+    others = Counter(each.kind for each in removals if each.kind != "version")
+    versions = [f"version {each.name}" for each in removals if each.kind == "version"]
+    counts = ", ".join([*(f"{kind} x{count}" for kind, count in others.items()), *versions])
     return f"{sum(each.bytes or 0 for each in removals) / 1e6:,.1f} MB: {counts}"
 
 
@@ -81,14 +90,19 @@ def _files(home: Workspace, params: Params) -> Iterator[Removal]:
 def _old_workspaces(home: Workspace, params: Params, stale: float) -> tuple[list[Workspace], float]:
     """With the start of the oldest retraining that stays, if an older one goes."""
     retrainings = [pair for pair in ledger.entries(home.project) if pair[1].series and pair[0] != home]
-    trained = [pair for pair in retrainings if pair[1].state != "skipped"]
-    count = len(trained) if params.retention.runs == "all" else params.retention.runs
-    kept = [each for each, _ in (*trained[:count], *retrainings[:1])]
+    count, staying = None if params.retention.runs == "all" else params.retention.runs, []
+    for series in {entry.series for _, entry in retrainings}:
+        own = [pair for pair in retrainings if pair[1].series == series]
+        if own[0][1].started >= stale or own[0] is retrainings[0]:
+            finished = [pair for pair in own if pair[1].state == "finished"]  # Failures must not push out the last.
+            staying += [own[0], *finished[:1], *[pair for pair in own if pair[1].state != "skipped"][:count]]
+    kept = [each for each, _ in staying]
     old = [each for each, _ in retrainings if each not in kept]
+    has_turned_over = any(each in old and entry.state != "skipped" for each, entry in retrainings)
+    needed_since = min(entry.started for _, entry in staying) if has_turned_over else -math.inf
     others = (each for each in Workspace.all_of(home.project)[1:] if each not in (*kept, *old))
     old += [each for each in others if _last_used(each) < stale]
     named = home.params_file.read_text(encoding="utf-8")
-    needed_since = trained[count - 1][1].started if trained[count:] else -math.inf
     return [each for each in old if f"runs/{each.root.name}/" not in named], needed_since
 
 

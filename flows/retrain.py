@@ -42,16 +42,16 @@ class Retraining:
         self._plan, self._workspace, self._settings = plan, plan.workspace, settings
         self._file = plan.workspace.state / "retrain" / f"{series}.json"
         self._last: dict[str, Any] = {"setup": None, "data": None, "unpromoted": 0}
+        self._is_registry_empty = False
         if self._file.exists():
             self._last = atomic.read_json(self._file, FORMAT_VERSION)
 
-    def choose_base(self) -> None:
-        """Writes the version in production into the workspace's params, where the snapshot pins it."""
+    def consult_registry(self) -> None:
+        """Before the snapshot, which pins the version in production once that is in the workspace's params."""
         params, raw = self._plan.params, dict(self._plan.raw_params)
-        if params.retrain.start_from != "production":
-            return
-        store = open_store(params.registry, params.registry_s3, self._workspace)
-        if current := pointer.production(Versions(store, params.name)):
+        versions = Versions(open_store(params.registry, params.registry_s3, self._workspace), params.name)
+        self._is_registry_empty = not versions.numbers()
+        if params.retrain.start_from == "production" and (current := pointer.production(versions)):
             given = [(part, key) for part, keys in _FIRST_MODEL_ONLY.items() for key in keys]
             apply(raw, {f"{part}.{key}": None for part, key in given if key in (raw.get(part) or {})})
             apply(raw, {"model.base": f"registry:{params.name}@{current['version']}"})
@@ -60,7 +60,9 @@ class Retraining:
     def reason_to_skip(self, after: str) -> str | None:
         """The snapshot shows that nothing has changed, and only ingest how much."""
         least, records = self._plan.params.retrain.min_changes, self._file.with_suffix(".npy")
-        if after not in ("snapshot", "ingest") or not least or self._setup() != self._last["setup"]:
+        if after not in ("snapshot", "ingest") or not least or self._is_registry_empty:
+            return None
+        if self._setup() != self._last["setup"]:
             return None
         if self._data() == self._last["data"]:
             return "Data, params and code are as at the last attempt."

@@ -13,7 +13,7 @@ from subprocess import TimeoutExpired
 from typing import Any
 from urllib.parse import urlsplit
 
-from lmloom.base.errors import LmloomError, UserError
+from lmloom.base.errors import LmloomError, UserError, explain
 from lmloom.base.locks import locked, shared
 from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
 from lmloom.base.workspace import Workspace
@@ -45,7 +45,7 @@ def up(project: str | Path = ".", *, port: int | None = None, say: Say = print) 
             say("Starting a Prefect server.")
             services.append(stack.enter_context(_server(home, own_port, environment)))
             _wait_for(services[0], url)
-        _deploy(home, pool, environment)
+        _deploy(home, pool, environment, described, say)
         stack.callback(_wait_for_flows, root, say)
         worker = ["worker", "start", "--pool", pool, "--install-policy", "never"]
         services.append(stack.enter_context(_Service("worker", worker, home, environment)))
@@ -135,7 +135,7 @@ def _pool_of(project: Path) -> str:
         ) from None
 
 
-def _deploy(home: Workspace, pool: str, environment: dict[str, str]) -> None:
+def _deploy(home: Workspace, pool: str, environment: dict[str, str], described: dict[str, Any], say: Say) -> None:
     from prefect.client.schemas.actions import WorkPoolCreate
     from prefect.exceptions import ObjectAlreadyExists
     from prefect.workers.process import ProcessWorker
@@ -147,6 +147,20 @@ def _deploy(home: Workspace, pool: str, environment: dict[str, str]) -> None:
     with supervised(python_module(__name__, "--no-prompt", "deploy", "--all"), home.root, log, environment) as process:
         if process.wait():
             raise UserError(f"`prefect deploy --all` failed. See {log}, and check prefect.yaml.")
+    with _client(environment["PREFECT_API_URL"]) as client:
+        _pause_former_names(client, described, say)
+
+
+def _pause_former_names(client: Any, described: dict[str, Any], say: Say) -> None:
+    """After `name` has changed, the old deployment would go on retraining the project on its old schedule."""
+    from prefect.client.schemas.filters import DeploymentFilter
+
+    for each in client.read_deployments(deployment_filter=DeploymentFilter(name={"like_": "-retrain"})):
+        is_ours = each.parameters == {"project": described["path"], "retrain": True} and each.name.endswith("-retrain")
+        if is_ours and each.name != f"{described['name']}-retrain":
+            for schedule in (schedule for schedule in each.schedules if schedule.active):
+                client.update_deployment_schedule(each.id, schedule.id, active=False)
+                say(f"Paused the schedule of lmloom/{each.name}, since the model is now `{described['name']}`.")
 
 
 def _schedule(described: dict[str, Any]) -> str:
@@ -161,6 +175,7 @@ def _watch(
     home: Workspace, pool: str, environment: dict[str, str], services: list[_Service], described: Any, say: Say
 ) -> None:
     states = {workspace: entry.state for workspace, entry in ledger.entries(home.project)}
+    complaint = ""
     while True:
         for service in services:
             if service.process.poll() is not None:
@@ -172,11 +187,14 @@ def _watch(
             command = python_module("lmloom.flows.recovery", str(home.project))
             with supervised(command, home.root, services[-1].log, environment) as sweep, suppress(TimeoutExpired):
                 sweep.wait(_START_SECONDS)
-        with suppress(UserError, OSError):  # A run reports a mistake in params.yaml.
+        try:
             if (now := deploy.described(home.project)) != described:
-                described = now
-                _deploy(home, pool, environment)
-                say(f"{'Retraining':<13}{_schedule(described)}")
+                _deploy(home, pool, environment, now, say)
+                say(f"{'Retraining':<13}{_schedule(described := now)}")
+            complaint = ""
+        except Exception as error:  # The schedule stays as it was, and the next round tries again.
+            if complaint != (complaint := str(explain(error))):
+                say(f"warning: {complaint}")
         before, states = states, {workspace: entry.state for workspace, entry in ledger.entries(home.project)}
         for workspace, state in reversed(states.items()):
             if before.get(workspace) != state:

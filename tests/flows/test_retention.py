@@ -8,8 +8,9 @@ import pytest
 import lmloom
 from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
-from lmloom.flows import dvc, ledger
+from lmloom.flows import dvc, ledger, retention
 from lmloom.flows.workspace import plan_run
+from lmloom.params.load import load
 from lmloom.registry import deletion
 from tests import samples
 from tests.registry.test_registry import opened, publish
@@ -24,6 +25,17 @@ def test_production_its_predecessor_and_pinned_or_named_versions_never_expire(tm
     registry.promote(3)
     registry.promote(5)
     assert deletion.expired(registry.find(1)[0], 2, ["registry:loom@6", "registry:other@2", None]) == [2, 4, 7]
+
+
+def test_each_series_keeps_its_newest_runs_and_the_last_that_finished(project, monkeypatch):
+    monkeypatch.setattr(dvc, "unused", lambda *arguments: [])
+    history = ["a:finished", "a:finished", "b:finished", "a:failed", "a:skipped", "a:failed", "a:failed", "a:skipped"]
+    for number, (series, state) in enumerate(each.split(":") for each in history):
+        workspace = Workspace(project.root / "runs" / str(number), project.root)
+        ledger.write(workspace, ledger.Entry("", 1, None, series, "", state))
+        (workspace.root / "workspace.json").touch()
+    params = load(project.root / "params.yaml", {"retention.runs": 2})[0]
+    assert [each.name for each in retention.apply(params, project.root)] == ["runs/4", "runs/3", "runs/0"]
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ def attempt(project, until="ingest"):
     (run.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
     params, raw = load(project.root / "params.yaml")
     retraining = Retraining(Plan(Workspace.at(run.root), params, raw, ()), "series", settings_hash(params))
-    retraining.choose_base()
+    if until == "publish":
+        retraining.consult_registry()
     for stage in ("snapshot", "ingest"):
         run.stages(stage, start=stage)
         if reason := retraining.reason_to_skip(stage):
@@ -67,12 +68,14 @@ def test_it_goes_on_from_production_and_its_own_promotion_starts_nothing(project
     for version in (1, 2):
         samples.write_jsonl(project.root / "data.jsonl", rows(range(60 + version)))
         assert attempt(project, "publish") is None
-        assert attempt(project)
+        assert attempt(project, "publish")
     first, second = registry.show(1), registry.show()
     assert (first["base"], second["base"]["reference"]) == (None, "registry:loom@1")
     assert first["files"]["model/tokenizer.json"] == second["files"]["model/tokenizer.json"]
     registry.rollback()
-    assert attempt(project)
+    assert attempt(project, "publish")
+    (project.root / "registry").rename(project.root / "lost")
+    assert attempt(project, "publish") is None
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,14 @@ def test_a_schedule_promotes_then_skips_and_trains_when_documents_arrive(project
             ]
             client.nightly.notes.insert_many(samples.texts(20, start=60))
             wait_until(lambda: webhook.titles().count("finished") == 2, 900)
+            project.set({"retrain.cron": "0 25 1 1 *"})
+            wait_until(lambda: "Prefect cannot read `0 25 1 1 *`" in service.output())
             project.set({"retrain.cron": "0 5 1 1 *"})
             wait_until(lambda: "0 5 1 1 *" in service.output())
-    second = lmloom.Registry(project.root).show()
+            project.set({"name": "renamed"})
+            wait_until(lambda: "Paused the schedule of lmloom/loom-retrain" in service.output())
+            assert not service.client.read_deployment_by_name("lmloom/loom-retrain").schedules[0].active
+    second = lmloom.Registry(project.set({"name": "loom"}).root).show()
     assert (second["version"], second["verdict"]["gate"]["rival"]) == (2, "version 1")
     assert "beats version 1" in webhook.text("promoted")
     assert "From version 2 to 1" in (project.call("lmloom", "models", "rollback") and webhook.text("rolled back"))
