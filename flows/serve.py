@@ -153,9 +153,11 @@ def _deploy(home: Workspace, pool: str, environment: dict[str, str], described: 
 
 def _pause_former_names(client: Any, described: dict[str, Any], say: Say) -> None:
     """After `name` has changed, the old deployment would go on retraining the project on its old schedule."""
-    from prefect.client.schemas.filters import DeploymentFilter
+    from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterName
 
-    for each in client.read_deployments(deployment_filter=DeploymentFilter(name={"like_": "-retrain"})):
+    for each in client.read_deployments(
+        deployment_filter=DeploymentFilter(name=DeploymentFilterName(like_="-retrain"))
+    ):
         is_ours = each.parameters == {"project": described["path"], "retrain": True} and each.name.endswith("-retrain")
         if is_ours and each.name != f"{described['name']}-retrain":
             for schedule in (schedule for schedule in each.schedules if schedule.active):

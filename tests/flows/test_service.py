@@ -13,6 +13,7 @@ from lmloom.base.workspace import STAGES
 from tests import samples
 from tests.flows.service import connect, is_gone, up
 from tests.projects import Project, wait_until
+from tests.servers import free_port
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -152,7 +153,8 @@ def test_a_second_clone_pulls_everything_from_the_remote(project, tmp_path, requ
     assert run.weights() == project.workspace("first").weights()
     assert "without a p" not in run.warnings() + project.workspace("first").warnings()
 
-    second.call("dvc", "remote", "modify", "store", "url", str(project.root / "data.jsonl" / "no folder"))
+    down = ("endpointurl", f"http://127.0.0.1:{free_port()}") if kind == "s3" else ("url", "data.jsonl/no folder")
+    second.call("dvc", "remote", "modify", "store", *down)
     output = second.call("lmloom", "run", "--set", "split.test=0.2", "--until", "ingest")
     assert "goes on without a push" in output
 
