@@ -65,6 +65,7 @@ def test_the_default_project_improves_distilgpt2(tmp_path):
     project = Project(tmp_path)
     project.call("lmloom", "init")
     project.set({"train.max_steps": 3, "train.global_batch_size": 2, "split": {"test": 0.01, "validation": 0}})
+    project.set({"publish.min_documents": 3, "train.samples": {"max_new_tokens": 4}})
     with project.start("dvc", "repro", HF_HUB_OFFLINE="0") as run:
         output = run.communicate()[0]
     if "cannot be reached" in output:
