@@ -60,6 +60,7 @@ def test_init_and_run_work_when_installed(tmp_path, origin, until):
         assert run.metrics("evaluate")["perplexity"] < run.metrics("tokenize")["vocab_size"] / 2
 
 
+@pytest.mark.exhaustive
 def test_the_default_project_improves_distilgpt2(tmp_path):
     """The README's run, cut to a few steps and a part of the test split."""
     project = Project(tmp_path)

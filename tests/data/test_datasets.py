@@ -55,7 +55,7 @@ def test_a_hub_dataset_is_pinned_to_its_revision(project):
     assert pinned["sources"]["notes"]["pin"] == {"revision": "ab" * 20}
 
 
-@pytest.mark.parametrize(("offline", "status"), [("0", 1), ("1", 2)])
+@pytest.mark.parametrize(("offline", "status"), [pytest.param("0", 1, marks=pytest.mark.exhaustive), ("1", 2)])
 def test_without_the_hub_the_error_names_the_offline_example(project, offline, status):
     environment = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": offline}
     output = project.set({"model.base": "team/not-cached"}).call(

@@ -68,6 +68,7 @@ def test_the_pin_follows_the_objects_and_ingest_reads_nothing_newer(project, buc
     assert pinned() != first
 
 
+@pytest.mark.exhaustive
 def test_a_restart_in_mid_read_loses_and_repeats_nothing(project, bucket, s3_server, monkeypatch):
     name, client = bucket
     rows = [{"text": f"{n} {random.Random(n).randbytes(400).hex()}"} for n in range(25_000)]
@@ -99,7 +100,7 @@ def test_a_restart_in_mid_read_loses_and_repeats_nothing(project, bucket, s3_ser
         ({}, {"AWS_SECRET_ACCESS_KEY": "s3cret-wrong"}, UserError, "S3 refused.*AWS_SECRET_ACCESS_KEY"),
         ({}, {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, UserError, "AWS_ACCESS_KEY_ID"),
         ({"s3.profile": "nobody"}, {}, UserError, "nobody"),
-        ({"s3.endpoint_url": "http://127.0.0.1:{closed}"}, {}, TransientError, "cannot be read"),
+        ({"s3.endpoint_url": "http://127.0.0.1:{closed}"}, {}, TransientError, "cannot be reached"),
     ],
 )
 def test_only_a_lost_connection_is_worth_a_retry(project, bucket, monkeypatch, change, environment, kind, message):

@@ -53,7 +53,7 @@ def test_a_run_ends_with_a_summary_whose_command_works(first_run):
 
 
 @on_one_project
-def test_dvc_reruns_just_what_a_change_reaches(finished):
+def test_dvc_repeats_nothing_and_shows_metrics_and_plots(finished):
     registry, lock = hash_files(finished.root / "registry"), (finished.root / "dvc.lock").read_text()
     assert finished.stages_run_by("dvc", "repro") == ["snapshot", "publish"]
     assert (hash_files(finished.root / "registry"), (finished.root / "dvc.lock").read_text()) == (registry, lock)
@@ -61,6 +61,10 @@ def test_dvc_reruns_just_what_a_change_reaches(finished):
     finished.call("dvc", "plots", "show")
     assert str(finished.steps()[-1]["loss"]) in (finished.root / "dvc_plots" / "index.html").read_text()
 
+
+@on_one_project
+@pytest.mark.exhaustive
+def test_dvc_reruns_just_what_a_change_reaches(finished):
     finished.set({"train.learning_rate": 0.004})
     assert finished.stages_run_by("dvc", "repro") == ["snapshot", "train", "evaluate", "publish"]
     samples.write_jsonl(finished.root / "data.jsonl", samples.texts(70))
@@ -69,6 +73,7 @@ def test_dvc_reruns_just_what_a_change_reaches(finished):
 
 
 @on_one_project
+@pytest.mark.exhaustive
 def test_a_dvc_experiment_finds_ignored_data_and_never_reaches_production(finished):
     before = pointer(finished)
     finished.call("dvc", "exp", "run", "--temp", "--name", "faster", "-S", "train.learning_rate=0.02")
@@ -118,6 +123,7 @@ def test_a_deployment_takes_an_override_and_reuses_the_cached_tokens(finished, t
 
 
 @on_one_project
+@pytest.mark.exhaustive
 def test_named_runs_overlap_repeat_nothing_and_leave_git_clean(finished):
     def status():
         return subprocess.check_output(["git", "status", "--porcelain"], cwd=finished.root)

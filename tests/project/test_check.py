@@ -12,14 +12,15 @@ def failures(project, **overrides):
 @pytest.mark.slow
 def test_a_sound_project_passes_and_is_left_untouched(project, webhook):
     before = set(project.root.iterdir())
-    output = project.call("lmloom", "check", "--set", "train.trackers=[tensorboard, wandb]", LMLOOM_NOTIFY=webhook[0])
+    output = project.call("lmloom", "check", "--set", "train.trackers=[tensorboard, wandb]", LMLOOM_NOTIFY=webhook.url)
     subjects = ["params", "sources.notes", "model", "data", "train", "registry", "wandb", "notify"]
     assert [line.split()[:2] for line in output.splitlines()] == [["ok", subject] for subject in subjects]
     assert "all 60 records" in output
-    assert (set(project.root.iterdir()), webhook[1]) == (before, [])
+    assert (set(project.root.iterdir()), webhook.messages) == (before, [])
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_fault_is_listed_and_the_status_says_who_must_act(project):
     uri = f"mongodb://loom:s3cret@127.0.0.1:{free_port()}/?serverSelectionTimeoutMS=100"
     project.set({"sources.db.mongo": {"database": "app", "collection": "chats"}})
@@ -32,6 +33,7 @@ def test_every_fault_is_listed_and_the_status_says_who_must_act(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tracker_that_refuses_the_key_fails(project):
     with serving(lambda path, body: (401, {"errors": [{"message": "user is not logged in"}]})) as port:
         wandb = {

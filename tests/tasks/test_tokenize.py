@@ -190,6 +190,7 @@ def test_gpt2_trains_with_berts_tokenizer_and_can_make_only_its_tokens(project, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.exhaustive
 def test_lora_learns_new_tokens_and_its_adapter_and_merged_model_agree(project, request, family):
     base = request.getfixturevalue(family)
     (project.root / "chat.jinja").write_text(samples.CHATML.replace("im_", "turn_"))

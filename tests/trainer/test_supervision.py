@@ -106,6 +106,7 @@ def test_a_stopped_run_goes_on_with_another_number_of_processes(project, strateg
     assert figures(project) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(project, monkeypatch, request):
     project.set({"model.dropout": 0.1, "train.max_steps": 150, "train.checkpoint.steps": 7}).stages("tokenize")
     for number, everyone in ((signal.SIGINT, False), (signal.SIGTERM, True)):
