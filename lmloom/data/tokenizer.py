@@ -44,6 +44,7 @@ def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
         if "trust_remote_code" in str(error):
             raise UserError(f"{key}: {folder} comes with Python code of its own. {remote_code.FIX}") from error
         raise UnusableTokenizer(f"{key}: the tokenizer in {folder} does not load: {first_line(error)} {fix}") from error
+    tokenizer.init_kwargs.pop("local_files_only", None)  # It would be saved, and HF_HUB_OFFLINE decides it.
     # Without its files, transformers makes a tokenizer of special tokens alone, and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise UnusableTokenizer(f"{key}: {folder} holds no tokenizer. {fix}")

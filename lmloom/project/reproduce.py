@@ -1,8 +1,9 @@
 """Trains a version again from what the registry has kept, and says how the result differs."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def reproduce(
             "model.trust_remote_code": trust_remote_code,
         }
         _write_params(workspace, manifest, flatten(here), flatten(overrides))
-        with following(workspace.events_file, on_event):
+        with following(workspace.events_file, on_event), _threads_of(manifest["metrics"]["train"]):
             for stage in ("tokenize", "train"):
                 run_stage(stage, workspace)
 
@@ -104,6 +105,19 @@ def _write_params(workspace: Workspace, manifest: dict[str, Any], here: dict[str
     if shaping(changed) != shaping(params):
         raise UserError("--set: that would make another model. Here only an operational key can be set.")
     atomic.write_text(workspace.params_file, dump(raw))
+
+
+@contextmanager
+def _threads_of(trained: dict[str, Any]) -> Iterator[None]:
+    """On CPU their number decides the rounding too. The user's own choice stands."""
+    if "OMP_NUM_THREADS" in os.environ or not trained.get("threads"):
+        yield
+        return
+    os.environ["OMP_NUM_THREADS"] = str(trained["threads"])
+    try:
+        yield
+    finally:
+        del os.environ["OMP_NUM_THREADS"]
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:

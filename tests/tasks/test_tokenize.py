@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertTokenizer
 
 from lmloom import generate
 from lmloom.base.errors import UserError
-from lmloom.base.hashing import hash_folder
+from lmloom.base.hashing import hash_files, hash_folder
 from lmloom.params.load import load
 from lmloom.trainer.shards import Tokens
 from tests import samples
@@ -217,3 +217,9 @@ def test_a_base_without_a_tokenizer_trains_with_a_given_one_and_goes_unscored(pr
     project.set({"model.base": "bare", "tokenize.tokenizer": str(gpt2)}).stages("evaluate")
     assert project.metrics("evaluate")["base"] is None
     assert "The base is not scored" in project.warnings()
+
+
+def test_the_tokens_do_not_depend_on_whether_the_hub_is_switched_off(project, monkeypatch):
+    offline = hash_files(project.stages("tokenize").artifacts / "tokens")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # The base is a folder.
+    assert hash_files(project.stages("tokenize").artifacts / "tokens") == offline
