@@ -1,10 +1,12 @@
 """The only caller of DVC. It runs in child processes, and only its config is read here."""
 
+import json
 import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from lmloom.base.events import EventReader, first_error
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows.dvc_cache import Cache
+from lmloom.tasks.stage import has_finished
 
 CACHED_STAGES = STAGES[1:-1]
 _LINKS = "reflink,hardlink,copy"
@@ -55,6 +58,19 @@ def reproduce(workspace: Workspace, stage: str, minutes: float | None = None) ->
     if status < 0 or ("started" in kinds and "finished" not in kinds):
         raise TransientError(f"{stage}: its process was killed, perhaps for lack of memory. See {log}.")
     raise _dvc_error(log.read_text(errors="replace"), log)
+
+
+def unchanged(workspace: Workspace) -> list[str]:
+    """The cached stages, from the first on, that need nothing done. One call answers for all, where each costs a second."""
+    if not all(has_finished(workspace, stage) for stage in CACHED_STAGES[:2]):
+        return []
+    command = python_module("dvc", "status", "--json", *CACHED_STAGES)
+    status = subprocess.run(command, cwd=workspace.root, env=child_environment(), capture_output=True, text=True)
+    try:
+        changed = json.loads(status.stdout)
+    except ValueError:
+        return []  # `reproduce` will meet the same fault, and explain it.
+    return list(takewhile(lambda stage: stage not in changed, CACHED_STAGES))
 
 
 def has_remote(project: Path) -> bool:

@@ -18,6 +18,7 @@ from lmloom.base.locks import locked, shared
 from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
 from lmloom.base.workspace import Workspace
 from lmloom.flows import deploy, ledger
+from lmloom.flows.server import answers, client_of
 from lmloom.flows.workspace import require_dvc
 from lmloom.params.load import parse
 
@@ -85,7 +86,7 @@ def _address(port: int | None) -> tuple[str, int | None]:
     from prefect.settings import get_current_settings
 
     if port is None and (url := get_current_settings().api.url):
-        if _answers(url):
+        if answers(url):
             return url, None
         parts = urlsplit(url)
         if parts.scheme != "http" or parts.hostname not in ("127.0.0.1", "localhost"):
@@ -104,22 +105,9 @@ def _address(port: int | None) -> tuple[str, int | None]:
     return f"http://127.0.0.1:{port}/api", port
 
 
-def _client(url: str) -> Any:
-    from prefect import get_client
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
-    with temporary_settings({PREFECT_API_URL: url}):
-        return get_client(sync_client=True)
-
-
-def _answers(url: str) -> bool:
-    with _client(url) as client:
-        return client.api_healthcheck() is None
-
-
 def _wait_for(server: _Service, url: str) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while not _answers(url):
+    while not answers(url):
         if server.process.poll() is not None or time.monotonic() > deadline:
             raise LmloomError(f"The Prefect server did not start. See {server.log}.")
         time.sleep(0.3)
@@ -141,13 +129,13 @@ def _deploy(home: Workspace, pool: str, environment: dict[str, str], described: 
     from prefect.workers.process import ProcessWorker
 
     template = ProcessWorker.get_default_base_job_template()
-    with _client(environment["PREFECT_API_URL"]) as client, suppress(ObjectAlreadyExists):
+    with client_of(environment["PREFECT_API_URL"]) as client, suppress(ObjectAlreadyExists):
         client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
     (log := home.state / "logs" / "deploy.log").unlink(missing_ok=True)
     with supervised(python_module(__name__, "--no-prompt", "deploy", "--all"), home.root, log, environment) as process:
         if process.wait():
             raise UserError(f"`prefect deploy --all` failed. See {log}, and check prefect.yaml.")
-    with _client(environment["PREFECT_API_URL"]) as client:
+    with client_of(environment["PREFECT_API_URL"]) as client:
         _pause_former_names(client, described, say)
 
 

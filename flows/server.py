@@ -9,10 +9,11 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, UserError
@@ -28,21 +29,31 @@ def is_temporary() -> bool:
     return _temporary.get()
 
 
-@contextmanager
-def prefect_api(log: Path) -> Iterator[None]:
+def client_of(url: str) -> Any:
     from prefect import get_client
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: url}):
+        return get_client(sync_client=True)
+
+
+def answers(url: str) -> bool:
+    with client_of(url) as client:
+        return client.api_healthcheck() is None
+
+
+@contextmanager
+def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
+    """`meanwhile` is called while a temporary server starts."""
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()
     if settings.api.url:
-        with get_client(sync_client=True) as client:
-            if client.api_healthcheck() is not None:
-                raise UserError(
-                    f"PREFECT_API_URL: no Prefect server answers at {settings.api.url}. Start it, or unset "
-                    "the variable (`prefect config unset PREFECT_API_URL`) to run without one."
-                )
+        if not answers(settings.api.url):
+            raise UserError(
+                f"PREFECT_API_URL: no Prefect server answers at {settings.api.url}. Start it, or unset "
+                "the variable (`prefect config unset PREFECT_API_URL`) to run without one."
+            )
         yield
         return
 
@@ -55,11 +66,15 @@ def prefect_api(log: Path) -> Iterator[None]:
             process = stack.enter_context(
                 supervised(command, ready.parent, log, {**_ENVIRONMENT, "PREFECT_HOME": str(settings.home.resolve())})
             )
+            meanwhile()
             deadline = time.monotonic() + _START_SECONDS
             while not ready.exists():
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
                 time.sleep(0.05)
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
         stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text()}))
         stack.callback(_temporary.reset, _temporary.set(True))
         stack.callback(EventsWorker.drain_all, timeout=10)

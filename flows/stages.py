@@ -24,6 +24,7 @@ class Stages:
     def __init__(self, plan: Plan, notifier: Notifier, before_snapshot: Callable[[], None] | None) -> None:
         self._plan, self._notifier, self._before_snapshot = plan, notifier, before_snapshot
         self._has_remote = self._pulls = dvc.has_remote(plan.workspace.project)
+        self._unchanged: list[str] | None = None
 
     def run(self, stage: str) -> None:
         policy = next((each for name, each in self._plan.params.stages.items() if name == stage), StageSettings())
@@ -75,9 +76,12 @@ class Stages:
         with following(workspace.events_file, handle):
             if stage == "snapshot" and self._before_snapshot:
                 self._before_snapshot()
-            if self._pulls and stage in dvc.CACHED_STAGES:  # A remote that is down costs one wait, and not four.
+            if self._unchanged is None and stage != "snapshot":
+                self._unchanged = dvc.unchanged(workspace)
+            is_due = stage not in (self._unchanged or ())
+            if is_due and self._pulls and stage in dvc.CACHED_STAGES:  # A remote that is down costs one wait, not four.
                 self._pulls = self._transfer("pull", events, minutes)
-            if not (has_run := dvc.reproduce(workspace, stage, minutes)):
+            if not (has_run := is_due and dvc.reproduce(workspace, stage, minutes)):
                 events.emit("cached")
             if self._has_remote and stage in dvc.CACHED_STAGES and stage in (*_PUSHED_AFTER, self._plan.stages[-1]):
                 self._transfer("push", events, minutes)

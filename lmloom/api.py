@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,6 @@ def run(
         with plan.lock():
             pass  # Refused now if the workspace is in use. The flow takes the lock for good.
     quiet_libraries()
-    from lmloom.flows.pipeline import listener, pipeline
 
     def listen(event: Event) -> None:
         if event["kind"] == "skipped":
@@ -46,7 +47,9 @@ def run(
         on_event(event)
 
     log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
-    with prefect_api(log), ExitStack() as stack:
+    with prefect_api(log, partial(import_module, "lmloom.flows.pipeline")), ExitStack() as stack:
+        from lmloom.flows.pipeline import listener, pipeline
+
         stack.callback(listener.reset, listener.set(listen))
         path = Path(pipeline(str(root), params_file=params_file and str(params_file), retrain=retrain, **options))
     if skipped:

@@ -118,7 +118,7 @@ def _scoring(folder: Path, protocol: Protocol, context: Context) -> AbstractCont
     from lmloom.trainer.score import scoring
 
     settings = load(context.workspace.params_file)[0].evaluate
-    return scoring(folder, protocol.precision, settings.batch_size, settings.workers, context.events)
+    return scoring(folder, protocol.precision, protocol.window, settings.batch_size, settings.workers, context.events)
 
 
 def _described(tokenizer: Any, protocol: Protocol) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +20,25 @@ class Batch:
     """Flat indices of the positions whose next token is a target."""
     target_ids: torch.Tensor
     target_weights: torch.Tensor
+    lengths: list[int]
+    """Of the pieces. They stay on the host, so that no layer waits for a GPU to read them."""
 
-    def inputs(self, device: torch.device) -> dict[str, torch.Tensor]:
-        return {name: tensor.to(device, non_blocking=True) for name, tensor in vars(self).items()}
+    def inputs(self, device: torch.device) -> dict[str, Any]:
+        return {name: _moved(each, device) if name != "lengths" else each for name, each in vars(self).items()}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """For another process. Tensors would travel through shared memory."""
+        return {name: np.asarray(each) for name, each in vars(self).items()}
+
+    @classmethod
+    def of_arrays(cls, arrays: dict[str, np.ndarray]) -> "Batch":
+        tensors = {name: torch.from_numpy(each) for name, each in arrays.items() if name != "lengths"}
+        return cls(**tensors, lengths=arrays["lengths"].tolist())
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, the copy waits in the GPU's queue while the host goes on."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def targets_of(shards: Sequence[Shard], piece: np.void) -> np.ndarray:
@@ -37,11 +54,16 @@ def weights_of(shards: Sequence[Shard], piece: np.void, prompt_weight: float) ->
     return np.where(mask[mask > 0] == PROMPT, prompt_weight, 1.0)
 
 
-def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray], prompt_weight: float = 0.0) -> Batch:
+def collate(
+    shards: Sequence[Shard], rows: Sequence[np.ndarray], prompt_weight: float = 0.0, *, flat: bool = False
+) -> Batch:
     """Targets are chosen by position and never by id, so the padding's id does not matter.
 
-    No rows give a batch with no targets, with which an idle rank still joins every collective.
+    `flat` puts the rows end to end, and then there is no padding. No rows give a batch with no targets, with which
+    an idle rank still joins every collective.
     """
+    if flat and len(rows):
+        rows = [np.concatenate(rows)]
     width = max((int(row["length"].sum()) for row in rows), default=2)
     input_ids = np.zeros((max(len(rows), 1), width), np.int64)
     position_ids = np.zeros_like(input_ids)
@@ -56,9 +78,10 @@ def collate(shards: Sequence[Shard], rows: Sequence[np.ndarray], prompt_weight: 
             weights.append(weights_of(shards, piece, prompt_weight))
             at += length
         position_ids[number, at:] = np.arange(width - at)
-    flat = np.concatenate(targets)
-    of_targets = flat - 1, input_ids.reshape(-1)[flat], np.concatenate(weights).astype(np.float32)
-    return Batch(*map(torch.from_numpy, (input_ids, position_ids, *of_targets)))
+    places = np.concatenate(targets)
+    of_targets = places - 1, input_ids.reshape(-1)[places], np.concatenate(weights).astype(np.float32)
+    tensors: list[Any] = [torch.from_numpy(each) for each in (input_ids, position_ids, *of_targets)]
+    return Batch(*tensors, [length for row in rows for length in row["length"].tolist()] or [width])
 
 
 def local_batches(
@@ -68,9 +91,11 @@ def local_batches(
     world_size: int,
     micro_batch_size: int,
     prompt_weight: float = 0.0,
+    *,
+    flat: bool = False,
 ) -> Iterator[tuple[Batch, bool]]:
     """This rank's share of the rows, each batch with whether it is the last. Every rank gets as many."""
     mine = rows[rank::world_size]
     starts = range(0, math.ceil(len(rows) / world_size), micro_batch_size)
     for start in starts:
-        yield collate(shards, mine[start : start + micro_batch_size], prompt_weight), start == starts[-1]
+        yield collate(shards, mine[start : start + micro_batch_size], prompt_weight, flat=flat), start == starts[-1]

@@ -1,7 +1,7 @@
 """What this machine offers a run, and how runs share its GPUs. torch is imported only where it is needed."""
 
+import ctypes
 import fcntl
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -11,13 +11,22 @@ from pathlib import Path
 from lmloom.base.errors import UserError
 from lmloom.trainer.settings import TrainSettings
 
-_MICRO_BATCH_TOKENS = {"cpu": 2048, "gpu": 8192}
+_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's.
+# glibc would give each large tensor's pages back, and fault them in again for the next. With these it keeps them,
+# as huge pages. Its caches of small blocks must go, or those pin the gaps between aligned tensors and the heap grows.
+KEEPING_ALLOCATOR = ":".join(
+    f"glibc.malloc.{each}"
+    for each in ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 WAITING = "Another run has the GPUs. Waiting for them."
 _GPU_LOCKS = Path("/tmp")  # Not TMPDIR, which differs between users and between a scheduler's jobs.
 
 
 def gpus() -> dict[str, str]:
     """The UUID of each visible GPU, with its name in CUDA_VISIBLE_DEVICES."""
+    if not any(Path(each).exists() for each in _DRIVERS):
+        return {}  # Without importing torch, which costs a launcher seconds and 200 MB.
     import torch
 
     count = torch.cuda.device_count()
@@ -31,14 +40,6 @@ def processes_per_node(settings: TrainSettings) -> int:
     return 1 if settings.strategy == "single" else max(len(gpus()), 1)
 
 
-def micro_batch_size(settings: TrainSettings, max_length: int, ranks: int, *, gpu: bool) -> int:
-    """Never more than a rank's share of a step."""
-    size = settings.micro_batch_size
-    if size == "auto":
-        size = max(1, _MICRO_BATCH_TOKENS["gpu" if gpu else "cpu"] // max_length)
-    return min(size, math.ceil(settings.global_batch_size / ranks))
-
-
 def memory() -> int:
     """The bytes that one rank has: its GPU's, or its share of the machine's or the container's."""
     import torch
@@ -49,6 +50,26 @@ def memory() -> int:
     with suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@contextmanager
+def keeping_heap() -> Iterator[None]:
+    """What a running process can still have of KEEPING_ALLOCATOR. Only glibc offers it."""
+    set_option = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
+    set_option(_M_MMAP_MAX, 0)
+    set_option(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        set_option(_M_MMAP_MAX, 1 << 16)
+        set_option(_M_TRIM_THRESHOLD, 1 << 17)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Gives the system back what glibc keeps for later tensors."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def oom_kills() -> int:
@@ -90,6 +111,20 @@ def one_device(if_busy: Callable[[], None]) -> Iterator[str]:
     """torch's name for a GPU that is reserved for the block, or `cpu` on a machine without one."""
     with reserved({uuid: f"cuda:{index}" for index, uuid in enumerate(gpus())}, 1, if_busy) as taken:
         yield taken[0] if taken else "cpu"
+
+
+@contextmanager
+def free_device() -> Iterator[str]:
+    """`one_device`, for work that is not worth a wait: `cpu` if every GPU is taken."""
+
+    def give_up() -> None:
+        raise BlockingIOError
+
+    with ExitStack() as held:
+        device = "cpu"
+        with suppress(BlockingIOError):
+            device = held.enter_context(one_device(give_up))
+        yield device
 
 
 def _try_lock(path: Path, held: ExitStack) -> bool:

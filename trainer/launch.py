@@ -46,7 +46,7 @@ def launch(job: Job) -> None:
             try:
                 return supervise(_offered(job, processes) if job.train.nodes > 1 else Attempt(job, processes), gpus)
             except OutOfMemory as error:
-                job = replace(job, train=_thriftier(job, processes * job.train.nodes, bool(gpus), error))
+                job = replace(job, train=_thriftier(job, processes * job.train.nodes, error))
             finally:
                 for request in (job.stop_file, job.output / _OFFER):
                     request.unlink(missing_ok=True)
@@ -66,10 +66,18 @@ def join(output: Path, minutes: float, log: Callable[[str], None]) -> None:
             log(str(error))
 
 
-def _thriftier(job: Job, ranks: int, gpu: bool, error: OutOfMemory) -> TrainSettings:
+def _thriftier(job: Job, ranks: int, error: OutOfMemory) -> TrainSettings:
     """Settings that give the same result in less memory."""
+    from lmloom.trainer.costs import costs_of
+    from lmloom.trainer.model import config_of
+    from lmloom.trainer.strategies import settled
+
     settings = job.train
-    size = devices.micro_batch_size(settings, Tokens.open(job.tokens).max_length, ranks, gpu=gpu)
+    if settings.strategy == "auto":
+        job = replace(
+            job, train=settled(settings, job.start.model, config_of(job.start, Tokens.open(job.tokens)), ranks)[0]
+        )
+    size = costs_of(job, ranks).micro_batch_size
     if size > 1:
         job.events.warn(f"{error} Going on with train.micro_batch_size {size // 2}, and the same global batch.")
         return replace(settings, micro_batch_size=size // 2)

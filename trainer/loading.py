@@ -42,6 +42,7 @@ def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> An
             dtype=dtype,
             trust_remote_code=remote_code.is_trusted(),
             weights_only=True,
+            use_kernels=False,  # Or transformers fetches code from the Hub, and undoes our own quicker layers.
             output_loading_info=True,
         )
     require_every_weight(report, folder, "Use a complete causal language model.")

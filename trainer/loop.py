@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -10,12 +10,11 @@ import torch
 
 from lmloom.base.errors import Interrupted, UserError
 from lmloom.trainer import checkpoints, pulse
-from lmloom.trainer.batches import local_batches, weights_of
 from lmloom.trainer.checkpoints import Checkpoint, Progress
 from lmloom.trainer.export import export
 from lmloom.trainer.job import Job
 from lmloom.trainer.journal import Journal
-from lmloom.trainer.plan import Plan, load
+from lmloom.trainer.plan import Feed, Plan, load
 from lmloom.trainer.sample import samples_of
 from lmloom.trainer.saver import Saver
 from lmloom.trainer.strategies import Strategy
@@ -30,8 +29,8 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
     world = World()
     journal = Journal(job, is_main=world.is_main)
     resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, journal.warn) or _named(job))
-    strategy, may_pack = load(job, world, resumed, journal)
-    plan = Plan(job, world, may_pack=may_pack)
+    strategy, paths = load(job, world, resumed, journal)
+    plan = Plan(strategy, paths)
     plan.announce(journal)
     progress = resumed.progress() if resumed else Progress()
     resumed_from = progress.step
@@ -61,6 +60,7 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
         raise Interrupted("Interrupted.")
     if world.is_main:
         chosen = _to_export(job, progress, journal)
+        strategy.release()
         export(job.start, chosen, job.output)
         validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
         first = progress.validations[0] if progress.validations else {}
@@ -81,6 +81,7 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
             "precision": strategy.precision,
             "global_batch_size": job.train.global_batch_size,
             "micro_batch_size": plan.micro_batch_size,
+            **({"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if world.device.type == "cuda" else {}),
         }
         journal.write_metrics(progress, figures)
 
@@ -102,8 +103,9 @@ def _run(
     is_finished = progress.step == plan.total_steps or is_out_of_patience(
         progress.validations, settings.validation, since
     )
+    feeds = plan.feed(progress.step + 1)
     while not is_finished:
-        _step(job, plan, strategy, progress)
+        _step(job, plan, strategy, progress, saver, feeds)
         journal.step(progress, plan.total_steps)
         has_validated = _look(job, plan, strategy, progress, journal)
         is_finished = progress.step == plan.total_steps
@@ -124,23 +126,22 @@ def _run(
     return is_finished
 
 
-def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress) -> None:
+def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress, saver: Saver, feeds: Iterator[Feed]) -> None:
     step, world, started = progress.step + 1, strategy.world, time.monotonic()
     # Seeded by the step, so that a resumed run draws the same dropout with no state to restore.
     torch.manual_seed(int(np.random.SeedSequence([job.start.seed, step, world.rank]).generate_state(1)[0]))
     rate = plan.learning_rate(step)
     strategy.set_learning_rate(rate)
 
-    rows, prompt_weight = plan.order.rows(step), plan.tokens.prompt_weight
-    shares = np.concatenate([weights_of(plan.shards, piece, prompt_weight) for row in rows for piece in row])
-    global_weight = float(shares.sum())
+    local_batches, global_weight, input_tokens, target_tokens = next(feeds)
     local_sums = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for batch, last in local_batches(plan.shards, rows, world.rank, world.size, plan.micro_batch_size, prompt_weight):
+    for batch, last in local_batches:
         pulse.beat()
         local_sums += strategy.backward(batch, global_weight, last)
     global_loss, global_hits = world.sum(*local_sums)
     if not math.isfinite(global_loss):
         raise _diverged("the loss", step)
+    saver.release()
     grad_norm = strategy.step()
     # In fp16 an infinite norm is routine: the scaler skips that step and lowers its scale.
     if not (math.isfinite(grad_norm) or strategy.precision == "fp16"):
@@ -152,8 +153,8 @@ def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress) -> None:
             "loss": global_loss / global_weight,
             "learning_rate": rate,
             "grad_norm": grad_norm if math.isfinite(grad_norm) else 0.0,
-            "input_tokens": sum(int(row["length"].sum()) for row in rows),
-            "target_tokens": len(shares),
+            "input_tokens": input_tokens,
+            "target_tokens": target_tokens,
             "accuracy": global_hits / global_weight,
         }
     )

@@ -65,6 +65,13 @@ def add(model: Any, lora: LoraSettings, new_ids: list[int], previous: Path | Non
     return adapter
 
 
+def size(model: Any, lora: LoraSettings) -> int:
+    """How many weights the adapter would train."""
+    whole = _named((name for name, _ in model.named_modules()), lora.modules_to_save or ())
+    adapted = sum(lora.r * sum(model.get_submodule(name).weight.shape) for name in _targets(model, lora))
+    return adapted + sum(each.numel() for name in whole for each in model.get_submodule(name).parameters())
+
+
 def save(adapter: Any, base_pin: dict[str, Any], lora: LoraSettings, folder: Path) -> None:
     """The same bytes on any machine: PEFT would write the base's local path, and sets in hash order."""
     adapter.save_pretrained(folder, save_embedding_layers=False)

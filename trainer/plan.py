@@ -1,11 +1,20 @@
 """What a run will do, worked out before its first step."""
 
+import itertools
 import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
 
 from lmloom.base.errors import UserError
-from lmloom.trainer import devices, fast_paths, strategies
+from lmloom.trainer import fast_paths, gpu_paths, strategies
+from lmloom.trainer.batches import Batch, local_batches, weights_of
 from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.costs import costs_of
+from lmloom.trainer.forward import Paths
 from lmloom.trainer.job import Job
 from lmloom.trainer.journal import Journal
 from lmloom.trainer.loading import spilling
@@ -21,8 +30,8 @@ from lmloom.trainer.world import World
 _FEW_STEPS = 10
 
 
-def load(job: Job, world: World, resumed: Checkpoint | None, journal: Journal) -> tuple[Strategy, bool]:
-    """The model in the hands of its strategy, and whether documents may share a row in it."""
+def load(job: Job, world: World, resumed: Checkpoint | None, journal: Journal) -> tuple[Strategy, Paths]:
+    """The model in the hands of its strategy, and the fast paths that suit it."""
     tokens = Tokens.open(job.tokens)
     strategy = strategies.choose(job, world, config_of(job.start, tokens), journal.info)
     with spilling(job.checkpoints) if strategy.is_sharded else nullcontext():
@@ -33,34 +42,58 @@ def load(job: Job, world: World, resumed: Checkpoint | None, journal: Journal) -
         f"{strategy.name} on {world.size} x {world.device.type}, {strategy.precision}"
     )
     # Before the saved weights go in, so that a resumed run takes the paths that it started on.
-    wrapped, may_pack = fast_paths.tune(model, journal.info, world.from_main)
+    is_plain = strategy.has_plain_weights
+    wrapped = fast_paths.tune(model, tokens.max_length, journal.info, world.from_main, plain_weights=is_plain)
     if job.train.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"train.gradient_checkpointing: {type(model).__name__} does not offer it. Turn it off.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     saved = read_state(resumed) if resumed else None
     if saved:
         assign(model, saved["weight"])
     strategy.take(wrapped.train(), saved)
-    return strategy, may_pack
+    gpu_paths.tune(wrapped, strategy, journal.info)
+    return strategy, wrapped.paths
+
+
+class Feed(NamedTuple):
+    local_batches: list[tuple[Batch, bool]]
+    global_weight: float
+    input_tokens: int
+    target_tokens: int
 
 
 class Plan:
-    def __init__(self, job: Job, world: World, *, may_pack: bool) -> None:
+    def __init__(self, strategy: Strategy, paths: Paths) -> None:
+        job, world = strategy.job, strategy.world  # In that job, `auto` is settled.
         self._settings = settings = job.train
+        self._world, self._flat, packed = world, paths.flat, paths.packed and settings.packing
         self.tokens = tokens = Tokens.open(job.tokens)
         self.shards = tokens.split("train")
-        self.order = order_of(tokens, settings, job.start.seed, packed=may_pack and settings.packing)
+        self.order = order_of(tokens, settings, job.start.seed, packed=packed)
         self.total_steps = settings.max_steps or math.ceil(round(settings.epochs * self.order.steps_per_epoch, 6)) or 1
         self.learning_rate = schedule(settings, self.total_steps, job.scheduler)
-        gpu = world.device.type == "cuda"
-        self.micro_batch_size = devices.micro_batch_size(settings, tokens.max_length, world.size, gpu=gpu)
-        self.validator = Validator(tokens, settings.validation, packed=may_pack and settings.packing)
+        self.micro_batch_size = world.from_main(lambda: costs_of(job, world.size).micro_batch_size)
+        self.validator = Validator(tokens, settings.validation, packed=packed, flat=paths.flat)
         if not self.validator.rows and (settings.validation.patience or settings.validation.keeps_best):
             raise UserError(
                 "train.validation: `patience` and `keep_best` need validation records, and there are none. "
                 "Raise split.validation."
             )
+
+    def feed(self, first_step: int) -> Iterator[Feed]:
+        """Each step's data from this one on. A thread makes the next, while a GPU works on the one before."""
+        with ThreadPoolExecutor(1) as thread:
+            ahead = thread.submit(self._feed, first_step)
+            for step in itertools.count(first_step + 1):
+                ready, ahead = ahead.result(), thread.submit(self._feed, step)
+                yield ready
+
+    def _feed(self, step: int) -> Feed:
+        rows, weight, world = self.order.rows(step), self.tokens.prompt_weight, self._world
+        shares = np.concatenate([weights_of(self.shards, piece, weight) for row in rows for piece in row])
+        own = local_batches(self.shards, rows, world.rank, world.size, self.micro_batch_size, weight, flat=self._flat)
+        return Feed(list(own), float(shares.sum()), sum(int(row["length"].sum()) for row in rows), len(shares))
 
     def epochs(self, steps: int) -> dict[str, float]:
         """How often each source has been gone through."""

@@ -1,7 +1,7 @@
 """Continues prompts: with an exported model, or with one that is being trained."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,7 @@ from lmloom.trainer.strategies import Strategy
 @contextmanager
 def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
     """Yields a function that gives a prompt's new tokens. A temperature of 0 always takes the likeliest one."""
-    with ExitStack() as held:
-        device = "cpu"
-        with suppress(BlockingIOError):  # A few tokens are not worth the wait for a GPU that is training.
-            device = held.enter_context(devices.one_device(_give_up))
+    with devices.free_device() as device:
         model = load_pretrained(folder, dtype=torch.float32 if device == "cpu" else "auto").to(device)
 
         def sample(ids: list[int], count: int, temperature: float, seed: int, **limits: float) -> list[int]:
@@ -29,10 +26,6 @@ def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
             return model.generate(**_options(ids, model.device, count, temperature, **limits))[0, len(ids) :].tolist()
 
         yield sample
-
-
-def _give_up() -> None:
-    raise BlockingIOError
 
 
 def samples_of(strategy: Strategy, job: Job, tokens: Tokens) -> Iterator[dict[str, str]]:

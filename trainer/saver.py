@@ -30,6 +30,7 @@ def read_state(checkpoint: Checkpoint) -> State:
 class Saver:
     """Each rank copies its share of the tensors to CPU memory, and a thread writes them.
 
+    Plain tensors that are there already are borrowed, and not copied: nothing changes them before `release`.
     Rank 0's thread commits once it sees every rank's file, so no collective runs beside a step's.
     """
 
@@ -37,6 +38,7 @@ class Saver:
         self._job, self._strategy, self._world = job, strategy, strategy.world
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._is_borrowing, self._is_written = False, threading.Event()
         self.saved_at = time.monotonic()
         if self._world.is_main:
             for leftover in job.checkpoints.glob(".*.partial"):
@@ -45,16 +47,25 @@ class Saver:
     def save(self, progress: Progress) -> None:
         """Every rank calls this."""
         self.wait()
+        self._is_borrowing = self._strategy.has_plain_weights and self._world.device.type == "cpu"
+        self._is_written.clear()
         share: State = defaultdict(dict, self._strategy.counters() if self._world.is_main else {})
         for number, (part, name) in enumerate(self._strategy.entries()):
             whole = self._strategy.gather(part, name)
             if number % self._world.size == self._world.rank:
-                share[part][name] = whole.detach().to("cpu", copy=True)
+                share[part][name] = whole.detach().to("cpu", copy=not self._is_borrowing)
             pulse.beat()
         so_far = Progress(*map(list, vars(progress).values()))
         self._thread = threading.Thread(target=self._write, args=(dict(share), so_far), daemon=True)
         self._thread.start()
         self.saved_at = time.monotonic()
+
+    def release(self) -> None:
+        """Returns once the weights and moments may change."""
+        if self._is_borrowing and not self._is_written.is_set():
+            pulse.beat(pulse.WRITING)
+            self._is_written.wait()
+            pulse.beat()
 
     def check(self) -> None:
         """Raises what the thread has met, such as a full disk."""
@@ -75,6 +86,7 @@ class Saver:
             partial.mkdir(parents=True, exist_ok=True)
             with (partial / f".{name}").open("wb") as file:  # Given a path, torch hides why a write failed.
                 torch.save(share, file)
+                self._is_written.set()
                 file.flush()
                 os.fsync(file.fileno())
             (partial / f".{name}").rename(partial / name)
@@ -89,6 +101,7 @@ class Saver:
             if isinstance(cause, OSError):
                 cause.filename = str(folder)
             self._error = cause
+            self._is_written.set()
 
     def _commit(self, folder: Path, progress: Progress) -> None:
         job, partial = self._job, atomic.aside(folder)

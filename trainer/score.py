@@ -15,7 +15,8 @@ from lmloom.base.events import Events
 from lmloom.base.parallel import Workers, cores
 from lmloom.base.remote_code import is_trusted, trusting
 from lmloom.trainer import devices, fast_paths
-from lmloom.trainer.batches import collate, targets_of
+from lmloom.trainer.batches import Batch, collate, targets_of
+from lmloom.trainer.forward import LossModel
 from lmloom.trainer.loading import DTYPES, load_pretrained
 from lmloom.trainer.packing import Rows, cut
 from lmloom.trainer.shards import Shard
@@ -36,30 +37,31 @@ class Scores(NamedTuple):
 class _Model:
     """Loads in the process that first calls it, onto a GPU that no other lmloom process holds."""
 
-    def __init__(self, folder: Path, precision: str, threads: int | None, events: Events) -> None:
+    def __init__(self, folder: Path, precision: str, window: int, threads: int | None, events: Events) -> None:
         self._folder, self._precision, self._threads, self._events = folder, precision, threads, events
-        self._is_trusted = is_trusted()
+        self._window, self._is_trusted = window, is_trusted()
         self.held = ExitStack()
-        self._loaded: tuple[Any, bool, torch.device] | None = None
+        self._loaded: tuple[LossModel, torch.device] | None = None
 
     @torch.no_grad()
-    def __call__(self, inputs: dict[str, np.ndarray] | None) -> Any:
-        """Each target's loss and hit or, given nothing, whether documents may share a row."""
-        model, may_pack, device = self._loaded = self._loaded or self._load()
+    def __call__(self, inputs: dict[str, Any] | None) -> Any:
+        """Each target's loss and hit or, given nothing, the paths that suit the model."""
+        model, device = self._loaded = self._loaded or self._load()
         if inputs is None:
-            return may_pack
-        results = model(**{name: torch.from_numpy(each).to(device) for name, each in inputs.items()})
+            return model.paths
+        results = model(**Batch.of_arrays(inputs).inputs(device))
         return [each.cpu().numpy() for each in results]
 
-    def _load(self) -> tuple[Any, bool, torch.device]:
+    def _load(self) -> tuple[LossModel, torch.device]:
         if self._threads and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(self._threads)
         with trusting(self._is_trusted):
-            model, may_pack = fast_paths.tune(load_pretrained(self._folder), lambda message: None)
+            model = fast_paths.tune(load_pretrained(self._folder), self._window, lambda message: None)
         device = torch.device(self.held.enter_context(devices.one_device(lambda: self._events.info(devices.WAITING))))
         for weight in model.parameters():  # Not the buffers: rotary frequencies must stay in fp32.
             weight.data = weight.data.to(device, DTYPES[self._precision], copy=True)
-        return model.to(device), may_pack, device
+        self.held.enter_context(devices.keeping_heap())
+        return model.to(device), device
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,11 @@ class Scorer:
     def score(self, shard: Shard, window: int, stride: int, *, disjoint: bool = False) -> Scores:
         """The rows and the order of summation depend on neither the batch size nor the number of workers."""
         shards: Sequence[Shard] = [shard]
-        (may_pack,) = self.workers.map([None])
-        rows = Rows(cut(shards, window, stride, disjoint=disjoint), window, packed=may_pack)
+        (paths,) = self.workers.map([None])
+        rows = Rows(cut(shards, window, stride, disjoint=disjoint), window, packed=paths.packed)
         size = self.batch_size if isinstance(self.batch_size, int) else max(1, _BATCH_TOKENS // window)
         batches = [[rows[row] for row in range(at, min(at + size, len(rows)))] for at in range(0, len(rows), size)]
-        tasks = ({name: each.numpy() for name, each in vars(collate(shards, batch)).items()} for batch in batches)
+        tasks = (collate(shards, batch, flat=paths.flat).arrays() for batch in batches)
         scores = Scores(*(np.zeros(len(shard.records), dtype) for dtype in (np.float64, np.int64, np.int64)))
         started = shown_at = time.monotonic()
         for number, (losses, hits) in enumerate(self.workers.map(tasks)):
@@ -92,10 +94,10 @@ class Scorer:
 
 @contextmanager
 def scoring(
-    folder: Path, precision: str, batch_size: int | str, workers: int | str, events: Events
+    folder: Path, precision: str, window: int, batch_size: int | str, workers: int | str, events: Events
 ) -> Iterator[Scorer]:
     gpus = len(devices.gpus())
     count = min(workers, gpus or workers) if isinstance(workers, int) else max(gpus, 1)
-    model = _Model(folder, precision, max(1, cores() // count) if count > 1 else None, events)
+    model = _Model(folder, precision, window, max(1, cores() // count) if count > 1 else None, events)
     with model.held, Workers(model, count) as pool:
         yield Scorer(pool, batch_size, events)

@@ -172,12 +172,15 @@ class TrainSettings:
     )
     micro_batch_size: int | Literal["auto"] = setting(
         "auto",
-        "Rows that a process holds at once. `auto` is about 2,048 tokens on CPU and 8,192 on a GPU.",
+        "Rows that a process holds at once. `auto` is as many as are quicker and, by estimate, fit in memory.",
         operational=True,
         ge=1,
     )
     gradient_checkpointing: bool = setting(
         False, "Recompute activations in the backward pass: slower, in less memory.", operational=True
+    )
+    compile: bool | Literal["auto"] = setting(
+        "auto", "Compile the model's blocks, under `single` and `ddp`. `auto` does so on a GPU.", operational=True
     )
     deepspeed: DeepSpeedSettings = setting(DeepSpeedSettings, "For `strategy: deepspeed`.", operational=True)
     checkpoint: CheckpointSettings = setting(CheckpointSettings, "When to save, and what stays.", operational=True)

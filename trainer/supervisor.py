@@ -111,7 +111,7 @@ def _command(attempt: Attempt, folder: Path, leads: bool) -> list[str]:
 def _environment(processes: int, gpus: list[str]) -> dict[str, str]:
     defaults = {
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors: fewer page faults on CPU.
+        **({} if gpus else {"GLIBC_TUNABLES": devices.KEEPING_ALLOCATOR}),
     }
     if processes > 1:
         defaults["OMP_NUM_THREADS"] = str(max(1, cores() // processes))  # torchrun would give each rank one.

@@ -14,8 +14,8 @@ from lmloom.trainer.strategies import Strategy
 
 
 class Validator:
-    def __init__(self, tokens: Tokens, settings: ValidationSettings, *, packed: bool) -> None:
-        self._shards = tokens.split("validation")
+    def __init__(self, tokens: Tokens, settings: ValidationSettings, *, packed: bool, flat: bool) -> None:
+        self._shards, self._flat = tokens.split("validation"), flat
         rows = Rows(cut(self._shards, tokens.max_length), tokens.max_length, packed=packed)
         # Not the run's seed, so that runs compare.
         sample = np.sort(np.random.default_rng(0).permutation(len(rows))[: settings.max_rows])
@@ -26,7 +26,8 @@ class Validator:
         """Every rank calls this."""
         world = strategy.world
         local = torch.zeros(3, dtype=torch.float64, device=world.device)
-        for batch, _ in local_batches(self._shards, self.rows, world.rank, world.size, micro_batch_size):
+        batches = local_batches(self._shards, self.rows, world.rank, world.size, micro_batch_size, flat=self._flat)
+        for batch, _ in batches:
             losses, hits = strategy.run(**batch.inputs(world.device))
             local += torch.stack([losses, hits, torch.ones_like(losses)]).double().sum(1)
             pulse.beat()

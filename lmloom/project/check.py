@@ -43,6 +43,8 @@ def check(
         if not any(finding.error for finding in findings):
             findings.append(_attempt("data", partial(_data, rehearsal, on_event)))
         findings += [_attempt(subject, partial(test, rehearsal)) for subject, test in _outputs(rehearsal)]
+        if not any(finding.error for finding in findings):
+            findings.append(_attempt("estimate", partial(_estimate, rehearsal, on_event)))
         for message in snapshot.ignored_settings(rehearsal.params, rehearsal.raw_params):
             on_event({"stage": "params", "kind": "warning", "message": message})
     return findings
@@ -140,6 +142,12 @@ def _trainer(rehearsal: Rehearsal) -> str:
     train = resolved(rehearsal.params, rehearsal.raw_params, rehearsal.workspace)[0].train
     check_installed(train)
     return ", ".join([f"strategy {train.strategy}", *(f"{tracker} is installed" for tracker in train.trackers)])
+
+
+def _estimate(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:
+    from lmloom.project.estimate import estimate
+
+    return estimate(rehearsal, lambda message: on_event({"stage": "train", "kind": "warning", "message": message}))
 
 
 def _registry(rehearsal: Rehearsal) -> str:

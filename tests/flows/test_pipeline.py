@@ -53,9 +53,13 @@ def test_a_run_ends_with_a_summary_whose_command_works(first_run):
 
 
 @on_one_project
-def test_dvc_repeats_nothing_and_shows_metrics_and_plots(finished):
+def test_dvc_repeats_nothing_and_shows_metrics_and_plots(finished, tmp_path):
     registry, lock = hash_files(finished.root / "registry"), (finished.root / "dvc.lock").read_text()
-    assert finished.stages_run_by("dvc", "repro") == ["snapshot", "publish"]
+    hidden = tmp_path / "hidden"  # With nothing to do, neither may be imported.
+    for library in ("torch", "transformers"):
+        (hidden / library).mkdir(parents=True)
+        (hidden / library / "__init__.py").write_text(f"raise SystemExit('{library} was imported')")
+    assert finished.stages_run_by("dvc", "repro", PYTHONPATH=str(hidden)) == ["snapshot", "publish"]
     assert (hash_files(finished.root / "registry"), (finished.root / "dvc.lock").read_text()) == (registry, lock)
     assert "perplexity" in finished.call("dvc", "metrics", "show")
     finished.call("dvc", "plots", "show")

@@ -13,7 +13,7 @@ def failures(project, **overrides):
 def test_a_sound_project_passes_and_is_left_untouched(project, webhook):
     before = set(project.root.iterdir())
     output = project.call("lmloom", "check", "--set", "train.trackers=[tensorboard, wandb]", LMLOOM_NOTIFY=webhook.url)
-    subjects = ["params", "sources.notes", "model", "data", "train", "registry", "wandb", "notify"]
+    subjects = ["params", "sources.notes", "model", "data", "train", "registry", "wandb", "notify", "estimate"]
     assert [line.split()[:2] for line in output.splitlines()] == [["ok", subject] for subject in subjects]
     assert "all 60 records" in output
     assert (set(project.root.iterdir()), webhook.messages) == (before, [])
@@ -46,6 +46,22 @@ def test_a_tracker_that_refuses_the_key_fails(project):
         )
     assert "FAIL wandb" in output
     assert "5ec7e7" not in output
+
+
+def test_the_estimate_follows_the_work_and_warns_of_too_little_memory(project, monkeypatch):
+    monkeypatch.setattr("lmloom.project.estimate.matmul_speed", lambda *_: 1e6)
+
+    def estimate(**overrides):
+        events = []
+        findings = lmloom.check(project.root, overrides=overrides, on_event=events.append)
+        return findings[-1].message, "".join(each["message"] for each in events)
+
+    # Two blocks of 12 x 32 x 32 weights, the head and attention make 0.24 MFLOP for a token.
+    assert estimate()[0].endswith("at 5 x 32 tokens; about 3 tokens/s, and 5 minutes in all")
+    assert estimate(**{"train.max_steps": 600})[0].endswith("8 hours in all")
+    monkeypatch.setattr("lmloom.trainer.devices.memory", lambda: 1e8)
+    message, warnings = estimate()
+    assert ("at 1 x 32 tokens" in message, "may not fit in memory" in warnings) == (True, True)
 
 
 def test_data_that_would_stop_a_run_fails(project):

@@ -26,7 +26,9 @@ def zero(stage, **more):
 STRATEGIES = {
     "single": {"train.micro_batch_size": 5},
     "accumulated": {},
+    "compiled": {"train.compile": True},
     "ddp": {},
+    "ddp-compiled": {"train.compile": True},
     "ddp-recomputed": {"train.gradient_checkpointing": True},
     "fsdp": {"train.strategy": "fsdp"},
     "fsdp-recomputed": {"train.strategy": "fsdp", "train.gradient_checkpointing": True},
@@ -36,7 +38,11 @@ STRATEGIES = {
     "zero2-offload": zero(2, offload_optimizer=True),
     "zero3-offload": zero(3, offload_optimizer=True, offload_params=True),
 }
-NAMES = {"accumulated": "single", **{f"zero{stage}": f"deepspeed stage {stage}" for stage in (1, 2, 3)}}
+NAMES = {
+    "accumulated": "single",
+    "compiled": "single",
+    **{f"zero{stage}": f"deepspeed stage {stage}" for stage in (1, 2, 3)},
+}
 
 
 class Run(NamedTuple):
@@ -50,8 +56,8 @@ class Run(NamedTuple):
         return f"{self.strategy}-x{self.processes}" + (f"-from-{self.after}-step{self.step}" if self.after else "")
 
 
-ALONE = [Run(name, 1) for name in ("single", "accumulated", "fsdp", "zero2", "zero3")]
-TWO = [Run(name, 2) for name in list(STRATEGIES)[2:]]
+ALONE = [Run(name, 1) for name in ("single", "accumulated", "compiled", "fsdp", "zero2", "zero3")]
+TWO = [Run(name, 2) for name in list(STRATEGIES)[3:]]
 PAIRS = [("accumulated", "ddp"), ("fsdp", "fsdp"), ("zero2", "zero2"), ("zero3", "zero3"), ("fsdp", "zero3-offload")]
 # Step 6 is inside the second epoch, and step 8 its end.
 GROWN = [Run(two, 2, Run(one, 1), 6) for one, two in PAIRS]
@@ -107,6 +113,7 @@ def test_a_run_follows_the_reference(trained, request, family, lora, run):
     assert [row["accuracy"] for row in steps] == pytest.approx(reference.accuracies, rel=1e-4)
     assert (metrics["validation_loss"], metrics["validation_accuracy"]) == pytest.approx(reference.validation, rel=1e-4)
     assert [row["step"] for row in project.steps("validation")] == [0, 10, 20]
+    assert "not compiled" not in project.messages("info")
     kind = run.strategy.partition("-")[0]
     assert (metrics["strategy"], metrics["processes"]) == (NAMES.get(kind, kind), run.processes)
     assert metrics["resumed_from_step"] == run.step

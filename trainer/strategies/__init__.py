@@ -5,29 +5,27 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from lmloom.trainer import devices
 from lmloom.trainer.job import Job
 from lmloom.trainer.loading import skeleton
-from lmloom.trainer.settings import DeepSpeedSettings
+from lmloom.trainer.settings import DeepSpeedSettings, ModelSettings, TrainSettings
 from lmloom.trainer.strategies.native import Ddp, Fsdp, Single
 from lmloom.trainer.strategies.strategy import State, Strategy, resolve_precision
 from lmloom.trainer.world import World
 
-__all__ = ["State", "Strategy", "choose"]
+__all__ = ["State", "Strategy", "choose", "settled"]
 _STATE_SHARE = 0.7  # Of a device's memory. Activations and buffers get the rest.
 _TRAINED_BYTES = 16  # A weight, its gradient and two moments, in fp32.
 
 
 def choose(job: Job, world: World, config: Any, log: Callable[[str], None]) -> Strategy:
-    name: str = job.train.strategy
-    if name == "auto":
-        frozen_bytes = 4 if "fp32" in (resolve_precision(job.train.precision), job.start.model.dtype) else 2
-        size = skeleton(config).num_parameters() * (frozen_bytes if job.start.model.lora else _TRAINED_BYTES)
-        can_offload = world.device.type == "cuda" and find_spec("deepspeed") is not None
-        name, reason = world.from_main(lambda: fitting(size, devices.memory(), world.size, can_offload=can_offload))
-        log(f"Strategy {name}: {reason}")
-        offloaded = DeepSpeedSettings(stage=3, offload_optimizer=True, offload_params=True)
-        job = replace(job, train=replace(job.train, deepspeed=offloaded))
+    if job.train.strategy == "auto":
+        train, reason = world.from_main(lambda: settled(job.train, job.start.model, config, world.size))
+        log(f"Strategy {train.strategy}: {reason}")
+        job = replace(job, train=train)
+    name = job.train.strategy
     if name == "deepspeed" and job.train.deepspeed.stage == 0:
         log("ZeRO stage 0 shares nothing out, so it runs without DeepSpeed's engine.")
     elif name == "deepspeed":
@@ -37,7 +35,17 @@ def choose(job: Job, world: World, config: Any, log: Callable[[str], None]) -> S
     return (Fsdp if name == "fsdp" else Ddp if world.size > 1 else Single)(job, world)
 
 
-def fitting(size: int, memory: int, ranks: int, *, can_offload: bool) -> tuple[str, str]:
+def settled(train: TrainSettings, model: ModelSettings, config: Any, ranks: int) -> tuple[TrainSettings, str]:
+    """The settings with a strategy in place of `auto`, and the reason for it."""
+    frozen_bytes = 4 if "fp32" in (resolve_precision(train.precision), model.dtype) else 2
+    size = skeleton(config).num_parameters() * (frozen_bytes if model.lora else _TRAINED_BYTES)
+    can_offload = torch.cuda.is_available() and find_spec("deepspeed") is not None
+    name, reason = fitting(size, devices.memory(), ranks, can_offload=can_offload)
+    offloaded = DeepSpeedSettings(stage=3, offload_optimizer=True, offload_params=True)
+    return replace(train, strategy=name, deepspeed=offloaded), reason
+
+
+def fitting(size: int, memory: int, ranks: int, *, can_offload: bool) -> tuple[Any, str]:
     """The simplest strategy for this many bytes of weights and optimizer state, and why."""
     room = _STATE_SHARE * memory
     facts = f"weights and optimizer take {size / 1e9:,.1f} GB, and a process has room for {room / 1e9:,.1f} GB."

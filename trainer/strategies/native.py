@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lmloom.trainer.batches import Batch
-from lmloom.trainer.loss import LossModel
+from lmloom.trainer.forward import LossModel
 from lmloom.trainer.model import blocks
 from lmloom.trainer.optimizer import MOMENTS, build_optimizer
 from lmloom.trainer.strategies.strategy import State, Strategy, sums
@@ -20,6 +20,7 @@ from lmloom.trainer.strategies.strategy import State, Strategy, sums
 
 class Single(Strategy):
     name = "single"
+    has_plain_weights = True
 
     def run(self, **inputs: Any) -> Any:
         with torch.autocast(self.world.device.type, self.dtype) if self.precision != "fp32" else nullcontext():
@@ -27,11 +28,13 @@ class Single(Strategy):
 
     def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
         inputs = batch.inputs(self.world.device)
+        # Gradients are averaged over the ranks, and we want their sum.
+        weights, factor = inputs.pop("target_weights"), self.world.size / global_weight
+        in_place = self.has_plain_weights and not self._scaler.is_enabled()
         with nullcontext() if last else self._accumulating():
-            loss, hits = self.run(**inputs)
-            # Gradients are averaged over the ranks, and we want their sum.
-            self._scaler.scale(loss * (self.world.size / global_weight)).backward()
-        return sums(loss, hits, inputs["target_weights"])
+            loss, hits = self.run(**inputs, target_weights=weights * factor, in_place=in_place)
+            self._scaler.scale(loss).backward()
+        return sums(loss / factor, hits, weights)
 
     def step(self) -> float:
         self._scaler.unscale_(self.optimizer)
@@ -108,6 +111,7 @@ class Fsdp(Single):
 
     name = "fsdp"
     is_sharded = True
+    has_plain_weights = False
 
     def _spread(self, model: LossModel) -> nn.Module:
         self.world.connect()

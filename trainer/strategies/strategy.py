@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from lmloom.base.errors import UserError
+from lmloom.trainer import devices
 from lmloom.trainer.batches import Batch
+from lmloom.trainer.forward import LossModel
 from lmloom.trainer.job import Job
 from lmloom.trainer.loading import DTYPES
-from lmloom.trainer.loss import LossModel
 from lmloom.trainer.model import trainable
 from lmloom.trainer.optimizer import MOMENTS, without_decay
 from lmloom.trainer.world import World
@@ -33,6 +34,8 @@ class Strategy(ABC):
     name: str
     is_sharded = False
     """Whether a rank holds only a share of the weights."""
+    has_plain_weights = False
+    """Whether weights and gradients are ordinary tensors, which nothing moves or frees during a step."""
     model: Any
     optimizer: Any
 
@@ -55,6 +58,11 @@ class Strategy(ABC):
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
+
+    def release(self) -> None:
+        """Frees the moments once training is over, to make room for the export."""
+        self.optimizer.state.clear()
+        devices.trim_heap()
 
     def entries(self) -> list[tuple[str, str]]:
         """Each tensor of a checkpoint, as `gather` takes it. A weight that was never updated has no moments."""

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from lmloom.base.errors import UserError, first_line
 from lmloom.trainer.batches import Batch
+from lmloom.trainer.forward import LossModel
 from lmloom.trainer.job import Job
-from lmloom.trainer.loss import LossModel
 from lmloom.trainer.model import blocks
 from lmloom.trainer.optimizer import MOMENTS, build_optimizer
 from lmloom.trainer.strategies.strategy import State, Strategy, sums

@@ -1,0 +1,68 @@
+"""What training will take in memory and time, from the model's sizes and this machine's matmul speed."""
+
+from collections.abc import Callable
+
+from lmloom.base import atomic
+from lmloom.base.events import EventReader
+from lmloom.project.rehearsal import Rehearsal
+from lmloom.tasks import starts
+from lmloom.tasks.resolving import resolved
+from lmloom.trainer import devices, strategies
+from lmloom.trainer.costs import Costs, Shape, matmul_speed
+from lmloom.trainer.job import Start
+from lmloom.trainer.loading import DTYPES
+from lmloom.trainer.model import config_of
+from lmloom.trainer.shards import Tokens
+from lmloom.trainer.strategies.strategy import resolve_precision
+
+_MEASURING_SECONDS = 0.5
+
+
+def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
+    """For a rehearsal that has tokenized."""
+    costs = _costs(rehearsal)
+    needed, room = costs.peak_bytes(), devices.memory() / (costs.ranks if costs.device == "cpu" else 1)
+    memory = f"about {needed / 1e9:,.1f} of {room / 1e9:,.0f} GB for a process, at {costs.micro_batch_size} x "
+    memory += f"{costs.max_length:,} tokens"
+    if needed > room:
+        warn("Training may not fit in memory. Lower model.max_length, or use model.lora or more devices.")
+    with devices.free_device() as device:
+        if not device.startswith(costs.device):
+            return f"{memory}. The GPUs are busy, so their speed was not measured"
+        peak = matmul_speed(device, DTYPES[resolve_precision(costs.train.precision)], _MEASURING_SECONDS)
+
+    workspace, train = rehearsal.workspace, costs.train
+    counts = atomic.read_json(workspace.metrics("tokenize"))["train"]
+    speed = costs.tokens_per_second(peak, counts["target_tokens"] / counts["tokens"])
+    if train.max_steps:
+        row = costs.max_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
+        tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "in all"
+    elif any(each["kind"] == "sampled" for each in EventReader(workspace.events_file, from_start=True).read()):
+        tokens, what = 1e6, "for each million tokens"
+    else:
+        tokens, what = train.epochs * counts["tokens"], "in all"
+    return f"{memory}; about {speed:,.0f} tokens/s, and {_duration(tokens / speed)} {what}"
+
+
+def _costs(rehearsal: Rehearsal) -> Costs:
+    workspace, tokens = rehearsal.workspace, Tokens.open(rehearsal.workspace.artifacts / "tokens")
+    params = resolved(rehearsal.params, rehearsal.raw_params, workspace)[0]
+    base = starts.pin_base(params.model, workspace)
+    start = Start(
+        seed=params.seed,
+        model=params.model,
+        base_folder=starts.fetch(base, workspace, weights=False) if base else None,
+        architecture=None if base else starts.architecture_of(params.model, workspace),
+    )
+    config, ranks = config_of(start, tokens), devices.processes_per_node(params.train) * params.train.nodes
+    train = params.train
+    if train.strategy == "auto":
+        train = strategies.settled(train, params.model, config, ranks)[0]
+    return Costs(Shape.of(config, params.model), params.model, train, tokens.max_length, ranks)
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"

@@ -1,0 +1,210 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from lmloom.trainer import attention, fast_paths, layers, lora, loss, matmul
+from lmloom.trainer.batches import collate
+from lmloom.trainer.forward import Paths
+from lmloom.trainer.packing import Rows, cut
+from lmloom.trainer.settings import LoraSettings
+from tests import samples
+
+CPU = torch.device("cpu")
+EVERY_PATH = Paths(chunked=True, packed=True, flat=True)
+MASKED, UNPACKED = replace(EVERY_PATH, flat=False), Paths(chunked=True)
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+def documents(*lengths):
+    """Each starts with an untrained prompt and ends with token 0, which is also the padding's id."""
+    random = np.random.default_rng(0)
+    return [
+        samples.Document(np.append(random.integers(4, 400, length - 1), 0), np.arange(length) > length // 3)
+        for length in lengths
+    ]
+
+
+def batch_of(docs, paths=EVERY_PATH):
+    shards = [samples.shard(docs)]
+    rows = Rows(cut(shards, 40), 40, packed=paths.packed)
+    rows = [rows[number] for number in range(len(rows))]
+    return collate(shards, rows, flat=paths.flat), [docs[number] for number in np.concatenate(rows)["document"]]
+
+
+def alone(model, document):
+    ids = torch.tensor(document.tokens)[None]
+    return model(input_ids=ids, labels=ids.masked_fill(~torch.tensor(document.mask), -100), use_cache=False)
+
+
+def tuned(model, log=print):
+    return fast_paths.tune(copy.deepcopy(model), 40, log)
+
+
+def assert_same_loss_and_gradients(wrapped, reference, lengths=(31, 17, 12, 9, 5, 2), **options):
+    batch, docs = batch_of(documents(*lengths), wrapped.paths)
+    targets = sum(each.mask.sum() for each in docs)
+    ours = wrapped(**replace(batch, target_weights=batch.target_weights / targets).inputs(CPU), **options)[0]
+    theirs = sum(alone(reference, each).loss * each.mask.sum() for each in docs) / targets
+    ours.backward()
+    theirs.backward()
+    for mine, own in zip(wrapped.model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, own.grad, rtol=1e-4, atol=1e-6)
+    return ours.item(), theirs.item()
+
+
+@pytest.fixture(autouse=True)
+def small_chunks_and_blocks(monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_ELEMENTS, "cpu", 7 * 400)
+    monkeypatch.setattr(attention, "_BLOCK", 16)
+    monkeypatch.setattr(matmul, "_LEAST_ELEMENTS", 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "paths"),
+    [
+        ("gpt2", {}, EVERY_PATH),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, EVERY_PATH),
+        ("llama", {}, EVERY_PATH),
+        ("llama", {"tie_word_embeddings": True, "pad_token_id": 0}, EVERY_PATH),
+        ("qwen3", {"head_dim": 16}, EVERY_PATH),
+        ("phi", {}, EVERY_PATH),  # Its output layer has a bias.
+        ("mixtral", EXPERTS, EVERY_PATH),
+        ("mistral", {"sliding_window": 8}, MASKED),
+        ("gpt_neo", {}, MASKED),
+        ("gemma2", {}, Paths(packed=True)),  # It caps its logits and its attention.
+        ("granite", {"logits_scaling": 4.0}, replace(EVERY_PATH, chunked=False)),
+        ("bloom", {}, UNPACKED),  # It ignores position ids.
+        ("mamba", {}, UNPACKED),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "initializer_range": 0.1}, UNPACKED),
+    ],
+)
+def test_loss_and_gradients_match_the_models_own_and_each_fallback_takes_one_line(family, changes, paths):
+    reference, log = samples.model(family, **changes), []
+    wrapped = tuned(reference, log.append)
+    assert (wrapped.paths, len(log)) == (paths, 2 - paths.chunked - paths.flat)
+    ours, theirs = assert_same_loss_and_gradients(wrapped, reference)
+    assert ours == pytest.approx(theirs, rel=1e-6)
+
+
+def test_an_auxiliary_loss_is_trained_and_not_reported():
+    reference, log = samples.model("mixtral", **EXPERTS, output_router_logits=True, router_aux_loss_coef=0.5), []
+    wrapped = tuned(reference, log.append)
+    assert wrapped.paths.auxiliary
+    assert ["auxiliary loss" in line for line in log] == [True]
+    ours, theirs = assert_same_loss_and_gradients(wrapped, reference, [31])
+    assert theirs - ours == pytest.approx(0.5 * alone(reference, documents(31)[0]).aux_loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_heads_gradient_adds_up_in_place_over_batches(family):
+    reference = samples.model(family, tie_word_embeddings=True)
+    wrapped = tuned(reference)
+    assert_same_loss_and_gradients(wrapped, reference, in_place=True)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        batch, _ = batch_of(documents(20, 9))
+        wrapped(**batch.inputs(CPU), in_place=True)[0].backward()
+    made = [each for each in profile.events() if each.name in ("aten::fill_", "aten::zero_", "aten::copy_")]
+    assert made and not any(each.input_shapes[0] == [400, 32] for each in made)
+    wrapped.zero_grad()
+    reference.zero_grad()
+    for lengths in ([20, 9], [31, 4]):
+        assert_same_loss_and_gradients(wrapped, reference, lengths, in_place=True)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_the_fused_adapter_has_pefts_loss_and_gradients(family, dropout):
+    reference = samples.model(family, **dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0))
+    lora.add(reference, LoraSettings(dropout=dropout), [])
+    for name, weight in reference.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    wrapped, forms = tuned(reference).train(), layers.quicker_forms(reference.train(), plain_weights=True)
+    layers.install(reference, {name: form for name, form in forms.items() if "lora_dropout" in name})  # Same draws.
+    for model in (wrapped.model, reference):
+        model.get_input_embeddings().register_forward_hook(lambda *_: torch.manual_seed(0) and None)
+    with torch.profiler.profile() as profile:
+        ours, theirs = assert_same_loss_and_gradients(wrapped, reference, [31])
+    assert ours == pytest.approx(theirs, rel=1e-6)
+    assert "_LoraBackward" in {each.name for each in profile.events()}
+
+
+def test_a_quicker_form_that_differs_is_left_out_and_the_adapter_still_starts_at_zero(monkeypatch):
+    model, log = samples.model("llama"), []
+    lora.add(model, LoraSettings(), [])
+    monkeypatch.setattr(layers, "_lora", lambda layer, x: layer.base_layer(x))
+    assert fast_paths.tune(model, 40, log.append).paths == EVERY_PATH
+    assert ["keeps its own" in line for line in log] == [True]
+    assert not any("forward" in vars(each) for each in model.modules())
+    assert not any(each.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neo"])
+@torch.no_grad()
+def test_packed_token_losses_and_hits_are_those_of_the_documents_alone(family):
+    reference = samples.model(family, initializer_range=0.3)  # Large weights, so that a leak would show.
+    wrapped, docs = tuned(reference), documents(17, 12, 9, 30, 5)
+    docs[0].tokens[-1] = alone(reference, docs[0]).logits[0, -2].argmax()
+    batch, docs = batch_of(docs, wrapped.paths)
+    assert batch.input_ids.shape == ((1, 73) if wrapped.paths.flat else (2, 39))
+    logits = torch.cat([alone(reference, each).logits[0, :-1][each.mask[1:]] for each in docs])
+    losses, hits = wrapped(**batch.inputs(CPU))
+    expected = functional.cross_entropy(logits, batch.target_ids, reduction="none")
+    torch.testing.assert_close(losses, expected, rtol=1e-5, atol=1e-5)
+    assert hits.any() and torch.equal(hits, logits.argmax(1) == batch.target_ids)
+
+
+def test_a_target_whose_probability_underflows_has_its_true_loss():
+    losses, _ = loss.to_gradient(torch.tensor([[200.0, -100.0, 0.0]]), 3, None, torch.tensor([[1]]))
+    assert losses.item() == 300
+
+
+def test_no_tensor_holds_all_the_logits():
+    wrapped, (batch, _) = tuned(samples.model("gpt2")), batch_of(documents(40, 40, 40))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        wrapped(**batch.inputs(CPU))[0].backward()
+    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if shape[-1:] == [400]}
+    assert max(np.prod(shape) for shape in shapes - {(32, 400)}) == 7 * 400  # (32, 400) is the layer's own weight.
+
+
+def test_an_idle_ranks_batch_gives_every_weight_a_zero_gradient():
+    wrapped = tuned(samples.model("llama"))
+    wrapped(**collate([], [], flat=True).inputs(CPU))[0].backward()
+    assert all(each.grad is not None and not each.grad.any() for each in wrapped.parameters())
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_bf16_stays_close_to_fp32(adapted):
+    model = samples.model("llama")
+    if adapted:
+        lora.add(model, LoraSettings(), [])
+    wrapped, inputs, results = tuned(model), batch_of(documents(31, 17, 12))[0].inputs(CPU), []
+    for mixed in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            total = wrapped(**inputs)[0]
+        gradients = torch.autograd.grad(total, [each for each in wrapped.parameters() if each.requires_grad])
+        results.append((total, torch.cat([each.flatten() for each in gradients])))
+    (exact, exact_gradient), (rounded, rounded_gradient) = results
+    assert 0 < abs(rounded / exact - 1) < 1e-3
+    assert (rounded_gradient - exact_gradient).norm() < 0.02 * exact_gradient.norm()
+
+
+def test_recomputed_blocks_draw_the_same_dropout():
+    gradients = []
+    for recomputes in (False, True):
+        wrapped = tuned(samples.model("gpt2")).train()
+        if recomputes:
+            wrapped.model.activation_checkpointing_enable()
+        torch.manual_seed(0)
+        total = wrapped(**batch_of(documents(31, 9, 5))[0].inputs(CPU))[0]
+        gradients.append(torch.autograd.grad(total, list(wrapped.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
+def test_sampling_uses_the_models_own_attention():
+    reference, options = samples.model("llama"), {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 6}
+    assert torch.equal(tuned(reference)(generate=True, **options), reference.generate(**options))
