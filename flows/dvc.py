@@ -61,7 +61,7 @@ def reproduce(workspace: Workspace, stage: str, minutes: float | None = None) ->
 
 
 def unchanged(workspace: Workspace) -> list[str]:
-    """The cached stages, from the first on, that need nothing done. One call answers for all, where each costs a second."""
+    """The cached stages, from the first on, that need nothing done. Asking for each would cost a second each."""
     if not all(has_finished(workspace, stage) for stage in CACHED_STAGES[:2]):
         return []
     command = python_module("dvc", "status", "--json", *CACHED_STAGES)

@@ -15,7 +15,7 @@ from prefect.states import Completed
 from lmloom.base.errors import UserError, explain
 from lmloom.base.events import Event, Events, following
 from lmloom.base.hashing import hash_value
-from lmloom.base.locks import locked
+from lmloom.base.locks import tried
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows import ledger, recovery, retention, serve, ui
 from lmloom.flows.notify import Audience, Notifier
@@ -67,7 +67,8 @@ def pipeline(
     entry = ledger.Entry(flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params))
 
     with ExitStack() as stack:
-        if retrain and not _is_alone(plan, stack):
+        # A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts.
+        if retrain and not stack.enter_context(tried(plan.workspace.lock(f"retrain-{plan.params.name}"))):
             return _skip_for_overlap(plan)
         recovery.sweep(root, taking_over=series)
         if earlier := _to_go_on_with(plan, entry):
@@ -102,7 +103,7 @@ def _run(plan: Plan, entry: ledger.Entry, until: str, *, is_trial: bool) -> Any:
                 else:
                     result = RunResult.of(workspace, plan.params, until)
                     ui.show_results(result)
-                    get_run_logger().info("%s", summary := "\n".join(result.lines()))
+                    get_run_logger().info("%s", summary := str(result))
                     notifier.send("finished", summary)
             if entry.series and until == STAGES[-1] and not is_trial:
                 notifier.heartbeat()
@@ -174,19 +175,6 @@ def _to_go_on_with(plan: Plan, entry: ledger.Entry) -> tuple[Workspace, ledger.E
     return None
 
 
-def _is_alone(plan: Plan, stack: ExitStack) -> bool:
-    """A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts."""
-
-    def refuse() -> None:
-        raise UserError("busy")
-
-    try:
-        stack.enter_context(locked(plan.workspace.state / "locks" / f"retrain-{plan.params.name}", refuse))
-    except UserError:
-        return False
-    return True
-
-
 def _skip_for_overlap(plan: Plan) -> Any:
     """It sends no heartbeat, so that a monitor notices a run that never ends."""
     reason, project = "Another retraining of this model is still running.", plan.workspace.project
@@ -208,7 +196,7 @@ def _reporting_refusal(project: Path) -> Iterator[None]:
 
 def _notifier(audience: Audience, project: Path) -> Notifier:
     """For a run that has no workspace."""
-    link = ui.link(str(runtime.flow_run.id), Workspace(project, project))
+    link = ui.link(str(runtime.flow_run.id), Workspace.home(project))
     return Notifier(audience, None, link, get_run_logger().warning)
 
 

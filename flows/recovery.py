@@ -28,7 +28,7 @@ CANCELLED = "The run was cancelled. The next one with the same data and settings
 
 def sweep(project: Path, *, taking_over: str | None = None) -> None:
     """`taking_over` is the series of the calling run, which itself goes on with a dead run of that series."""
-    with locked(Workspace(project, project).state / "locks" / "sweep"):
+    with locked(Workspace.home(project).lock("sweep")):
         for workspace, entry in ledger.dead(project):
             is_ours = entry.series is not None and entry.series == taking_over
             if entry.deployment and server.is_temporary() and not is_ours:

@@ -10,8 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
-from lmloom.base.locks import locked
+from lmloom.base.locks import required
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
 from lmloom.flows import dvc, dvc_cache, ledger
@@ -45,14 +44,11 @@ def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
 
 def apply(params: Params, root: Path, *, dry_run: bool = False) -> list[Removal]:
     """A run cleans by its own params, which may name another model, registry or retention than params.yaml does."""
-    home = Workspace(root, root)
-
-    def refuse() -> None:
-        raise UserError(f"A run is going on in {root}, and may need what would be removed. Clean when it has ended.")
-
+    home = Workspace.home(root)
+    refusal = f"A run is going on in {root}, and may need what would be removed. Clean when it has ended."
     with ExitStack() as stack:
         if not dry_run:
-            stack.enter_context(locked(home.in_use, refuse))
+            stack.enter_context(required(home.in_use, refusal))
             for lock in home.state.glob("locks/train-*"):
                 lock.unlink()
         removals = []

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lmloom.base.errors import LmloomError, UserError, explain
-from lmloom.base.locks import locked, shared
+from lmloom.base.locks import locked, required, shared
 from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
 from lmloom.base.workspace import Workspace
 from lmloom.flows import deploy, ledger
@@ -33,13 +33,10 @@ def up(project: str | Path = ".", *, port: int | None = None, say: Say = print) 
     """Returns after a KeyboardInterrupt, once everything that it started has stopped."""
     quiet_libraries()
     root = Workspace.at(Path(project)).project
-    home, described, pool = Workspace(root, root), deploy.described(root), _pool_of(root)
+    home, described, pool = Workspace.home(root), deploy.described(root), _pool_of(root)
     require_dvc(root)
-
-    def refuse() -> None:
-        raise UserError(f"`lmloom up` is running in {root} already. Stop that one first.")
-
-    with locked(home.state / "locks" / "up", refuse), suppress(KeyboardInterrupt), ExitStack() as stack:
+    refusal = f"`lmloom up` is running in {root} already. Stop that one first."
+    with required(home.lock("up"), refusal), suppress(KeyboardInterrupt), ExitStack() as stack:
         url, own_port = _address(port)
         environment, services = {"PREFECT_API_URL": url}, []
         if own_port:
@@ -199,7 +196,7 @@ def stop_with_worker(project: Path) -> None:
 
 
 def _flows_lock(project: Path) -> Path:
-    return Workspace(project, project).state / "locks" / "up-flows"
+    return Workspace.home(project).lock("up-flows")
 
 
 def _wait_for_flows(project: Path, say: Say) -> None:

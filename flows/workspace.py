@@ -13,7 +13,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
-from lmloom.base.locks import locked, shared
+from lmloom.base.locks import locked, required, shared
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
 from lmloom.flows import dvc
 from lmloom.params.load import dump, load, load_environment
@@ -32,12 +32,8 @@ class Plan:
     stages: tuple[str, ...]
 
     def lock(self) -> AbstractContextManager[None]:
-        def refuse() -> None:
-            raise UserError(
-                f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
-            )
-
-        return locked(self.workspace.run_lock, refuse)
+        refusal = f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
+        return required(self.workspace.run_lock, refusal)
 
     @contextmanager
     def opened(self) -> Iterator[None]:

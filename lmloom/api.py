@@ -1,6 +1,7 @@
 """The Python API. The command line is a thin layer over it."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
@@ -14,8 +15,10 @@ from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.flows.server import prefect_api
 from lmloom.flows.workspace import plan_run
-from lmloom.params.load import load_environment
+from lmloom.params.load import load, load_environment
 from lmloom.params.overrides import flatten
+from lmloom.project import in_memory
+from lmloom.project.progress import Display
 from lmloom.tasks import models, starts
 from lmloom.tasks.summary import RunResult
 
@@ -23,25 +26,45 @@ from lmloom.tasks.summary import RunResult
 def run(
     project: str | Path = ".",
     *,
+    params: Mapping[str, Any] | None = None,
+    data: Iterable[Any] | None = None,
     name: str | None = None,
     params_file: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     until: str = "publish",
     resume: bool = False,
     retrain: bool = False,
+    progress: bool = True,
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> RunResult:
-    """Runs the pipeline as a Prefect flow, as `lmloom run` does. `on_event` is called from another thread."""
+    """Runs the pipeline as a Prefect flow, as `lmloom run` does.
+
+    `params` stands in for params.yaml, and `data`, which is strings, chats or records, for its sources.
+    `on_event` is called from another thread. On KeyboardInterrupt, training first saves a checkpoint.
+    """
+    root = Path(project).resolve()
+    if params is not None and params_file is not None:
+        raise UserError("Give either `params` or `params_file`.")
+    if params is not None:
+        params_file = in_memory.params_file(root, params, data)
+    elif data is not None:
+        raw = load(root / (params_file or "params.yaml"), overrides)[1]
+        overrides = {**flatten(overrides), "sources": in_memory.sources(root, raw, data)}
     options: dict[str, Any] = {"name": name, "overrides": flatten(overrides), "until": until, "resume": resume}
     # A mistake should not have to wait for Prefect to start.
     plan = plan_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
-    root, skipped = plan.workspace.project, list[str]()
+    skipped = list[str]()
     if not retrain:
         with plan.lock():
             pass  # Refused now if the workspace is in use. The flow takes the lock for good.
     quiet_libraries()
+    display = Display()
+    if progress:  # The display says it better. This must come before Prefect sets up its logging.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
     def listen(event: Event) -> None:
+        if progress:
+            display.show(event)
         if event["kind"] == "skipped":
             skipped.append(event["message"])
         on_event(event)
@@ -50,6 +73,8 @@ def run(
     with prefect_api(log, partial(import_module, "lmloom.flows.pipeline")), ExitStack() as stack:
         from lmloom.flows.pipeline import listener, pipeline
 
+        if progress:
+            stack.enter_context(display)
         stack.callback(listener.reset, listener.set(listen))
         path = Path(pipeline(str(root), params_file=params_file and str(params_file), retrain=retrain, **options))
     if skipped:

@@ -7,9 +7,8 @@ from itertools import count
 from pathlib import Path
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
 from lmloom.base.events import Events
-from lmloom.base.locks import locked
+from lmloom.base.locks import locked, tried
 from lmloom.base.workspace import Workspace
 from lmloom.trainer.checkpoints import Checkpoint
 
@@ -45,15 +44,11 @@ def spare(checkpoint: Path, workspace: Workspace) -> None:
 
 def prune(workspace: Workspace, keep: int) -> None:
     """Removes the finished runs but the newest."""
-
-    def refuse() -> None:
-        raise UserError("in use")
-
-    with locked(workspace.state / "locks" / "prune"), suppress(FileNotFoundError):
+    with locked(workspace.lock("prune")), suppress(FileNotFoundError):
         markers = sorted(workspace.state.glob(f"checkpoints/*/{_FINISHED}"), key=lambda path: -path.stat().st_mtime_ns)
         for folder in (marker.parent for marker in markers[keep:]):
-            with suppress(UserError), locked(_lock_of(folder.name.partition("-")[0], workspace), refuse):
-                if is_finished(folder) and not (folder / _NEEDED).exists():
+            with tried(_lock_of(folder.name.partition("-")[0], workspace)) as is_ours:
+                if is_ours and is_finished(folder) and not (folder / _NEEDED).exists():
                     _discard(folder)
 
 
@@ -72,7 +67,7 @@ def listed(workspace: Workspace) -> list[Checkpoint]:
 
 
 def _lock_of(key: str, workspace: Workspace) -> Path:
-    return workspace.state / "locks" / f"train-{key}"
+    return workspace.lock(f"train-{key}")
 
 
 def _discard(folder: Path) -> None:

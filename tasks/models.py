@@ -114,7 +114,7 @@ def _download(repository: str, revision: str, key: str, weights: bool) -> Path:
 def made(identity: Any, workspace: Workspace, make: Callable[[Path], None]) -> Path:
     """A folder under `.lmloom/models/`, which `make` fills the first time."""
     folder = workspace.cached("models", hash_value(identity)[:16])
-    with locked(workspace.state / "locks" / f"model-{folder.name}"):
+    with locked(workspace.lock(f"model-{folder.name}")):
         if not folder.exists():
             if "torch" in sys.modules and sys.modules["torch"] is None:  # `lmloom stage tokenize` hides it.
                 del sys.modules["torch"]

@@ -32,6 +32,13 @@ class RunResult:
             model = Path(metrics["publish"]["model_uri"])
         return cls(params.name, workspace.root, metrics, model)
 
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
     def lines(self) -> list[str]:
         if self.skipped:
             return [f"{'Skipped':<17}{self.skipped}"]

@@ -4,26 +4,40 @@ import fcntl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+from lmloom.base.errors import UserError
 
 
 @contextmanager
 def locked(path: Path, if_busy: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Holds the lock for the block. If it is taken, calls `if_busy`, which may raise, and then waits."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    """Holds the lock for the block. If it is taken, calls `if_busy` and then waits."""
+    with _opened(path) as file:
+        if not _takes(file):
             if_busy()
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
 @contextmanager
+def tried(path: Path) -> Iterator[bool]:
+    """Never waits. Yields whether the block holds the lock."""
+    with _opened(path) as file:
+        yield _takes(file)
+
+
+@contextmanager
+def required(path: Path, refusal: str) -> Iterator[None]:
+    with tried(path) as is_ours:
+        if not is_ours:
+            raise UserError(refusal)
+        yield
+
+
+@contextmanager
 def shared(path: Path) -> Iterator[None]:
     """Shows `is_held` that something is going on, and keeps no other such holder out."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
+    with _opened(path) as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         yield
 
@@ -31,7 +45,19 @@ def shared(path: Path) -> Iterator[None]:
 def is_held(path: Path) -> bool:
     try:
         with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (FileNotFoundError, BlockingIOError) as error:
-        return isinstance(error, BlockingIOError)
-    return False
+            return not _takes(file)
+    except FileNotFoundError:
+        return False
+
+
+def _opened(path: Path) -> TextIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("a")
+
+
+def _takes(file: TextIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -31,6 +31,11 @@ class Workspace:
         return cls(root, root)
 
     @classmethod
+    def home(cls, project: Path) -> "Workspace":
+        """The project folder's own."""
+        return cls(project, project)
+
+    @classmethod
     def all_of(cls, project: Path) -> list["Workspace"]:
         """The project folder's own, and then those under `runs/`."""
         roots = [project, *(path.parent for path in sorted(project.glob(f"runs/*/{MARKER}")))]
@@ -72,7 +77,11 @@ class Workspace:
     @property
     def in_use(self) -> Path:
         """A lock that every run and stage of the project shares, and that cleaning takes for itself."""
-        return self.state / "locks" / "in-use"
+        return self.lock("in-use")
+
+    def lock(self, name: str) -> Path:
+        """One that holds for the whole project."""
+        return self.state / "locks" / name
 
     def cached(self, kind: str, name: str) -> Path:
         """A place for what can be made again. Its time says when it was last wanted, which cleaning goes by."""

@@ -14,6 +14,8 @@ from lmloom.base.workspace import STAGES, Workspace
 from lmloom.cli import models
 from lmloom.cli.options import AsJson, Assignments, Model, ParamsFile, TrustRemoteCode, explaining, group
 
+_EXAMPLES = "quickstart (the default), offline, wikitext, mongo, mixture, chat-lora or notebook."
+
 app = group("Turns your text and conversations into a measured, versioned language model.")
 app.add_typer(models.app, name="models")
 
@@ -21,14 +23,16 @@ app.add_typer(models.app, name="models")
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write the project.")] = Path(),
-    example: Annotated[str | None, typer.Option(metavar="NAME", help="quickstart (the default) or offline.")] = None,
+    example: Annotated[str | None, typer.Option(metavar="NAME", help=_EXAMPLES)] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Your own file, folder, glob or s3:// URL.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="ID", help="The Hub id or folder of the model to tune.")] = None,
 ) -> None:
     """Write a ready project, with Git and DVC set up. Existing files are kept."""
     with explaining():
         from lmloom.cli.display import print_next_steps
         from lmloom.project.init import init as write_project
 
-        print_next_steps(folder, write_project(folder, example=example))
+        print_next_steps(folder, write_project(folder, example=example, data=data, model=model))
 
 
 @app.command()
@@ -41,17 +45,14 @@ def run(
     retrain: Annotated[bool, typer.Option("--retrain", help="Do what a scheduled retraining does.")] = False,
 ) -> None:
     """Run the pipeline as a Prefect flow. It needs no server, and repeats nothing that is cached."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # The display says it better.
     with explaining():
         from lmloom import api
-        from lmloom.cli.display import Display, print_summary
+        from lmloom.cli.display import print_summary
         from lmloom.params.load import parse_overrides
 
         overrides = parse_overrides(assignments or [])
         options: dict[str, Any] = {"until": until, "resume": resume, "retrain": retrain}
-        with Display() as display:
-            result = api.run(name=name, params_file=params, overrides=overrides, on_event=display.show, **options)
-        print_summary(result)
+        print_summary(api.run(name=name, params_file=params, overrides=overrides, **options))
 
 
 @app.command()
@@ -91,7 +92,7 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with explaining():
         from lmloom.base.events import following
-        from lmloom.cli.display import Display
+        from lmloom.project.progress import Display
         from lmloom.tasks.stage import run_stage
 
         workspace = Workspace.at(Path.cwd())
@@ -103,9 +104,10 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
 def check(params: ParamsFile = None, assignments: Assignments = None) -> None:
     """Validate params, reach every source, the model, the registry and the trackers, and try the first records."""
     with explaining():
-        from lmloom.cli.display import Display, print_findings
+        from lmloom.cli.display import print_findings
         from lmloom.params.load import parse_overrides
         from lmloom.project.check import check as run_checks
+        from lmloom.project.progress import Display
 
         overrides = parse_overrides(assignments or [])
         findings = run_checks(params_file=params, overrides=overrides, on_event=Display().show)
@@ -122,9 +124,10 @@ def preview(
 ) -> None:
     """Show training examples with the trained tokens marked. It needs no earlier run."""
     with explaining():
-        from lmloom.cli.display import Display, print_examples
+        from lmloom.cli.display import print_examples
         from lmloom.params.load import parse_overrides
         from lmloom.project.preview import preview as first_examples
+        from lmloom.project.progress import Display
 
         overrides = parse_overrides(assignments or [])
         examples = first_examples(count=count, params_file=params, overrides=overrides, on_event=Display().show)
@@ -144,7 +147,7 @@ def generate(
     """Continue a text, or reply in the chat template that the model was trained with."""
     with explaining():
         from lmloom import api
-        from lmloom.cli.display import printable
+        from lmloom.project.progress import printable
 
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
         print(printable(api.generate(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
@@ -173,9 +176,9 @@ def evaluate(
     """Measure the perplexity of any model on any file."""
     with explaining():
         from lmloom.cli import tables
-        from lmloom.cli.display import Display
         from lmloom.params.load import parse_overrides
         from lmloom.project import scoring
+        from lmloom.project.progress import Display
 
         figures = scoring.evaluate(
             model,

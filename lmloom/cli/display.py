@@ -1,87 +1,28 @@
-"""What the terminal shows: a line for each event, a progress bar, and the closing summary."""
+"""What commands print when they are done."""
 
 import json
-import re
 import shlex
 import shutil
 import sys
 import sysconfig
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from lmloom.base.events import Event
-from lmloom.tasks.summary import RunResult, nearby, progress_line
+from lmloom.project.progress import printable
+from lmloom.tasks.summary import RunResult, nearby
 
 if TYPE_CHECKING:
     from lmloom.project.check import Finding
     from lmloom.project.preview import Example
 
 _RUN_END = 600  # How much of each end of a long text a preview shows.
-_STYLES = {
-    "finished": "green",
-    "cached": "dim",
-    "warning": "yellow",
-    "retrying": "yellow",
-    "info": "",
-    "started": "dim",
-}
-_PLAIN_PROGRESS_SECONDS = 20
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-class Display:
-    """Writes to stderr. Where that is no terminal, the bar becomes a line now and then."""
-
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[line]}")
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
-        self._task: TaskID | None = None
-        self._line_at = -float("inf")
-
-    def __enter__(self) -> "Display":
-        if self._console.is_terminal:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._console.is_terminal:
-            self._bar.stop()
-
-    def show(self, event: Event) -> None:
-        kind, stage = event["kind"], f"{event['stage']:<9}"
-        if kind in ("started", "finished", "failed") and self._task is not None:
-            self._bar.remove_task(self._task)
-            self._task = None
-        if self._console.is_terminal and kind == "started":
-            self._task = self._bar.add_task(stage, total=None, line="")
-        elif kind == "progress" and self._task is not None:
-            self._bar.update(self._task, total=event["total"], completed=event["done"], line=progress_line(event))
-        elif kind == "progress" and time.monotonic() - self._line_at > _PLAIN_PROGRESS_SECONDS:
-            self._line_at = time.monotonic()
-            self._print(stage, progress_line(event), "")
-        elif kind in _STYLES:
-            prefix = "warning: " if kind == "warning" else ""
-            self._print(stage, prefix + (event["message"] or kind), _STYLES[kind])
-
-    def _print(self, stage: str, text: str, style: str) -> None:
-        with suppress(OSError):  # A closed terminal must not end the run.
-            self._console.print(Text.assemble((stage, "bold"), " ", (printable(text), style)))
-
-
-def printable(text: str) -> str:
-    """Messages quote the user's data, which must not be able to steer the terminal."""
-    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def print_summary(result: RunResult) -> None:
-    print("", *result.lines(), sep="\n")
+    print(f"\n{result}")
     if result.model:
         chats = (result.model / "chat_template.jinja").exists()
         prompt = "What can you help me with?" if chats else "The first thing to know is"
@@ -127,7 +68,8 @@ def print_next_steps(folder: Path, written: list[str]) -> None:
         return
     here = folder.resolve() == Path.cwd()
     print(f"Wrote {', '.join(written)} in {folder.resolve()}.")
-    print(f"Next: {'' if here else f'cd {shlex.quote(str(folder))} && '}{shlex.quote(_command(here))} run")
+    action = "cat README.md" if "README.md" in written else f"{shlex.quote(_command(here))} run"
+    print(f"Next: {'' if here else f'cd {shlex.quote(str(folder))} && '}{action}")
 
 
 def _command(relative: bool = True) -> str:

@@ -114,8 +114,8 @@ def reproduce(
     """Train a version again from its stored records, and report how the weights and libraries differ."""
     with explaining():
         from lmloom.cli import tables
-        from lmloom.cli.display import Display
         from lmloom.params.load import parse_overrides
+        from lmloom.project.progress import Display
         from lmloom.project.reproduce import reproduce as again
 
         overrides = parse_overrides(assignments or [])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lmloom.cli.display import printable
+from lmloom.project.progress import printable
 from lmloom.tasks.figures import LABELS, shown
 from lmloom.tasks.summary import nearby
 

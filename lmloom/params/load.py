@@ -32,8 +32,13 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Params
             return "override"
         return f"{path}{_line_of(text, key)}"
 
+    return validated(raw, place), raw
+
+
+def validated(raw: dict[str, Any], place: Callable[[Key], str]) -> Params:
+    """`place` says, in an error, where a key came from."""
     _refuse_unstorable(raw, (), place)
-    return validate(Params, raw, place), raw
+    return validate(Params, raw, place)
 
 
 def load_environment(project: Path) -> None:

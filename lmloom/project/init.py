@@ -1,52 +1,83 @@
 """Writes a project. It adds what is missing, and overwrites nothing."""
 
+import glob
+import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from string import Template
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.flows import dvc
-from lmloom.project import sample_text
+from lmloom.project import sample_data
+from lmloom.s3 import is_s3
 
 _HERE = Path(__file__).parent
 _DEFAULT_EXAMPLE = "quickstart"
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def init(folder: str | Path = ".", *, example: str | None = None) -> list[str]:
+def init(
+    folder: str | Path = ".", *, example: str | None = None, data: str | Path | None = None, model: str | None = None
+) -> list[str]:
     """Makes the folder a project, as `lmloom init` does. Returns the names of what it wrote."""
-    folder = Path(folder).resolve()
-    params = _example_params(example or _DEFAULT_EXAMPLE)
-    params_file = folder / "params.yaml"
-    if example and params_file.exists() and params_file.read_bytes() != params.encode():
-        raise UserError(
-            f"{params_file} already holds other params. Use a new folder: `lmloom init DIR --example {example}`."
-        )
+    folder, is_own = Path(folder).resolve(), data is not None or model is not None
+    if example is not None and is_own:
+        raise UserError("--example brings its own data and model. Give either that, or --data and --model.")
+    if example is None and not is_own:
+        return set_up(folder, example_files(_DEFAULT_EXAMPLE))
+    files = {"params.yaml": _own_params(folder, data, model)} if example is None else example_files(example)
+    for name, text in files.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != text.encode():
+            raise UserError(f"{folder / name} already holds something else. Use a new folder: `lmloom init DIR ...`.")
+    return set_up(folder, files)
+
+
+def set_up(folder: Path, files: dict[str, str]) -> list[str]:
+    """Writes those of the files that are missing, the sample data that they name, and what every project has."""
     if not shutil.which("git"):
         raise UserError("Git is not installed, and DVC needs it. Install Git.")
-    written = []
-
-    def add(name: str, text: str) -> None:
-        if not (folder / name).exists():
-            atomic.write_text(folder / name, text)
-            written.append(name)
-
     if (folder / "dvc.yaml").exists() and b"lmloom stage" not in (folder / "dvc.yaml").read_bytes():
         raise UserError(f"{folder / 'dvc.yaml'} describes another pipeline. Use a new folder: `lmloom init DIR`.")
-    add("params.yaml", params)
-    add("dvc.yaml", _template("dvc.yaml"))
-    add("prefect.yaml", _template("prefect.yaml"))
-    if sample_text.PATH.encode() in params_file.read_bytes() and not (folder / sample_text.PATH).exists():
-        add(sample_text.PATH, sample_text.python_reference())
+    files = {**files, "dvc.yaml": _template("dvc.yaml"), "prefect.yaml": _template("prefect.yaml")}
+    written = [name for name in files if not (folder / name).exists()]
+    for name in written:
+        atomic.write_text(folder / name, files[name])
+    for name, make in sample_data.FILES.items():
+        if not (folder / name).exists() and any(name.encode() in (folder / each).read_bytes() for each in files):
+            atomic.write_text(folder / name, make())
+            written.append(name)
     written += [name for name in (".gitignore", ".dvcignore") if _extend(folder / name, _template(name[1:]))]
-    return written + _set_up_version_control(folder)
+    return written + _set_up_version_control(folder, list(files))
 
 
-def _example_params(example: str) -> str:
-    known = {path.parent.name: path for path in sorted(_HERE.glob("examples/*/params.yaml"))}
+def example_files(example: str) -> dict[str, str]:
+    known = {path.name: path for path in sorted((_HERE / "examples").iterdir()) if path.is_dir()}
     if example not in known:
         raise UserError(f"--example: there is no example `{example}`. {did_you_mean(example, known)}")
-    return known[example].read_text(encoding="utf-8")
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(known[example].glob("[!.]*.*"))}
+
+
+def _own_params(folder: Path, data: str | Path | None, model: str | None) -> str:
+    if data is not None and not (is_s3(str(data)) or Path(data).expanduser().exists() or glob.glob(str(data))):  # noqa: PTH207
+        raise UserError(f"--data: there is no {Path(data).expanduser().absolute()}. Give a file, a folder or a glob.")
+    if "" in (data, model):
+        raise UserError("--data and --model cannot be empty. Give a value, or leave the option out.")
+    values = {
+        "name": re.sub(r"[^\w.-]+", "-", folder.name).strip(".-")[:100] or "model",
+        "data": next(iter(sample_data.FILES)) if data is None else _as_seen_from(folder, str(data)),
+        "model": _as_seen_from(folder, model) if model and Path(model).expanduser().is_dir() else model or _CHAT_MODEL,
+    }
+    quoted = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+    return Template(_template("params.yaml")).substitute(quoted)
+
+
+def _as_seen_from(folder: Path, path: str) -> str:
+    """A path from the command line. In params, a relative one means the project's folder."""
+    whole = Path(path).expanduser().resolve()
+    return path if is_s3(path) else str(whole.relative_to(folder) if whole.is_relative_to(folder) else whole)
 
 
 def _template(name: str) -> str:
@@ -63,7 +94,7 @@ def _extend(path: Path, wanted: str) -> bool:
     return bool(missing)
 
 
-def _set_up_version_control(folder: Path) -> list[str]:
+def _set_up_version_control(folder: Path, files: list[str]) -> list[str]:
     """Joins the repository that the folder is in. A new one gets a first commit, which `dvc exp` needs."""
     written = []
     new = not _git(folder, "rev-parse", "--show-toplevel") or _git(folder, "check-ignore", "--quiet", "params.yaml")
@@ -75,7 +106,7 @@ def _set_up_version_control(folder: Path) -> list[str]:
         dvc.initialize(folder, *([] if (folder / ".git").exists() else ["--subdir"]))
         written.append(".dvc")
     if ".git" in written:
-        _git(folder, "add", "params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvcignore", ".dvc")
+        _git(folder, "add", *files, ".gitignore", ".dvcignore", ".dvc")
         _git(folder, "commit", "--quiet", "--message", "Start an lmloom project")  # Fails if Git knows no author.
     return written
 

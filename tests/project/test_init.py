@@ -5,10 +5,11 @@ import pytest
 
 import lmloom
 from lmloom.base.workspace import STAGES
-from lmloom.params.load import parse
-from lmloom.project.sample_text import python_reference
+from lmloom.params.load import load, parse
+from lmloom.project.sample_data import python_reference
 from lmloom.tasks.stage import OUTPUTS
-from tests.projects import CHECKOUT
+from tests import samples
+from tests.projects import CHECKOUT, Project
 
 
 def test_the_checkout_is_what_init_writes(tmp_path):
@@ -30,6 +31,22 @@ def test_init_joins_a_repository_and_overwrites_nothing(project):
     with pytest.raises(lmloom.UserError, match="Did you mean `offline`"):
         lmloom.init(project.root, example="ofline")
     assert (project.root / "params.yaml").read_text() == params
+
+
+@pytest.mark.parametrize("name", ['a "b": #c $d.jsonl', "数据.txt"])
+def test_init_writes_a_project_for_ones_own_file_and_model(tmp_path, monkeypatch, gpt2, name):
+    monkeypatch.chdir(tmp_path)
+    samples.write_jsonl(tmp_path / name, samples.texts(40))
+    assert not any(each.startswith("data/") for each in lmloom.init("my bot", data=name, model=str(gpt2)))
+    params = load(tmp_path / "my bot" / "params.yaml")[0]
+    assert (params.name, params.sources["data"].path, params.model.base) == ("my-bot", str(tmp_path / name), str(gpt2))
+    assert Project(tmp_path / "my bot").stages("ingest").metrics("ingest")["kept"] == 40
+    lmloom.init(".", data=name)
+    assert load(tmp_path / "params.yaml")[0].sources["data"].path == name
+    with pytest.raises(lmloom.UserError, match="Use a new folder"):
+        lmloom.init(".", data=name, model="other/model")
+    with pytest.raises(lmloom.UserError, match="Give either"):
+        lmloom.init("other", example="offline", data=name)
 
 
 def test_the_graph_lists_what_the_stages_write():

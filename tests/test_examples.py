@@ -1,0 +1,179 @@
+"""Each recipe as `lmloom init` writes it, on a tiny model. tests/test_install.py runs `offline` and `quickstart`."""
+
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import lmloom
+from lmloom.params.load import dump, load
+from tests import samples
+from tests.projects import CHECKOUT, Project, wait_until
+
+pytestmark = pytest.mark.slow
+both_ways = pytest.mark.parametrize("as_flow", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+SMALL = {"train.max_steps": 6, "evaluate.stride": 1024, "publish.promote": "always"}
+
+
+def example(tmp_path, name):
+    assert "README.md" in lmloom.init(tmp_path / name, example=name)
+    return Project(tmp_path / name)
+
+
+def run(project, as_flow):
+    project.call("lmloom", "run") if as_flow else project.stages()
+    scores = project.metrics("evaluate")
+    assert (
+        scores["perplexity"]
+        < (scores["base"] or {"perplexity": project.metrics("tokenize")["vocab_size"]})["perplexity"]
+    )
+
+
+def shorten(path, lines):
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:lines]))
+
+
+@both_ways
+def test_wikitext(tmp_path, gpt2, webhook, as_flow):
+    project, hub = example(tmp_path, "wikitext"), tmp_path / "hub"
+    for number, split in enumerate(("train", "validation", "test")):
+        articles = ([f" = Loom {n} = \n", "", f" {samples.sentences(n, 12)} \n"] for n in range(number, 36, 3))
+        samples.write_jsonl(hub / f"{split}.jsonl", [{"text": line} for lines in articles for line in lines])
+    (hub / "README.md").write_text("---\nconfigs:\n- config_name: wikitext-2-raw-v1\n  data_dir: .\n---\n")
+    (project.root / ".env").write_text(f"LMLOOM_NOTIFY={webhook.url}\n")
+    project.set({"sources.wikitext.dataset": str(hub), "model": {"base": str(gpt2), "max_length": 64}, **SMALL})
+    run(project.set({"train.learning_rate": 0.003}), as_flow)
+    assert (project.metrics("train")["strategy"], project.metrics("ingest")["test"]) == ("deepspeed stage 2", 12)
+    assert (
+        json.loads((project.artifacts / "logs" / "samples.jsonl").read_text().splitlines()[-1])["prompt"]
+        == "Once upon a time"
+    )
+    assert list(project.artifacts.glob("**/*.wandb"))
+    if as_flow:
+        assert "Test perplexity" in webhook.messages[-1]["message"]
+
+
+@both_ways
+def test_mongo(tmp_path, mongo_uri, as_flow):
+    project = example(tmp_path, "mongo")
+    assert "MONGO_URI is not set" in project.call(sys.executable, "load_sample.py", status=1)
+    (project.root / ".env").write_text(f"MONGO_URI={mongo_uri}\n")
+    project.call(sys.executable, "load_sample.py")
+    assert project.call(sys.executable, "load_sample.py").count(": 0 documents added") == 3
+
+    tuning = (project.root / "params.yaml").read_text()
+    (project.root / "params.yaml").write_text(
+        dump(load(project.root / "pretrain.yaml", {**SMALL, "train.max_steps": 12})[1])
+    )
+    run(project, as_flow)
+    assert (project.metrics("train")["strategy"], project.metrics("tokenize")["vocab_size"]) == (
+        "deepspeed stage 1",
+        2048,
+    )
+    assert (
+        0
+        < project.metrics("ingest")["read"]
+        < len((project.root / "data" / "python-reference.jsonl").read_text().splitlines())
+    )
+
+    (project.root / "params.yaml").write_text(tuning)
+    run(project.set(SMALL), as_flow)
+    manifest = (project.root / "registry" / "docs-bot" / "versions" / "1" / "manifest.json").read_text()
+    assert "registry:docs-base@1" in manifest
+    assert "0 3 * * *" in {each.subject: each.message for each in lmloom.check(project.root)}["retrain"]
+
+
+@both_ways
+def test_mixture(tmp_path, as_flow):
+    project = example(tmp_path, "mixture")
+    for path in (project.root / "data").iterdir():
+        shorten(path, 60)
+    letters = sorted({each for path in (project.root / "data").iterdir() for each in path.read_text() if each.strip()})
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *letters,
+        *(f"##{each}" for each in letters if each.isascii()),
+    ]
+    (project.root / "vocab.txt").write_text("\n".join(words))
+    project.set({"tokenize.tokenizer": "vocab.txt", "model.max_length": 32, "split.test": 0.1, **SMALL})
+    run(project.set({"train": {"processes_per_node": 2, "precision": "bf16"}}), as_flow)
+    trained = project.metrics("train")
+    assert [trained[key] for key in ("strategy", "precision", "micro_batch_size")] == ["ddp", "bf16", 4]
+    assert set(project.metrics("evaluate")["sources"]) == set(trained["epochs"]) == {"weather", "cooking", "english"}
+    assert list(project.artifacts.glob("tensorboard/**/events.*"))
+    assert AutoTokenizer.from_pretrained(project.artifacts / "model").tokenize("今天") == ["今", "天"]
+
+
+@both_ways
+def test_chat_lora(tmp_path, llama, in_process, as_flow):
+    project = example(tmp_path, "chat-lora")
+    shorten(project.root / "data" / "python-chats.jsonl", 120)
+    project.set({"model": {"base": str(llama), "max_length": 64}, "tokenize.max_lost": 1, **SMALL})
+    run(project.set({"train.learning_rate": 0.01}), as_flow)
+    merged = AutoModelForCausalLM.from_pretrained(project.artifacts / "model")
+    assert not any("lora" in name for name, _ in merged.named_parameters())
+    assert samples.tokenizer().convert_tokens_to_ids("<|im_end|>") in merged.generation_config.eos_token_id
+    assert (project.artifacts / "adapter" / "adapter_model.safetensors").exists()
+
+
+def notebook(tmp_path, **changes):
+    project = example(tmp_path, "notebook")
+    samples.save_model("gpt_neo", tmp_path / "neo")
+    text = (project.root / "train.ipynb").read_text()
+    tiny = {"EleutherAI/gpt-neo-125m": str(tmp_path / "neo"), ": 256": ": 64", "5e-5": "3e-3", "[:200]": "[:60]"}
+    for old, new in (tiny | changes).items():
+        assert old in text
+        text = text.replace(old, new)
+    return project, NotebookClient(nbformat.reads(text, 4), timeout=900, resources={"metadata": {"path": project.root}})
+
+
+def shown(cell):
+    return "".join(each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.outputs)
+
+
+def test_notebook(tmp_path):
+    project, client = notebook(tmp_path)
+    cells = [each for each in client.execute().cells if each.cell_type == "code"]
+    assert all(
+        word in shown(cells[2]) for word in ("deepspeed stage 2 on 2 x cpu", "\rtrain     step 8/8", "Test perplexity")
+    )
+    assert shown(cells[3]).startswith("A class is")
+    assert shown(cells[4]) == "'<|pad|>'"
+    assert not any(each.get("name") == "stderr" for cell in cells for each in cell.outputs)
+    assert load(project.root / "params.yaml")[0].name == "neo-notes"
+
+
+@pytest.mark.exhaustive
+def test_the_notebooks_stop_button_saves_a_checkpoint_and_the_cell_then_resumes(tmp_path):
+    project, client = notebook(tmp_path, **{'max_steps\\": 8': 'max_steps\\": 400'})
+    client.allow_errors = True
+    with client.setup_kernel(), ThreadPoolExecutor() as thread:
+        for index in (1, 3):
+            client.execute_cell(client.nb.cells[index], index)
+
+        def interrupt():
+            wait_until(lambda: any(Project(each).events("progress") for each in project.root.glob("runs/*")))
+            os.killpg(client.km.provisioner.pgid, signal.SIGINT)  # As Jupyter does.
+
+        thread.submit(interrupt)
+        stopped = client.execute_cell(client.nb.cells[5], 5)
+        assert [each.ename for each in stopped.outputs if each.output_type == "error"] == ["KeyboardInterrupt"]
+        (step,) = project.checkpoints()
+        assert 0 < step < 400
+        assert "Test perplexity" in shown(client.execute_cell(client.nb.cells[5], 5))
+    assert project.workspace("*").metrics("train")["resumed_from_step"] == step
+
+
+def test_no_example_is_left_without_a_test():
+    names = {"wikitext", "mongo", "mixture", "chat-lora", "notebook", "offline", "quickstart"}
+    assert {path.name for path in (CHECKOUT / "examples").iterdir()} == names
