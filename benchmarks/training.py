@@ -33,7 +33,7 @@ BEST = {
         "Trainer, best": Peer("trainer", 16 if GPU else 4, settings=COMPILED),
     },
     "B": {
-        "TRL, best": Peer("trl", 16 if GPU else 1, settings=NO_RECOMPUTING | COMPILED),
+        "TRL, best": Peer("trl", 16 if GPU else 1, settings=NO_RECOMPUTING | COMPILED | {"packing": True}),
         "Trainer, best": Peer("trainer", 16 if GPU else 1, settings=COMPILED),
     },
 }
@@ -45,7 +45,7 @@ def variations(part: str, name: str, best: Peer) -> dict[str, Peer]:
     found = {f"{name}, micro-batch {size}": replace(best, micro_batch=size) for size in {1, 2, 4} - {best.micro_batch}}
     found[f"{name}, stock allocator"] = replace(best, own_allocator=True)
     if best.library == "trl" and part == "B":
-        found[f"{name}, packed"] = replace(best, settings=best.settings | {"packing": True})
+        found[f"{name}, unpacked"] = replace(best, settings=best.settings | {"packing": False})
     return found
 
 

@@ -98,13 +98,13 @@ def race(runners: list[Runner]) -> float:
 def _bursts() -> Iterator[tuple[str, float]]:
     """PyTorch's matmul and lmloom's choice by turns, so that the peak is that of the quicker."""
     size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if GPU else (1024, {})
-    x, weight = torch.randn(size, size, **options), torch.randn(3 * size, size, **options)
+    x, weight = torch.randn(2 * size, size, **options), torch.randn(3 * size, size, **options)
+    float(linear(x, weight)[0, 0])
     while True:
         for kind, multiply in {"torch": torch.nn.functional.linear, "lmloom": linear}.items():
-            float(multiply(x, weight)[0, 0])  # Wakes the cores. Reading a value waits for a GPU.
             started = time.perf_counter()
-            float(multiply(x, weight)[0, 0])
-            yield kind, (time.perf_counter() - started) / (6 * size**3)
+            float(multiply(x, weight)[0, 0])  # Reading a value waits for a GPU.
+            yield kind, (time.perf_counter() - started) / (12 * size**3)
 
 
 def _peak_bytes(process: psutil.Process) -> int:

@@ -6,8 +6,10 @@ import os
 import subprocess
 import sysconfig
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 
 from lmloom import checkpoints
@@ -26,6 +28,14 @@ def wait_until(condition, seconds=240, pause=0.05):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(pause)
     return value
+
+
+def is_gone(processes):
+    def lives(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != "zombie"
+
+    return not any(map(lives, processes))
 
 
 class Project:

@@ -8,18 +8,10 @@ import psutil
 from prefect.client.orchestration import SyncPrefectClient
 
 from lmloom.params.service import Notice
-from tests.projects import wait_until
+from tests.projects import is_gone, wait_until
 from tests.servers import free_port
 
 EVERY_NOTICE = [each for each in Notice.__args__ if each != "stage_finished"]
-
-
-def is_gone(processes):
-    def lives(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != "zombie"
-
-    return not any(map(lives, processes))
 
 
 class Service:

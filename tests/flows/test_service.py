@@ -11,8 +11,8 @@ from prefect.states import Cancelling, Scheduled
 import lmloom
 from lmloom.base.workspace import STAGES
 from tests import samples
-from tests.flows.service import connect, is_gone, up
-from tests.projects import Project, wait_until
+from tests.flows.service import connect, up
+from tests.projects import Project, is_gone, wait_until
 from tests.servers import free_port
 
 pytestmark = pytest.mark.slow

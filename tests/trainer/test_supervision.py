@@ -14,7 +14,7 @@ from lmloom import UserError
 from lmloom.base.errors import LmloomError, TransientError
 from lmloom.trainer.checkpoints import Checkpoint
 from tests import samples
-from tests.projects import BIN, Project, wait_until
+from tests.projects import BIN, Project, is_gone, wait_until
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -34,7 +34,7 @@ def figures(project):
 
 
 def has_ended(processes):
-    return wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes), 30)
+    return wait_until(lambda: is_gone(processes), 30)
 
 
 def ranks_of(stage):
