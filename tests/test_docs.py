@@ -51,7 +51,7 @@ def test_links_params_and_options(page):
             assert validated(whole_params(parse(part, page.name)), lambda key: page.name)
 
     for line in commands([page]):
-        if found := re.search(r"\blmloom ([^&]*)", line):
+        if found := re.search(r"(?:^|/|exec |srun .*?)lmloom ([^&]*)", line):
             command, words = get_command(app), shlex.split(found[1].replace('"$SLURM_NNODES"', "2"))
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]

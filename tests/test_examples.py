@@ -43,7 +43,7 @@ def shorten(path, lines):
 def test_wikitext(tmp_path, gpt2, webhook, as_flow):
     project, hub = example(tmp_path, "wikitext"), tmp_path / "hub"
     for number, split in enumerate(("train", "validation", "test")):
-        articles = ([f" = Loom {n} = \n", "", f" {samples.sentences(n, 12)} \n"] for n in range(number, 36, 3))
+        articles = (["", f" = Loom {n} = \n", "", f" {samples.sentences(n, 12)} \n"] for n in range(number, 36, 3))
         samples.write_jsonl(hub / f"{split}.jsonl", [{"text": line} for lines in articles for line in lines])
     (hub / "README.md").write_text("---\nconfigs:\n- config_name: wikitext-2-raw-v1\n  data_dir: .\n---\n")
     (project.root / ".env").write_text(f"LMLOOM_NOTIFY={webhook.url}\n")

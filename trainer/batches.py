@@ -81,7 +81,8 @@ def collate(
     places = np.concatenate(targets)
     of_targets = places - 1, input_ids.reshape(-1)[places], np.concatenate(weights).astype(np.float32)
     tensors: list[Any] = [torch.from_numpy(each) for each in (input_ids, position_ids, *of_targets)]
-    return Batch(*tensors, [length for row in rows for length in row["length"].tolist()] or [width])
+    lengths = [length for row in rows for length in row["length"].tolist()] or [width]
+    return Batch(*tensors, lengths=lengths)  # type: ignore[misc]
 
 
 def local_batches(

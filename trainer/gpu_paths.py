@@ -48,7 +48,8 @@ def try_one_kernel(wrapped: LossModel, device: torch.device, dtype: torch.dtype,
 
     def result(one_kernel: bool) -> list[Tensor]:
         documents = attention.Documents(lengths, device, one_kernel=one_kernel)
-        output, _ = attention.attend(None, *inputs, None, documents=documents)  # type: ignore[call-arg, arg-type]
+        query, key, value = inputs
+        output, _ = attention.attend(None, query, key, value, None, documents=documents)
         return [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
 
     if cause := _failure(result(False), lambda: result(True)):

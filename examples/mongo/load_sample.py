@@ -34,7 +34,7 @@ def main() -> None:
     if "MONGO_URI" not in os.environ:
         sys.exit("MONGO_URI is not set. Put it in .env, as README.md shows.")
     try:
-        database = pymongo.MongoClient(os.environ["MONGO_URI"], serverSelectionTimeoutMS=5000).lmloom_example
+        database: Any = pymongo.MongoClient(os.environ["MONGO_URI"], serverSelectionTimeoutMS=5000).lmloom_example
         for name, found in documents().items():
             writes = [pymongo.UpdateOne({"_id": each["_id"]}, {"$setOnInsert": each}, upsert=True) for each in found]
             print(f"{name}: {database[name].bulk_write(writes).upserted_count} documents added")

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,7 @@ def quiet_libraries() -> None:
     """Turns telemetry and library chatter off, unless the user has chosen. Call before importing them."""
     for name, value in _QUIET_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", "IProgress not found")  # tqdm, in a notebook, about bars that are off.
 
 
 def python_module(module: str, *arguments: str) -> list[str]:

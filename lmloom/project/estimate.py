@@ -34,6 +34,7 @@ def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
     workspace, train = rehearsal.workspace, costs.train
     counts = atomic.read_json(workspace.metrics("tokenize"))["train"]
     speed = costs.tokens_per_second(peak, counts["target_tokens"] / counts["tokens"])
+    tokens: float
     if train.max_steps:
         row = costs.max_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
         tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "in all"
