@@ -96,7 +96,11 @@ class Work:
         pieces = cut(shards, self.length)
         examples = [_example(shards, [piece]) for piece in pieces[:: max(1, len(pieces) // documents)][:documents]]
         (self.folder / "validation.json").write_text(json.dumps(examples))
-        models = [next(each.folder.glob("**/model")) for each in runners]
+        # Adapters are held against adapters. A merged model is rounded to the base's dtype, whoever merges it.
+        models = [
+            next(each.folder.glob("**/adapter_config.json" if self.lora else "**/model/config.json")).parent
+            for each in runners
+        ]
         command = [*PEERS, "validate", self.folder / "validation.json", self.model, self.model, *models]
         return json.loads(_output(command, self.folder).splitlines()[-1])
 

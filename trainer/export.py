@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
@@ -13,17 +15,26 @@ from lmloom.trainer import lora
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.job import Start
 from lmloom.trainer.loading import DTYPES, load_config, load_pretrained, save_pretrained
-from lmloom.trainer.model import assign, build
+from lmloom.trainer.model import assign, blocks, build
 from lmloom.trainer.saver import read_state
 from lmloom.trainer.shards import BASE_FILES, Tokens
 
+_SAMPLED_WEIGHTS = 1 << 16
 
-def export(start: Start, checkpoint: Checkpoint, output: Path) -> None:
-    """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace in the files."""
+
+def export(start: Start, checkpoint: Checkpoint, output: Path) -> float:
+    """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace in the files.
+
+    Returns the share of what training changed that is lost by rounding to the export's type.
+    """
     tokens, settings = Tokens.open(checkpoint.vocabulary), start.model.lora
     model, adapter = build(start, tokens)
-    dtype = _dtype_of(model, start.base_folder) if start.base_folder else DTYPES.get(start.model.dtype, torch.float32)
+    dtype = DTYPES.get(start.model.dtype, torch.float32)
+    if start.base_folder and start.model.dtype != "fp32":
+        dtype = _dtype_of(model, start.base_folder)
+    before = _sample_of(model)
     assign(model, read_state(checkpoint)["weight"])
+    lost = _share_lost(before, _sample_of(model), dtype)
     model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
     with atomic.building(output / "model") as whole, atomic.building(output / "adapter") as apart:
         if settings is None:
@@ -36,18 +47,39 @@ def export(start: Start, checkpoint: Checkpoint, output: Path) -> None:
             if settings.export == "adapter":
                 shutil.copytree(apart, whole, dirs_exist_ok=True)
             else:
-                merge(start.base_folder, apart, whole)
+                merge(start.base_folder, apart, whole, dtype)
         if (whole / "config.json").exists() and (tokens.folder / BASE_FILES).exists():
             _add_tokenizer(tokens.folder / BASE_FILES, whole)
         if settings is None or settings.export == "merged":
             for path in apart.iterdir():
                 atomic.remove(path)
             (apart / "README.md").write_text("This run exported no adapter.\n")  # DVC warns of an empty output.
+    return lost
 
 
-def merge(base: Path, adapter: Path, folder: Path) -> None:
+def merge(base: Path, adapter: Path, folder: Path, dtype: torch.dtype | None = None) -> None:
     model = load_pretrained(base)
-    _save(lora.merge(model, adapter, _dtype_of(model, base)), adapter, folder)
+    _save(lora.merge(model, adapter, dtype or _dtype_of(model, base)), adapter, folder)
+
+
+@torch.no_grad()
+def _sample_of(model: Any) -> Tensor:
+    """Some weights of each matrix in the last block, with any adapter added."""
+    parts = [torch.empty(0)]
+    for block in blocks(model)[-1:]:
+        for name, layer in block.named_modules():
+            if isinstance(layer, nn.Linear | Conv1D) and "lora_" not in name:
+                parts.append(layer.weight.flatten()[:_SAMPLED_WEIGHTS].float())
+            elif lora.is_linear(layer):
+                whole = layer.weight + layer.get_delta_weight(*layer.active_adapters).float()
+                parts.append(whole.flatten()[:_SAMPLED_WEIGHTS])
+    return torch.cat(parts)
+
+
+def _share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float:
+    """A change of less than half the gap between two 16-bit numbers is rounded away."""
+    change, kept = after - before, after.to(dtype).float() - before.to(dtype).float()
+    return 1 - float(kept @ change / (change @ change)) if change.any() else 0.0
 
 
 def _dtype_of(model: Any, folder: Path) -> torch.dtype:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from lmloom.trainer import lora, matmul
 from lmloom.trainer.dropout import dropout
 from lmloom.trainer.matmul import linear
 
@@ -53,15 +54,13 @@ def _form_of(module: Any, plain_weights: bool) -> Forward | None:
         return partial(_rms_norm, module)
     if plain_weights and _is_plain_lora(module):
         return partial(_lora, module)
+    if plain_weights and matmul.ONEDNN_ALWAYS_WINS and type(module) in (nn.Linear, Conv1D):
+        return partial(_dense, module)
     return None
 
 
 def _is_plain_lora(module: Any) -> bool:
-    return (
-        (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
-        and type(module.base_layer) in (nn.Linear, Conv1D)
-        and not any(each.requires_grad for each in module.base_layer.parameters())
-    )
+    return lora.is_linear(module) and not any(each.requires_grad for each in module.base_layer.parameters())
 
 
 def _sparse_lookup(embedding: nn.Embedding, ids: Tensor) -> Tensor:
@@ -92,6 +91,30 @@ class _RmsNorm(torch.autograd.Function):
         d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = (product @ weight)[..., None] * factor.square() / x.shape[-1]
         return scaled.mul_(weight).addcmul_(x, along, value=-1), d_weight, None
+
+
+def _dense(layer: Any, x: Tensor) -> Tensor:
+    if not (x.is_cpu and x.dtype == layer.weight.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
+        return type(layer).forward(layer, x)
+    output = _Dense.apply(x.reshape(-1, x.shape[-1]), layer.weight, layer.bias, isinstance(layer, Conv1D))
+    return output.view(*x.shape[:-1], output.shape[-1])
+
+
+class _Dense(torch.autograd.Function):
+    """A linear layer on our choice of matmul. Conv1D stores its weight `transposed`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.transposed, output = transposed, linear(x, weight.T if transposed else weight)
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        d_x = linear(d_output, weight if ctx.transposed else weight.T) if for_x else None
+        d_weight = (x.T @ d_output if ctx.transposed else d_output.T @ x) if for_weight else None
+        return d_x, d_weight, d_output.sum(0) if for_bias else None, None
 
 
 def _lora(layer: Any, x: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from lmloom.trainer.validation import is_out_of_patience
 from lmloom.trainer.world import World
 
 _LAST_WRITE_SECONDS = 5
+_MOST_LOST_TO_ROUNDING = 0.2
 
 
 def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
@@ -61,7 +62,11 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
     if world.is_main:
         chosen = _to_export(job, progress, journal)
         strategy.release()
-        export(job.start, chosen, job.output)
+        if (lost := export(job.start, chosen, job.output)) > _MOST_LOST_TO_ROUNDING:
+            journal.warn(
+                f"The weights have changed so little that rounding them to the base's 16 bits loses about {lost:.0%} "
+                "of the change. Train for longer, or set `model.dtype: fp32` to export in 32 bits."
+            )
         validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
         first = progress.validations[0] if progress.validations else {}
         if validation and first["step"] == 0 and validation["loss"] > first["loss"]:

@@ -103,6 +103,12 @@ def restore(model: Any, folder: Path) -> list[int]:
     return next(iter(ids.values()), [])
 
 
+def is_linear(module: Any) -> bool:
+    """Whether it is an adapter around a plain linear layer. This imports no PEFT."""
+    is_adapter = (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+    return is_adapter and type(module.base_layer) in (torch.nn.Linear, Conv1D)
+
+
 def merge(model: Any, folder: Path, dtype: torch.dtype) -> Any:
     """The base with the adapter merged in. Each layer is summed in fp32 and rounded once."""
     from peft import PeftModel

@@ -45,7 +45,9 @@ class ModelSettings:
         ge=8,
     )
     dtype: Literal["auto", "fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] = setting(
-        "auto", "The type of frozen weights and of a new model's export, and the default of `train.precision`."
+        "auto",
+        "The type of frozen weights and of a new model's export, and the default of `train.precision`. "
+        "With `fp32`, a 16-bit base is exported in fp32 too.",
     )
     dropout: float | None = setting(None, "Replaces every dropout rate. Absent: the model's own.", ge=0, lt=1)
     lora: LoraSettings | None = setting(None, "Train a LoRA adapter (`{}` for defaults). Absent: every weight.")

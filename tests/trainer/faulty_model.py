@@ -24,7 +24,7 @@ class FaultyModel(GPT2LMHeadModel):
         self.passes += self.training
         if self.passes < 4 or int(os.environ.get("RANK", 0)) != int(os.environ.get("WORLD_SIZE", 1)) - 1:
             return None
-        if fault == "memory" and len(hidden) > 1:
+        if fault == "memory" and hidden.shape[:2].numel() > 32:  # More than one row.
             torch.empty(1 << 60, dtype=torch.uint8)
         if fault == "stall":
             wait_for_ever()

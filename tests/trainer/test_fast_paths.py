@@ -90,6 +90,17 @@ def test_loss_and_gradients_match_the_models_own_and_each_fallback_takes_one_lin
     assert ours == pytest.approx(theirs, rel=1e-6)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("always", [False, True])
+def test_either_choice_of_matmul_has_the_models_own_loss_and_gradients(family, always, monkeypatch):
+    monkeypatch.setattr(matmul, "ONEDNN_ALWAYS_WINS", always)
+    reference = samples.model(family)
+    with torch.profiler.profile() as profile:
+        ours, theirs = assert_same_loss_and_gradients(tuned(reference), reference)
+    assert ours == pytest.approx(theirs, rel=1e-6)
+    assert ("_DenseBackward" in {each.name for each in profile.events()}) == always
+
+
 def test_an_auxiliary_loss_is_trained_and_not_reported():
     reference, log = samples.model("mixtral", **EXPERTS, output_router_logits=True, router_aux_loss_coef=0.5), []
     wrapped = tuned(reference, log.append)
