@@ -101,3 +101,4 @@ def _serve(ready: Path) -> None:
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
         _serve(Path(sys.argv[1]))
+    os._exit(0)  # The server has shut down, and the run would wait seconds for Python to unload its modules.
