@@ -49,6 +49,8 @@ def pin(reference: str, workspace: Workspace, key: str = "model.base", *, tokeni
         if not ((folder / "config.json").is_file() or is_adapter(folder)):
             wholes = (each for each in (folder / "model", folder.parent / "model") if (each / "config.json").is_file())
             fix = next((f"Did you mean {each}?" for each in wholes), "Name the folder of a whole, merged model.")
+            if (folder / "params.yaml").is_file():
+                fix = "It is a project: name its model as registry:NAME, or its artifacts/model folder."
             cause = "is a LoRA adapter" if (folder / "adapter_config.json").is_file() else "has no config.json"
             raise UserError(f"{key}: {folder} {cause}. {fix}")
         files = {path.name: hash_file(path) for path in folder.iterdir() if path.is_file() and path.name[0] != "."}

@@ -62,7 +62,8 @@ class ModelSettings:
             self.base, self.scratch = None, size  # type: ignore[assignment]
         if [self.base, self.scratch, self.config].count(None) != 2:
             raise ValueError(
-                "give exactly one of `base`, `scratch` and `config`, such as `base: distilbert/distilgpt2`"
+                "give exactly one of `base`, `scratch` and `config`, such as `base: distilbert/distilgpt2` or "
+                "`base: scratch:tiny`"
             )
         if self.is_new and self.lora:
             raise ValueError("LoRA adapts a trained model. Remove `lora`, or give a `base`")

@@ -11,7 +11,7 @@ from dotenv import load_dotenv
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from lmloom.base.errors import UserError, first_line
+from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.params.overrides import apply, flatten
 from lmloom.params.schema import Params
 from lmloom.params.validate import Key, validate
@@ -84,9 +84,10 @@ def _read(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except (FileNotFoundError, IsADirectoryError):
-        raise UserError(
-            f"{path}: no such file. Go to your project's folder, or start one with `lmloom init`."
-        ) from None
+        fix = "Go to your project's folder, or start one with `lmloom init`."
+        if path.name != "params.yaml" and (others := sorted(each.name for each in path.parent.glob("*.yaml"))):
+            fix = did_you_mean(path.name, others)
+        raise UserError(f"{path}: no such file. {fix}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8, which DVC requires. Save it as UTF-8.") from None
 

@@ -14,6 +14,16 @@ T = TypeVar("T")
 Key = tuple[Any, ...]
 _NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", Any: "any value"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+# Other trainers' names that are too unlike ours for the nearest spelling to find.
+_ALIASES = {
+    "lr": "learning_rate",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "micro_batch_size",
+    "max_seq_length": "max_length",
+    "sequence_len": "max_length",
+    "model_name_or_path": "base",
+    "base_model": "base",
+}
 
 
 def validate(section: type[T], data: Any, place: Callable[[Key], str] = lambda key: "") -> T:
@@ -35,7 +45,7 @@ def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -
     before, values = len(problems), {}
     for name, value in data.items():
         if name not in known:
-            problems.append(((*key, name), f"unknown key. {did_you_mean(str(name), known)}"))
+            problems.append(((*key, name), f"unknown key. {_fix_for(str(name), known)}"))
         elif value is not None:  # An empty key means its default.
             values[name] = _build_field(known[name], value, (*key, name), problems)
     if len(problems) == before:  # After a misspelt key, "missing" would only repeat the mistake.
@@ -52,6 +62,18 @@ def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -
         return None
 
 
+def _fix_for(name: str, known: dict[str, Field[Any]]) -> str:
+    if _ALIASES.get(name) in known:
+        return f"Did you mean `{_ALIASES[name]}`?"
+    inner = ((outer, *section_of(entry.type)) for outer, entry in known.items())
+    homes = [
+        f"`{outer}`"
+        for outer, section, several in inner
+        if section and not several and name in {entry.name for entry in fields(section)}
+    ]
+    return f"It goes under {' or '.join(homes)}." if homes else did_you_mean(name, known)
+
+
 def _build_field(entry: Field[Any], value: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:
     section, several = section_of(entry.type)
     if section and not several:
@@ -65,7 +87,8 @@ def _build_field(entry: Field[Any], value: Any, key: Key, problems: list[tuple[K
         if not isinstance(value, dict) or (not value and entry.metadata.get("min_length")):
             raise ValueError
     except ValueError:
-        problems.append((key, f"expected {describe(entry)}{_got(key, value)}."))
+        shape = f" Write {key[-1]}: {{NAME: {{{fields(section)[0].name}: ...}}}}." if section else ""
+        problems.append((key, f"expected {describe(entry)}{_got(key, value)}.{shape}"))
         return None
     allowed = get_args(get_args(entry.type)[0])
     for name in value:

@@ -130,8 +130,15 @@ def _data(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:
     if refusals:
         raise UserError(" ".join(refusals))
     records, tokens = (atomic.read_json(rehearsal.workspace.metrics(stage)) for stage in ("ingest", "tokenize"))
+    publish = rehearsal.params.publish
     if is_whole and not records["test"]:
         on_event({"stage": "ingest", "kind": "warning", "message": "The test split is empty, so no model is promoted."})
+    elif is_whole and records["test"] < publish.min_documents and publish.promote == "gate":
+        message = (
+            f"The gate needs {publish.min_documents} test documents and would have {records['test']}, so no model is "
+            "promoted. Add data, or raise split.test."
+        )
+        on_event({"stage": "ingest", "kind": "warning", "message": message})
     return (
         f"{'all' if is_whole else 'the first'} {records['read']:,} records give {records['train']:,} to train on, "
         f"with {tokens['train']['target_tokens']:,} target tokens"

@@ -22,8 +22,10 @@ def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
     """For a rehearsal that has tokenized."""
     costs = _costs(rehearsal)
     needed, room = costs.peak_bytes(), devices.memory() / (costs.ranks if costs.device == "cpu" else 1)
-    memory = f"about {needed / 1e9:,.1f} of {room / 1e9:,.0f} GB for a process, at {costs.micro_batch_size} x "
-    memory += f"{costs.max_length:,} tokens"
+    memory = (
+        f"on {costs.device}, a process needs about {needed / 1e9:,.1f} of its {room / 1e9:,.0f} GB of memory for "
+        f"micro-batches of {costs.micro_batch_size} x {costs.max_length:,} tokens"
+    )
     if needed > room:
         warn("Training may not fit in memory. Lower model.max_length, or use model.lora or more devices.")
     with devices.free_device() as device:
@@ -37,11 +39,11 @@ def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
     tokens: float
     if train.max_steps:
         row = costs.max_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
-        tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "in all"
+        tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "of training"
     elif any(each["kind"] == "sampled" for each in EventReader(workspace.events_file, from_start=True).read()):
         tokens, what = 1e6, "for each million tokens"
     else:
-        tokens, what = train.epochs * counts["tokens"], "in all"
+        tokens, what = train.epochs * counts["tokens"], "of training"
     return f"{memory}; about {speed:,.0f} tokens/s, and {_duration(tokens / speed)} {what}"
 
 

@@ -57,11 +57,18 @@ def test_the_estimate_follows_the_work_and_warns_of_too_little_memory(project, m
         return findings[-1].message, "".join(each["message"] for each in events)
 
     # Two blocks of 12 x 32 x 32 weights, the head and attention make 0.24 MFLOP for a token.
-    assert estimate()[0].endswith("at 5 x 32 tokens; about 3 tokens/s, and 5 minutes in all")
-    assert estimate(**{"train.max_steps": 600})[0].endswith("8 hours in all")
+    assert estimate()[0].endswith("of 5 x 32 tokens; about 3 tokens/s, and 5 minutes of training")
+    assert estimate(**{"train.max_steps": 600})[0].endswith("8 hours of training")
     monkeypatch.setattr("lmloom.trainer.devices.memory", lambda: 1e8)
     message, warnings = estimate()
-    assert ("at 1 x 32 tokens" in message, "may not fit in memory" in warnings) == (True, True)
+    assert ("of 1 x 32 tokens" in message, "may not fit in memory" in warnings) == (True, True)
+
+
+@pytest.mark.parametrize(("least", "promote", "warns"), [(50, None, True), (2, None, False), (50, "always", False)])
+def test_too_few_test_documents_for_the_gate_are_a_warning(project, least, promote, warns):
+    events, overrides = [], {"publish.min_documents": least, "publish.promote": promote}
+    lmloom.check(project.root, overrides=overrides, on_event=events.append)
+    assert any("raise split.test" in each["message"] for each in events) == warns
 
 
 def test_data_that_would_stop_a_run_fails(project):
