@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -72,14 +73,20 @@ def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
                 time.sleep(0.05)
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-
         stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text()}))
         stack.callback(_temporary.reset, _temporary.set(True))
-        stack.callback(EventsWorker.drain_all, timeout=10)
-        stack.callback(APILogWorker.drain_all, timeout=10)
+        stack.callback(_drain)
         yield
+
+
+def _drain() -> None:
+    """Sends the last logs and events. In a notebook's own thread, `drain_all` would only return a coroutine."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(APILogWorker.drain_all, timeout=10).result()
+        thread.submit(EventsWorker.drain_all, timeout=10).result()
 
 
 def _serve(ready: Path) -> None:
