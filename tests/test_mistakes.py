@@ -84,6 +84,11 @@ def test_wrong_params(project, monkeypatch, request, settings, wanted):
     assert_short(fails(project.set(settings), monkeypatch, PIPELINE), *wanted)
 
 
+def test_a_folder_that_is_no_project(project, monkeypatch):
+    (project.root / "params.yaml").unlink()
+    assert_short(fails(project, monkeypatch, [["run"]]), "params.yaml: no such file", "lmloom init")
+
+
 def test_tabs_in_params(project, monkeypatch):
     (project.root / "params.yaml").write_text("model:\n\tbase: gpt2\n")
     assert_short(fails(project, monkeypatch, [["run"]]), "params.yaml:2", "indent with spaces")
