@@ -1,6 +1,5 @@
 """What a scheduled run adds to a plain one: where it starts from, and whether it is needed at all."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ _FIRST_MODEL_ONLY = {
 
 def settings_hash(params: Params) -> str:
     """A change to a schedule, a webhook or a process count is no reason to train."""
-    return hash_value([shaping(params), asdict(params.publish), params.registry, params.retrain.start_from])
+    return hash_value([shaping(params), shaping(params.publish), params.registry, params.retrain.start_from])
 
 
 class Retraining:

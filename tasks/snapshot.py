@@ -6,7 +6,7 @@ its result has changed.
 
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lmloom.base import atomic
@@ -21,10 +21,10 @@ from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.registry import open_store
 from lmloom.s3 import is_s3
-from lmloom.tasks import checkpoint_store, models, starts, tokenizers
+from lmloom.tasks import checkpoint_store, models, pinned, starts, tokenizers
 from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.resolving import continuing, resolved
-from lmloom.tasks.stage import PINNED_VERSION, Context
+from lmloom.tasks.stage import Context
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.launch import check_installed
 from lmloom.trainer.settings import DeepSpeedSettings, WandbSettings
@@ -53,24 +53,23 @@ def run(context: Context) -> str:
     files = tokenizers.pin(params.tokenize, workspace)
     pins = {name: pin_source(name, params, context) for name in sorted(params.sources)}
 
-    settings = shaping(params)
     # The trainer takes the row length from the tokens, and the base from its pin.
-    model = {**settings["model"], "max_length": "auto"}
+    model = shaping(replace(params.model, max_length="auto"))
     if base and not params.model.weights:
         model["base"] = base["reference"]
     targets = {"turns": params.tokenize.turns, "add_eos": params.tokenize.add_eos}
     inputs: dict[str, dict[str, Any]] = {
         "ingest": {
-            "sources": {name: {"settings": settings["sources"][name], **pin} for name, pin in pins.items()},
-            "split": settings["split"],
-            "ingest": settings["ingest"],
+            "sources": {name: {"settings": shaping(params.sources[name]), **pin} for name, pin in pins.items()},
+            "split": shaping(params.split),
+            "ingest": shaping(params.ingest),
         },
         "tokenize": {
             "base": base,
             "limit": architecture and models.limit_in(architecture),
             "grows": bool(architecture and params.model.scratch),  # A preset gets as many positions as a row has.
             "max_length": params.model.max_length,
-            "tokenize": settings["tokenize"],
+            "tokenize": shaping(params.tokenize),
             "files": files,
         },
         "train": {
@@ -79,23 +78,21 @@ def run(context: Context) -> str:
             "architecture": architecture,
             "seed": params.seed,
             "model": model,
-            "train": settings["train"],
+            "train": shaping(params.train),
             "scheduler": deepspeed.scheduler,
             "resume_from": resume_from,
         },
         "evaluate": {
             "base": base,
-            "evaluate": settings["evaluate"],
+            "evaluate": shaping(params.evaluate),
             "targets": targets,
-            "samples": {**asdict(params.train.samples), "steps": None},
+            "samples": shaping(replace(params.train.samples, steps=None)),
             "evaluate_only": sorted(name for name, each in params.sources.items() if each.evaluate_only),
         },
         "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},
     }
-    for stage, pinned in inputs.items():
-        atomic.write_json(
-            workspace.pinned(stage), {"format_version": PINNED_VERSION, "code": code_hash(stage), **pinned}
-        )
+    for stage, content in inputs.items():
+        pinned.write(workspace, stage, {"code": code_hash(stage), **content})
     return f"pinned {', '.join([*pins, *([base['reference']] if base else [])])}"
 
 

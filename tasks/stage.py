@@ -16,8 +16,7 @@ from lmloom.data.reading import Reading
 from lmloom.params.load import load, load_environment
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
-
-PINNED_VERSION = 1
+from lmloom.tasks import pinned
 
 # What each stage writes under artifacts/, as in dvc.yaml. The first entry is written last, and so
 # shows that the stage finished.
@@ -46,8 +45,7 @@ class Context:
     """In a rehearsal: about how many of each source's first records to read."""
 
     def pinned(self) -> dict[str, Any]:
-        """Everything outside `artifacts/` that may shape this stage's result."""
-        return atomic.read_json(self.workspace.pinned(self.events.stage), PINNED_VERSION)
+        return pinned.read(self.workspace, self.events.stage)
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         atomic.write_json(self.workspace.metrics(self.events.stage), metrics)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder, hash_value
-from lmloom.base.settings import shaping
+from lmloom.base.settings import shaping, shaping_fields
 from lmloom.data.examples import marked_example
 from lmloom.params.load import load
 from lmloom.params.validate import validate
@@ -20,10 +20,12 @@ from lmloom.tasks.summary import nearby
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import launch
-from lmloom.trainer.settings import SampleSettings, TrainSettings
+from lmloom.trainer.settings import ModelSettings, SampleSettings, TrainSettings
 from lmloom.trainer.shards import Tokens
 
 _ORDER_KEYS = ("global_batch_size", "packing", "mixture")
+# A checkpoint folder's name is a hash that spells these out, even at their defaults.
+_ALWAYS_IN_KEY = {"betas": [0.9, 0.999], "no_decay": ["bias", "norm"], "validation": {}}
 
 
 def run(context: Context) -> str:
@@ -48,19 +50,19 @@ def job_of(context: Context) -> tuple[Job, str]:
     # Operational settings are read afresh, so that a smaller micro-batch applies to a resumed run.
     params, deepspeed = resolved(*load(workspace.params_file), workspace)
     then = validate(TrainSettings, pinned["train"])
-    train = replace(params.train, **{name: getattr(then, name) for name in pinned["train"]})
-    if shaping(params.train) != pinned["train"]:
+    train = replace(params.train, **{each.name: getattr(then, each.name) for each in shaping_fields(then)})
+    if shaping(params.train) != shaping(then):
         context.events.warn("`train` has changed in params.yaml since the snapshot, whose settings still apply.")
     if pinned["base"]:
         context.events.info(f"loading {pinned['base']['reference']}")
 
     tokens = Tokens.open(workspace.artifacts / "tokens")
-    origin = {name: pinned[name] for name in ("base", "adapter", "architecture", "seed", "model")}
-    origin |= {"tokens": hash_folder(tokens.folder), **{name: pinned["train"][name] for name in _ORDER_KEYS}}
+    origin = _without_defaults({name: pinned[name] for name in ("base", "adapter", "architecture", "seed", "model")})
+    origin |= {"tokens": hash_folder(tokens.folder), **{name: getattr(train, name) for name in _ORDER_KEYS}}
     start = starts.start_of(origin, workspace)
     start.model.trust_remote_code = params.model.trust_remote_code
     # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
-    chosen = shaping({"model": start.model, "train": train}, keep_defaults=False)
+    chosen = {"train": _ALWAYS_IN_KEY | shaping(train)}
     key = hash_value([origin | chosen, pinned["scheduler"], pinned["resume_from"]])[:16]
     job = Job(
         name=params.name,
@@ -80,9 +82,14 @@ def job_of(context: Context) -> tuple[Job, str]:
     return job, key
 
 
+def _without_defaults(origin: dict[str, Any]) -> dict[str, Any]:
+    return {**origin, "model": shaping(validate(ModelSettings, origin["model"]))}
+
+
 def _to_resume(pinned: models.Pin, origin: dict[str, Any], context: Context) -> Path:
     checkpoint = Checkpoint.named(models.locate(pinned, context.workspace, "train.resume_from"), "train.resume_from")
-    if differing := [name for name, value in checkpoint.index["origin"].items() if origin.get(name) != value]:
+    recorded = _without_defaults(checkpoint.index["origin"])
+    if differing := [name for name, value in recorded.items() if origin.get(name) != value]:
         raise UserError(
             f"train.resume_from: that checkpoint's run differs from this one in: {', '.join(differing)}. Restore "
             "that, or name the checkpoint as model.base to start from its weights alone."

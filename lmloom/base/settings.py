@@ -1,6 +1,6 @@
 """Declares a setting once: its default, its help, its bounds, and whether it shapes results."""
 
-from dataclasses import MISSING, field, fields, is_dataclass
+from dataclasses import MISSING, Field, field, fields, is_dataclass
 from typing import Any
 
 
@@ -16,19 +16,26 @@ def setting(default: Any, description: str, *, operational: bool = False, **boun
     return field(default=MISSING if default is ... else default, metadata=metadata)
 
 
-def shaping(settings: Any, *, keep_defaults: bool = True) -> Any:
-    """The result-shaping settings as plain data.
+def shaping(settings: Any) -> Any:
+    """The result-shaping settings that differ from their defaults, as plain data.
 
-    Without the defaults, the result stays the same when a later release adds a setting.
+    So a key that a later release adds changes no identity. A release that changes a default must migrate what was
+    stored without that key: see `tasks/pinned.py`.
     """
     if isinstance(settings, dict):
-        return {key: shaping(value, keep_defaults=keep_defaults) for key, value in settings.items()}
+        return {key: shaping(value) for key, value in settings.items()}
     if isinstance(settings, list):
-        return [shaping(each, keep_defaults=keep_defaults) for each in settings]
+        return [shaping(each) for each in settings]
     if not is_dataclass(settings):
         return settings
-    return {
-        entry.name: shaping(getattr(settings, entry.name), keep_defaults=keep_defaults)
-        for entry in fields(settings)
-        if not entry.metadata["operational"] and (keep_defaults or getattr(settings, entry.name) != entry.default)
-    }
+    values = ((entry, shaping(getattr(settings, entry.name))) for entry in shaping_fields(settings))
+    return {entry.name: value for entry, value in values if value != shaping(default_of(entry))}
+
+
+def shaping_fields(settings: Any) -> list[Field[Any]]:
+    return [entry for entry in fields(settings) if not entry.metadata["operational"]]
+
+
+def default_of(entry: Field[Any]) -> Any:
+    """`MISSING` for a required setting."""
+    return entry.default if entry.default_factory is MISSING else entry.default_factory()

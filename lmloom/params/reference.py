@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
+from lmloom.base.settings import default_of
 from lmloom.params.schema import Params
 from lmloom.params.validate import describe, section_of
 
@@ -39,7 +40,7 @@ def _rows(section: Any, prefix: str, operational: bool) -> Iterator[str]:
 
 
 def _default(entry: Field[Any], inner: Any) -> str:
-    value = entry.default if entry.default_factory is MISSING else entry.default_factory()
+    value = default_of(entry)
     if value is MISSING:
         return "required"
     return "" if inner or value is None else "`" + json.dumps(value).replace('"', "") + "`"

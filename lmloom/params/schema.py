@@ -40,6 +40,7 @@ class IngestSettings:
         0.1, "Stop if more than this share of a source's records is bad. Above 0, one always passes.", ge=0, le=1
     )
     max_record_mb: float = setting(8.0, "A record over this many megabytes is rejected unread.", gt=0, le=500)
+    keep_secrets: bool = setting(False, "Train on API keys, private keys and card numbers, and do not replace them.")
     workers: int | Literal["auto"] = _workers()
 
     @property
@@ -56,6 +57,9 @@ class TokenizeSettings:
     prompt_weight: float = setting(0.0, "The loss weight of a prompt token, where an answer's has 1.", ge=0, le=1)
     max_lost: float = setting(
         0.1, "Stop if cuts and drops lose more than this share of the train split's target tokens.", ge=0, le=1
+    )
+    may_omit: list[Literal["system", "tools", "reasoning"]] = setting(
+        list, "Parts of a conversation that the chat template may leave out. Otherwise such a record is dropped."
     )
     tokenizer: str | None = setting(
         None,
