@@ -75,7 +75,7 @@ class Converter:
                     result.rejected.append((chunk.locate(number, value), str(reason)))
         result.notes, result.seen = shapes.notes, shapes.seen
         if rows:
-            _spool(rows, ids, task, result)
+            _spool(rows, ids, task, result, is_grouped=bool(names.group))
         return result
 
 
@@ -106,14 +106,16 @@ def _identified(value: Any, names: FieldSettings, redactions: list[str]) -> tupl
         raise not_utf8() from None
 
 
-def _spool(rows: list[tuple[Any, ...]], ids: dict[int, str], task: Task, result: Converted) -> None:
+def _spool(rows: list[tuple[Any, ...]], ids: dict[int, str], task: Task, result: Converted, is_grouped: bool) -> None:
     """Uncompressed Arrow, so that each record is compressed only once, when its duplicates are known."""
     *contents, digests, keys = zip(*rows, strict=True)
     joined, count = b"".join(digests), len(rows)
     hashes = identities = even_string_array(joined.hex().encode(), count)
     if ids:
         identities = string_array([(ids.get(at) or digest.hex()).encode() for at, digest in enumerate(digests)])
-    columns = [identities, hashes, even_string_array(task.source.encode() * count, count), *map(string_array, contents)]
+    groups = even_string_array(b"".join(keys).hex().encode(), count) if is_grouped else pa.nulls(count, pa.string())
+    sources = even_string_array(task.source.encode() * count, count)
+    columns = [identities, hashes, sources, *map(string_array, contents), groups]
     batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
     with pa.ipc.new_file(task.spool, SCHEMA) as file:
         file.write(batch)

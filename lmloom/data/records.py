@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from lmloom.base.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY = b"lmloom_format_version"
 Message = dict[str, Any]
 
@@ -42,6 +42,8 @@ class Record(NamedTuple):
     text: str | None
     messages: str | None
     tools: str | None
+    group: str | None = None
+    """The hash of its `fields.group`, since the value can be a customer's name."""
 
 
 SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
@@ -118,8 +120,11 @@ def has_conversations(path: Path) -> bool:
 def read_file(path: Path, row_group: int | None = None) -> list[Record]:
     with pq.ParquetFile(path) as file:
         table = file.read(use_threads=False) if row_group is None else file.read_row_group(row_group, use_threads=False)
-    if int(table.schema.metadata[_VERSION_KEY]) > FORMAT_VERSION:
+    version = int(table.schema.metadata[_VERSION_KEY])
+    if version > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer lmloom. Upgrade lmloom.")
+    if version == 1:
+        table = table.append_column("group", pa.nulls(len(table), pa.string()))
     return list(map(Record._make, zip(*(table[name].to_pylist() for name in Record._fields), strict=True)))
 
 

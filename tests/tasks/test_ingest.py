@@ -1,11 +1,15 @@
 import gzip
 import json
+from hashlib import sha256
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lmloom.base.errors import TransientError, UserError
 from lmloom.base.hashing import hash_folder
 from lmloom.base.workspace import SPLITS
+from lmloom.data.records import Record, read_file
 from tests import samples
 
 
@@ -47,6 +51,22 @@ def test_an_edited_record_keeps_its_split_by_its_id_and_a_group_stays_together(p
     grouped = ingested("", id="key", group="by.team")
     assert len({(int(key) % 20, split) for key, split in grouped.items()}) == 20
     assert len(set(grouped.values())) > 1
+
+
+def test_a_record_holds_the_hash_of_its_group_and_not_its_name(project):
+    rows = [{"customer": f"Customer {n % 7}", **row} for n, row in enumerate(samples.texts(40))]
+    samples.write_jsonl(project.root / "data.jsonl", rows)
+    assert set(split_by(project.stages("ingest"), "group")) == {None}
+    project.set({"sources.notes.fields.group": "customer"}).stages("ingest")
+    groups = {record["text"]: record["group"] for split in SPLITS for record in project.records(split)}
+    assert groups == {row["text"]: sha256(row["customer"].encode()).hexdigest()[:32] for row in rows}
+
+
+def test_records_of_the_first_format_are_read_with_no_group(tmp_path):
+    row = {"id": "a", "hash": "b", "source": "notes", "text": "Hello.", "messages": None, "tools": None}
+    schema = pa.schema([(name, pa.string()) for name in row], {"lmloom_format_version": "1"})
+    pq.write_table(pa.Table.from_pylist([row], schema), tmp_path / "notes.parquet")
+    assert read_file(tmp_path / "notes.parquet") == [Record(**row, group=None)]
 
 
 def test_of_duplicates_the_held_out_copy_stays_and_a_given_test_split_is_whole(project):
