@@ -26,7 +26,7 @@ _FLUSH_SECONDS = 10
 _WAITS = (0, 1, 2, 4)  # Before each attempt.
 _LEVELS = {
     **dict.fromkeys(("stage_failed", "crashed"), "failure"),
-    **dict.fromkeys(("stage_retried", "declined", "rolled_back", "cancelled", "no_promotion"), "warning"),
+    **dict.fromkeys(("stage_retried", "declined", "held", "rolled_back", "cancelled", "no_promotion"), "warning"),
     **dict.fromkeys(("finished", "promoted"), "success"),
 }
 _DISCORD = re.compile(r"https://(?:\w+\.)?discord(?:app)?\.com/api(?:/v\d+)?/webhooks/")

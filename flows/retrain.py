@@ -20,7 +20,7 @@ from lmloom.registry import open_store, pointer
 from lmloom.registry.versions import Versions
 from lmloom.tasks.ancestry import keys_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # These say how the first model came about. The one in production has its own weights and tokenizer.
 _FIRST_MODEL_ONLY = {
     "model": ("scratch", "config", "weights"),
@@ -40,17 +40,20 @@ class Retraining:
     def __init__(self, plan: Plan, series: str, settings: str) -> None:
         self._plan, self._workspace, self._settings = plan, plan.workspace, settings
         self._file = plan.workspace.state / "retrain" / f"{series}.json"
-        self._last: dict[str, Any] = {"setup": None, "data": None, "unpromoted": 0}
+        self._last: dict[str, Any] = {"setup": None, "data": None, "unpromoted": 0, "left_out": None}
         self._is_registry_empty = False
+        self._production = {"version": 0, "moves": 0}
         if self._file.exists():
-            self._last = atomic.read_json(self._file, FORMAT_VERSION)
+            self._last |= atomic.read_json(self._file, FORMAT_VERSION)  # Version 1 has no `left_out`.
 
     def consult_registry(self) -> None:
         """Before the snapshot, which pins the version in production once that is in the workspace's params."""
         params, raw = self._plan.params, dict(self._plan.raw_params)
         versions = Versions(open_store(params.registry, params.registry_s3, self._workspace), params.name)
         self._is_registry_empty = not versions.numbers()
-        if params.retrain.start_from == "production" and (current := pointer.production(versions)):
+        if current := pointer.production(versions):
+            self._production = {"version": current["version"], "moves": len(current.get("history", []))}
+        if current and params.retrain.start_from == "production":
             given = [(part, key) for part, keys in _FIRST_MODEL_ONLY.items() for key in keys]
             apply(raw, {f"{part}.{key}": None for part, key in given if key in (raw.get(part) or {})})
             apply(raw, {"model.base": f"registry:{params.name}@{current['version']}"})
@@ -61,7 +64,7 @@ class Retraining:
         least, records = self._plan.params.retrain.min_changes, self._file.with_suffix(".npy")
         if after not in ("snapshot", "ingest") or not least or self._is_registry_empty:
             return None
-        if self._setup() != self._last["setup"]:
+        if self._setup() != self._last["setup"] or self._is_verdict_stale():
             return None
         if self._data() == self._last["data"]:
             return "Data, params and code are as at the last attempt."
@@ -80,9 +83,17 @@ class Retraining:
         if finished:
             with atomic.replacing(self._file.with_suffix(".npy")) as aside, aside.open("wb") as file:
                 np.save(file, _record_keys(self._workspace))
-            self._last |= {"setup": self._setup(), "data": self._data()}
+            version = None if promoted else atomic.read_json(self._workspace.metrics("publish"))["version"]
+            left_out = version and {"version": version, "production": self._production}
+            self._last |= {"setup": self._setup(), "data": self._data(), "left_out": left_out}
         atomic.write_json(self._file, {**self._last, "format_version": FORMAT_VERSION})
         return self._last["unpromoted"]
+
+    def _is_verdict_stale(self) -> bool:
+        """Whether the last attempt was declined or held, and production has since moved to some other version."""
+        if not (left_out := self._last["left_out"]) or self._plan.params.publish.promote == "never":
+            return False
+        return left_out["production"] != self._production and left_out["version"] != self._production["version"]
 
     def _setup(self) -> str:
         """All that shapes the result, but for the records and for what the series' own promotions change."""

@@ -68,7 +68,7 @@ class Stages:
             if event["stage"] != stage:
                 return
             log(event)
-            if event["kind"] in ("promoted", "declined"):
+            if event["kind"] in ("promoted", "declined", "held"):
                 self._notifier.send(event["kind"], event["message"])
             elif event["kind"] in ("finished", "cached"):
                 self._notifier.send("stage_finished", event["message"] or "cached", stage)

@@ -34,6 +34,8 @@ class RunLog:
         self._bar: Any = None
 
     def __call__(self, event: Event) -> None:
+        if event["kind"] == "example":  # It is a record's text, which stays on this machine.
+            return
         text = event["message"] or event["kind"]
         if event["kind"] == "progress":
             if time.monotonic() - self._progress_at < _PROGRESS_SECONDS and event["done"] < event["total"]:
@@ -43,7 +45,7 @@ class RunLog:
         elif event["kind"] == "finished" and self._bar:
             self._show(100, "Finished")
         if event["kind"] not in ("failed", "rank_failed"):  # Prefect logs the failure itself.
-            level = logging.WARNING if event["kind"] in ("warning", "retrying") else logging.INFO
+            level = logging.WARNING if event["kind"] in ("warning", "retrying", "held") else logging.INFO
             self._logger.log(level, "%s: %s", event["stage"], text)
 
     def _show(self, percent: float, text: str) -> None:

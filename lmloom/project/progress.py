@@ -19,6 +19,7 @@ _STYLES = {
     "warning": "yellow",
     "retrying": "yellow",
     "info": "",
+    "example": "",
     "started": "dim",
 }
 _PLAIN_PROGRESS_SECONDS = 20

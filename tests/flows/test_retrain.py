@@ -1,5 +1,7 @@
 """When a retraining is needed, and where it starts. The stages run in this process."""
 
+import json
+
 import pytest
 
 import lmloom
@@ -30,7 +32,7 @@ def attempt(project, until="ingest"):
         if reason := retraining.reason_to_skip(stage):
             return reason
     run.stages(until, start="tokenize")
-    retraining.remember(finished=True, promoted=True)
+    retraining.remember(finished=True, promoted=until != "publish" or run.metrics("publish")["promoted"])
     return None
 
 
@@ -76,6 +78,30 @@ def test_it_goes_on_from_production_and_its_own_promotion_starts_nothing(project
     assert attempt(project, "publish")
     (project.root / "registry").rename(project.root / "lost")
     assert attempt(project, "publish") is None
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_model_that_stayed_out_is_judged_again_once_production_has_moved(project):
+    for steps in (1, 2):
+        project.set({"publish.promote": "always", "train.max_steps": steps}).stages()
+    registry = lmloom.Registry(project.root)
+    project.set({"publish.promote": "gate", "train.learning_rate": 1e-9})
+    assert attempt(project, "publish") is None
+    assert registry.show()["version"] == 2
+    assert attempt(project, "publish")
+    registry.rollback()
+    assert attempt(project, "publish") is None
+    assert attempt(project, "publish")
+    registry.promote(3)
+    assert attempt(project, "publish")
+
+
+def test_the_last_attempt_of_the_first_format_still_counts(project):
+    assert attempt(project) is None
+    file = project.root / ".lmloom" / "retrain" / "series.json"
+    stored = json.loads(file.read_text())
+    file.write_text(json.dumps({"format_version": 1} | {key: stored[key] for key in ("setup", "data", "unpromoted")}))
+    assert "as at the last attempt" in attempt(project)
 
 
 @pytest.mark.parametrize(
