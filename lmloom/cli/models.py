@@ -67,9 +67,12 @@ def promote(version: Version, reason: Reason = "promoted by hand", location: Loc
 
 @app.command()
 def rollback(name: Name = None, reason: Reason = "rolled back", location: Location = None) -> None:
-    """Put the version before back into production. No run promotes the withdrawn one again."""
+    """Put the version before back into production. Runs then promote nothing until you promote a version."""
     with _opened(location) as registry:
-        print(f"Version {registry.rollback(name, reason)} is in production again.")
+        from lmloom.project.registry import waiting
+
+        number = registry.rollback(name, reason)
+        print(f"Version {number} is in production again. {waiting(number)}")
 
 
 @app.command()

@@ -87,21 +87,19 @@ class Registry:
     def promote(self, version: Version, reason: str = "promoted by hand") -> int:
         """Without the gate, and only if its files are whole."""
         versions, number = self.find(version)
-        _require_whole(versions, number)
         return self._uploaded(versions, pointer.promote(versions, number, reason)["version"])
 
     def rollback(self, name: str | None = None, reason: str = "rolled back") -> int:
         """Returns the version that is in production again."""
         if name and (name.isdecimal() or "@" in name):
             raise UserError(f"NAME: a rollback goes to the version before. For this one: lmloom models promote {name}")
-        versions, _ = self.find(name)
-        if earlier := pointer.predecessor(versions, pointer.production(versions)):
-            _require_whole(versions, earlier)
+        versions, _ = self.find(f"{self._spelt_out(name).partition('@')[0]}@latest")  # Production may be missing.
         before, after = pointer.rollback(versions, reason)["history"][-2:]
         if self._is_projects(versions):
             link = versions.uri(after["version"])
             with Notifier(Audience.at(self.workspace.project), None, link, _log.warning) as notifier:
-                notifier.send("rolled_back", f"From version {before['version']} to {after['version']}: {reason}")
+                change = f"From version {before['version']} to {after['version']}: {reason}"
+                notifier.send("rolled_back", f"{change}\n{waiting(after['version'])}")
         return self._uploaded(versions, after["version"])
 
     def pin(self, version: Version, pinned: bool = True) -> int:
@@ -168,6 +166,14 @@ class Registry:
         return number
 
 
+def waiting(version: int) -> str:
+    """What a rollback means for later runs."""
+    return (
+        "Runs now promote nothing: a version that passes the gate waits until a person promotes a version. "
+        f"To end the wait and keep this version, run `lmloom models promote {version}`."
+    )
+
+
 def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Pointer | None) -> dict[str, Any]:
     """Where a person has overruled the last run, the reason is theirs."""
     verdict = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
@@ -193,8 +199,3 @@ def _facts(versions: Versions, number: int, current: pointer.Pointer | None) -> 
         "created": manifest["created"],
         **{name: scores[name] for name in ("perplexity", "bits_per_byte")},
     }
-
-
-def _require_whole(versions: Versions, number: int) -> None:
-    if fault := next(versions.faults(number, {}, with_inputs=False), None):
-        raise Damaged(f"{fault} Restore it from a backup, or promote another version than {number}.")

@@ -14,7 +14,7 @@ def delete(versions: Versions, number: int) -> None:
     name, label = versions.name, f"Version {number} of `{versions.name}`"
 
     def mark(index: dict[str, Any]) -> None:
-        if (pointer.production(versions) or {}).get("version") == number:
+        if (pointer.of_index(versions, index) or {}).get("version") == number:
             raise UserError(f"{label} is in production. Promote another, or roll back, first.")
         if number in index["pinned"]:
             raise UserError(f"{label} is pinned. First run: lmloom models pin {name}@{number} --remove")
@@ -24,6 +24,7 @@ def delete(versions: Versions, number: int) -> None:
         if other := _adapters_on(versions).get(number):
             raise UserError(f"{label} is the base of the adapter of {other}. Delete that first.")
         versions.change_index(mark)
+    pointer.refresh(versions)
     versions.remove(number)
 
 

@@ -1,30 +1,62 @@
-"""`production.json`: all that a model server needs in order to find the current model, and how it got there."""
+"""Which version is in production, and how it got there.
+
+The index holds the history. `production.json` is written from it, and is all that a model server needs.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from lmloom.base.errors import UserError
-from lmloom.registry.store import read_json, update
+from lmloom.registry import index
+from lmloom.registry.store import write_json
 from lmloom.registry.versions import Versions, now
 
-FORMAT_VERSION = 1
 # What moved the pointer: a run, or a person.
 PUBLISH, PROMOTE, ROLLBACK = "publish", "promote", "rollback"
 Pointer = dict[str, Any]
 
 
+class Lost(UserError):
+    """Nothing says any more which version is in production. Only a person's promotion ends that."""
+
+
 def production(versions: Versions) -> Pointer | None:
-    return read_json(versions.store, _key(versions), FORMAT_VERSION)
+    """None if no version ever was. Raises `Lost`."""
+    return of_index(versions, versions.index())
+
+
+def refresh(versions: Versions) -> None:
+    """Mends the index and `production.json` where one is lost, and the URIs after the registry was moved or copied."""
+    if index.is_damaged(versions.store, versions.name) and versions.expected():
+        versions.change_index(lambda known: None)
+    while True:
+        stored, tag = index.stored_pointer(versions.store, versions.name)
+        known = versions.index()  # Read second, so that an older state never replaces a newer one.
+        wanted = of_index(versions, known) if known["history"] else stored
+        if wanted is None or wanted == stored:
+            return
+        if write_json(versions.store, f"{versions.name}/production.json", wanted, tag):
+            return
+
+
+def is_stale(versions: Versions) -> bool:
+    """Whether a model server that reads `production.json` would miss the version in production."""
+    return index.stored_pointer(versions.store, versions.name)[0] != production(versions)
 
 
 def publish(versions: Versions, version: int, reason: str, seen: Pointer | None) -> bool:
-    """Moves the pointer only if it is still the one that the decision was made against."""
-    moved = _move(versions, PUBLISH, reason, lambda current: version if current == seen else None)
-    return moved["version"] == version
+    """Moves the pointer only if it is still the one that the decision was made against. Raises `Damaged`."""
+
+    def is_due(known: index.Index) -> bool:
+        return of_index(versions, known) == seen and (seen or {}).get("version") != version
+
+    return (_move(versions, PUBLISH, version, reason, is_due) or {}).get("version") == version
 
 
 def promote(versions: Versions, version: int, reason: str) -> Pointer:
-    return _move(versions, PROMOTE, reason, lambda _: version)
+    moved = _move(versions, PROMOTE, version, reason, lambda known: True)
+    assert moved
+    return moved
 
 
 def rollback(versions: Versions, reason: str) -> Pointer:
@@ -33,23 +65,35 @@ def rollback(versions: Versions, reason: str) -> Pointer:
         raise UserError(
             f"`{versions.name}` has no earlier version that was in production. Use `lmloom models promote`."
         )
-    moved = _move(versions, ROLLBACK, reason, lambda current: version if current == seen else None)
+    moved = _move(versions, ROLLBACK, version, reason, lambda known: of_index(versions, known) == seen)
+    assert moved
     if moved["version"] != version:
         raise UserError(f"Production has just changed to version {moved['version']}. Look at it, and try again.")
     return moved
 
 
 def predecessor(versions: Versions, pointer: Pointer | None) -> int | None:
-    """Where a rollback goes. Each undoes one promotion, so a second one goes further back."""
+    """Where a rollback goes."""
+    return next(iter(rollback_targets(versions, pointer)), None)
+
+
+def rollback_targets(versions: Versions, pointer: Pointer | None) -> list[int]:
+    """Each rollback undoes one promotion, so a second one goes further back."""
     if pointer is None:
-        return None
+        return []
     stack: list[int] = []
-    for entry in pointer.get("history", []):
+    for entry in pointer["history"]:
         while entry["action"] == ROLLBACK and stack and stack.pop() != entry["version"]:
             pass
         stack.append(entry["version"])
     others = set(versions.numbers()) - {pointer["version"]}
-    return next((version for version in reversed(stack) if version in others), None)
+    return [version for version in dict.fromkeys(reversed(stack)) if version in others]
+
+
+def awaits_person(pointer: Pointer | None) -> bool:
+    """True from a rollback, or a person's promotion of an older version, until a person next promotes a version."""
+    history = (pointer or {}).get("history", [])
+    return bool(history and history[-1].get("withdrawn")) or (len(history) > 1 and _goes_back(*history[-2:]))
 
 
 def was_withdrawn(pointer: Pointer | None, identity: str) -> bool:
@@ -58,34 +102,77 @@ def was_withdrawn(pointer: Pointer | None, identity: str) -> bool:
     for entry in (pointer or {}).get("history", []):
         if entry["identity"] == identity:
             withdrawn = False
+        elif identity in entry.get("withdrawn", ()):
+            withdrawn = True
         elif before and before["identity"] == identity:
-            is_older = entry["version"] < before["version"]
-            withdrawn = entry["action"] == ROLLBACK or (entry["action"] == PROMOTE and is_older)
+            withdrawn = _goes_back(before, entry)
         before = entry
     return withdrawn
 
 
-def _move(versions: Versions, action: str, reason: str, choose: Callable[[Pointer | None], int | None]) -> Pointer:
-    def change(current: Pointer | None) -> Pointer | None:
-        version = choose(current)
-        if version is None or (current and current["version"] == version):
-            return current
-        manifest = versions.manifest(version)
-        if version in versions.index()["deleted"]:
+def _goes_back(before: dict[str, Any], entry: dict[str, Any]) -> bool:
+    return entry["action"] == ROLLBACK or (entry["action"] == PROMOTE and entry["version"] < before["version"])
+
+
+def _move(
+    versions: Versions, action: str, version: int, reason: str, is_due: Callable[[index.Index], bool]
+) -> Pointer | None:
+    def require_kept(known: index.Index) -> None:
+        if version in known["deleted"]:
             raise UserError(f"Version {version} of `{versions.name}` has been deleted. Choose another.")
-        has_adapter = any(name.startswith("adapter/") for name in manifest["files"])
-        entry = {"time": now(), "action": action, "version": version, "identity": manifest["identity"]}
-        return {
-            "format_version": FORMAT_VERSION,
-            "version": version,
-            "model_uri": versions.uri(version, "model"),
-            "adapter_uri": versions.uri(version, "adapter") if has_adapter else None,
-            "reason": reason,
-            "history": [*(current or {}).get("history", []), {**entry, "reason": reason}],
-        }
 
-    return update(versions.store, _key(versions), FORMAT_VERSION, change)
+    def change(known: index.Index) -> None:
+        if not is_due(known):
+            return
+        require_kept(known)
+        entry = _entry(manifest, action, now(), reason)
+        if known["is_history_lost"]:
+            known["history"], entry["withdrawn"] = _inferred(versions, version)
+        known["history"].append(entry)
+        known.update(is_history_lost=False, has_adapter=any(name.startswith("adapter/") for name in manifest["files"]))
+
+    try:
+        versions.require_whole(version)
+        manifest = versions.manifest(version)
+    finally:
+        require_kept(versions.index())  # A deletion that is going on is no damage.
+    moved = of_index(versions, versions.change_index(change))
+    refresh(versions)
+    return moved
 
 
-def _key(versions: Versions) -> str:
-    return f"{versions.name}/production.json"
+def _inferred(versions: Versions, version: int) -> tuple[list[dict[str, Any]], list[str]]:
+    """In place of a lost history: the promotions before this version, and the models after it, as withdrawn."""
+    promoted = list(index.once_promoted(versions.store, versions.name))
+    reason = "inferred from its verdict, since the history was lost"
+    earlier = [_entry(each, PUBLISH, each["created"], reason) for each in promoted if each["version"] < version]
+    return earlier, [each["identity"] for each in promoted if each["version"] > version]
+
+
+def _entry(manifest: dict[str, Any], action: str, time: str, reason: str) -> dict[str, Any]:
+    return {
+        "time": time,
+        "action": action,
+        **{name: manifest[name] for name in ("version", "identity")},
+        "reason": reason,
+    }
+
+
+def of_index(versions: Versions, known: index.Index) -> Pointer | None:
+    if known["is_history_lost"]:
+        raise Lost(
+            f"{versions.store.uri(f'{versions.name}/production.json')} is missing or damaged, and no other record says "
+            "which version is in production. Restore it from a backup, or choose a version from `lmloom models list` "
+            f"and run: lmloom models promote {versions.name}@VERSION"
+        )
+    if not known["history"]:
+        return None
+    last = known["history"][-1]
+    return {
+        "format_version": index.POINTER_VERSION,
+        "version": last["version"],
+        "model_uri": versions.uri(last["version"], "model"),
+        "adapter_uri": versions.uri(last["version"], "adapter") if known["has_adapter"] else None,
+        "reason": last["reason"],
+        "history": known["history"],
+    }

@@ -1,26 +1,43 @@
 """Where a registry's bytes are: a folder, or a prefix on S3. Keys are relative paths."""
 
-import copy
 import hashlib
-import random
+import json
+import os
 import shutil
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lmloom import s3
 from lmloom.base import atomic
-from lmloom.base.errors import TransientError
+from lmloom.base.errors import LmloomError, TransientError, UserError
 from lmloom.base.locks import locked
 from lmloom.base.patience import Patience
 from lmloom.params.sources import S3Settings
 
 T = TypeVar("T")
+MANIFEST = "manifest.json"
 _BLOCK_BYTES = 16 << 20
+# By name, since a model's folder may be one that the user has files in too.
+_IGNORED = """# Written by lmloom: a registry holds weights and private records.
+/.gitignore
+/.lock
+/.staging*
+/.*.json.*
+/blobs/
+/index.json
+/index.copy.json
+/production.json
+/verdicts/
+/versions/
+"""
+
+
+class Damaged(LmloomError):
+    """A stored file is missing, or is not what its checksum says."""
 
 
 class Store(ABC):
@@ -53,7 +70,10 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, key: str) -> None:
-        """A file or a folder, if it is there."""
+        """A file, if it is there. The folders that it leaves empty go with it."""
+
+    def is_link(self, key: str) -> bool:
+        return False
 
     def staging(self, folder: str) -> AbstractContextManager[str]:
         """Yields where to write a folder that is to appear at once, in a store that can do that."""
@@ -61,6 +81,8 @@ class Store(ABC):
 
 
 class Folder(Store):
+    """It writes nothing at its root but a folder for each model."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -71,13 +93,15 @@ class Folder(Store):
         try:
             content = (self.root / key).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
+            _require_reachable(self._home(key))
             return None
         return content, hashlib.sha256(content).hexdigest()
 
     def swap(self, key: str, content: bytes, tag: str | None) -> bool:
-        with locked(self.root / ".lock"):
+        with locked(self._home(key) / ".lock"):
             if (self.read(key) or (b"", None))[1] != tag:
                 return False
+            _ignore_in_git(self._home(key))
             with atomic.replacing(self.root / key) as aside:
                 aside.write_bytes(content)
         return True
@@ -92,27 +116,63 @@ class Folder(Store):
                 yield block
 
     def keys(self, folder: str) -> list[str]:
-        files = (path for path in (self.root / folder).rglob("[!.]*") if path.is_file())
-        return [path.relative_to(self.root / folder).as_posix() for path in files]
+        top = self.root / folder
+        files = (Path(place, name) for place, _, names in os.walk(top, followlinks=True) for name in names)
+        return [path.relative_to(top).as_posix() for path in files if path.name[0] != "." and path.is_file()]
 
     def names(self) -> list[str]:
-        return sorted(path.parent.name for path in self.root.glob("*/versions"))
+        _require_reachable(self.root)
+        found = (
+            path for each in ("versions", "index.copy.json", "production.json") for path in self.root.glob(f"*/{each}")
+        )
+        return sorted({path.parent.name for path in found})
 
     def remove(self, key: str) -> None:
-        atomic.remove(self.root / key)
+        path = self.root / key
+        path.unlink(missing_ok=True)
+        with suppress(OSError):  # Until one holds more.
+            for folder in path.parents[: max(key.count("/") - 2, 0)]:  # `versions/` and its like stay.
+                with suppress(FileNotFoundError):
+                    folder.rmdir()
+
+    def is_link(self, key: str) -> bool:
+        return (self.root / key).is_symlink()
 
     @contextmanager
     def staging(self, folder: str) -> Iterator[str]:
-        stage, target = self.root / ".staging", self.root / folder
-        with locked(self.root / ".staging.lock"):
+        stage, target = self._home(folder) / ".staging", self.root / folder
+        with locked(self._home(folder) / ".staging.lock"):
             atomic.remove(stage)  # What a killed publisher left.
+            _require_reachable(target)
+            if target.exists():  # It has lost its manifest, or another publisher of the same version was first.
+                yield folder
+                return
             try:
-                yield stage.name
-                if not target.exists():  # Or another publisher of the same version was first.
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    stage.rename(target)
+                yield stage.relative_to(self.root).as_posix()
+                target.parent.mkdir(parents=True, exist_ok=True)
+                stage.rename(target)
             finally:
                 atomic.remove(stage)
+
+    def _home(self, key: str) -> Path:
+        return self.root / key.partition("/")[0]
+
+
+def _require_reachable(path: Path) -> None:
+    """Behind a link to a disk that is not mounted, a registry would look empty."""
+    for each in (path, *path.parents):
+        if each.is_symlink() and not each.exists():
+            raise UserError(
+                f"registry: {each} is a link to {each.readlink()}, which is missing. Mount or restore that folder, or "
+                "point the link to where it is now."
+            )
+
+
+def _ignore_in_git(folder: Path) -> None:
+    with (folder / ".gitignore").open("a+b") as file:
+        file.seek(0)
+        if _IGNORED.encode() not in (rules := file.read()):
+            file.write(b"\n" * bool(rules) + _IGNORED.encode())
 
 
 class Bucket(Store):
@@ -166,8 +226,7 @@ class Bucket(Store):
         return [each["Prefix"].removeprefix(self._prefix).rstrip("/") for each in page.get("CommonPrefixes", ())]
 
     def remove(self, key: str) -> None:
-        for each in [f"{key}/{name}" for name in self.keys(key)] or [key]:
-            self._patiently(partial(self._call, "delete_object", each))
+        self._patiently(partial(self._call, "delete_object", key))
 
     @cached_property
     def _files(self) -> Any:
@@ -200,17 +259,20 @@ class Bucket(Store):
                 self._patience.wait(error)
 
 
-def update(store: Store, key: str, format_version: int, change: Callable[[dict[str, Any] | None], Any]) -> Any:
-    """Changes a JSON file by compare-and-swap, and returns its content. `change` may be called several times."""
-    while True:
-        found = store.read(key)
-        before = found and atomic.from_json(found[0], store.uri(key), format_version)
-        after = change(copy.deepcopy(before))
-        if after == before or store.swap(key, atomic.to_json(after).encode(), found and found[1]):
-            return after
-        time.sleep(random.uniform(0, 0.05))
+def read_json(store: Store, key: str, format_version: int, *fields: str) -> tuple[dict[str, Any] | None, str | None]:
+    """A file's content and its tag. A damaged file, or one that lacks any of the fields, has only a tag."""
+    if not (found := store.read(key)):
+        return None, None
+    try:
+        value = json.loads(found[0])
+    except ValueError:
+        return None, found[1]
+    if not isinstance(value, dict) or not isinstance(value.get("format_version"), int):
+        return None, found[1]
+    atomic.from_json(found[0], store.uri(key), format_version)  # It refuses the file of a later release.
+    return value if value.keys() >= set(fields) else None, found[1]
 
 
-def read_json(store: Store, key: str, format_version: int) -> dict[str, Any] | None:
-    found = store.read(key)
-    return found and atomic.from_json(found[0], store.uri(key), format_version)
+def write_json(store: Store, key: str, value: dict[str, Any], tag: str | None) -> bool:
+    """Only if the file still has this tag."""
+    return store.swap(key, atomic.to_json(value).encode(), tag)

@@ -5,23 +5,27 @@ What several versions share, such as their records, is under `blobs/` by its SHA
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.errors import LmloomError, UserError
+from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_file, hash_value
-from lmloom.registry.store import Store, read_json, update
+from lmloom.registry import index
+from lmloom.registry.store import MANIFEST, Damaged, Store, read_json, write_json
 
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
-
-
-class Damaged(LmloomError):
-    """A stored file is not what its manifest says."""
+_MODEL = ("model/", "adapter/")
+# What lmloom writes into a version, for one that has no manifest to say so.
+_OWN_FILES = (
+    *("README.md", "report.html", "trained.npy", "*/model*.safetensors*", "*/adapter_model.safetensors", "*/base.json"),
+    *("*/*config.json", "*/tokenizer.*", "*/*tokens*.json", "*/vocab.*", "*/merges.txt", "*/chat_template.jinja"),
+)
 
 
 def now() -> str:
@@ -30,7 +34,7 @@ def now() -> str:
 
 def identity_of(checksums: dict[str, str]) -> str:
     """The model's own files make a version, and not what is said about it."""
-    return hash_value({name: each for name, each in checksums.items() if name.startswith(("model/", "adapter/"))})
+    return hash_value({name: each for name, each in checksums.items() if name.startswith(_MODEL)})
 
 
 class Versions:
@@ -41,36 +45,46 @@ class Versions:
         return self.store.uri(f"{self._folder(version)}/{part}".rstrip("/"))
 
     def index(self) -> dict[str, Any]:
-        return read_json(self.store, f"{self.name}/index.json", FORMAT_VERSION) or self._new_index()
+        return index.read(self.store, self.name)
 
     def change_index(self, change: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
         """`change` works in place."""
-
-        def changed(index: dict[str, Any] | None) -> dict[str, Any]:
-            change(index := index or self._new_index())
-            return index
-
-        return update(self.store, f"{self.name}/index.json", FORMAT_VERSION, changed)
+        return index.change(self.store, self.name, change)
 
     def numbers(self) -> list[int]:
-        return sorted(set(self._stored()) - set(self.index()["deleted"]))
+        stored = (number for number, name in self._files() if name == MANIFEST)
+        return sorted(set(stored) - set(self.index()["deleted"]))
+
+    def expected(self) -> list[int]:
+        """With those that were once stored, and have gone without being deleted."""
+        known = self.index()
+        judged = (key.removesuffix(".json") for key in self.store.keys(f"{self.name}/verdicts"))
+        traces = {*known["pinned"], *(entry["version"] for entry in known["history"])}
+        traces |= {int(each) for each in judged if each.isdecimal()}
+        return sorted(traces - set(known["deleted"]) | set(self.numbers()))
+
+    def has(self, version: int) -> bool:
+        """Whether it is stored, with a manifest that is whole."""
+        return self._whole_manifest(version)[0] is not None
 
     def manifest(self, version: int) -> dict[str, Any]:
-        key = f"{self._folder(version)}/{_MANIFEST}"
-        manifest = read_json(self.store, key, FORMAT_VERSION)
-        if manifest is None:
+        manifest, tag = self._whole_manifest(version)
+        if manifest:
+            return manifest
+        if tag is None and version not in self.expected():
             raise UserError(f"`{self.name}` has no version {version}. `lmloom models list` shows those that it has.")
-        rest = {name: value for name, value in manifest.items() if name != "checksum"}
-        if {"checksum", "inputs"} & manifest.keys() and manifest.get("checksum") != hash_value(rest):
-            raise Damaged(f"{self.store.uri(key)} differs from its own checksum. Restore it from a backup.")
-        return {"inputs": {}, **manifest}
+        cause = "differs from its own checksum" if tag else "is missing"
+        raise Damaged(f"{self.uri(version, MANIFEST)} {cause}. Restore it from a backup, or use another version.")
 
     def reserve(self, identity: str) -> int:
         """The same files get the same number, also after a crash. No number is ever given to other files."""
 
-        def claim(index: dict[str, Any]) -> None:
-            if index["numbers"].get(identity) in (None, *index["deleted"]):
-                index["numbers"][identity] = max([*index["numbers"].values(), *index["deleted"]], default=0) + 1
+        def claim(known: dict[str, Any]) -> None:
+            if known["numbers"].get(identity) in (None, *known["deleted"]):
+                stored = (number for number, _ in self._files())  # An index from a backup knows fewer.
+                known["numbers"][identity] = (
+                    max([*known["numbers"].values(), *known["deleted"], *stored], default=0) + 1
+                )
 
         return self.change_index(claim)["numbers"][identity]
 
@@ -87,27 +101,57 @@ class Versions:
         self._add_blobs(inputs, shared)
         checksums = {name: checksum for name, (_, checksum) in files.items()}
         with self.store.staging(self._folder(version)) as folder:
+            found, tag = self._whole_manifest(version)
+            if found:  # Another publisher was first.
+                return
             for name, (path, _) in files.items():
                 self.store.upload(f"{folder}/{name}", path)
             for name, content in notes.items():  # These differ from run to run, so the first one stands.
-                self.store.swap(f"{folder}/{name}", content, None)
+                before = self.store.read(f"{folder}/{name}")
+                if not (before and before[0]):
+                    self.store.swap(f"{folder}/{name}", content, before and before[1])
                 checksums[name] = self._checksum(f"{folder}/{name}")
             head = {"format_version": FORMAT_VERSION, "name": self.name, "version": version, "created": now()}
             manifest = {**head, "identity": identity_of(checksums), "files": checksums, "inputs": shared, **lineage}
-            signed = {**manifest, "checksum": hash_value(manifest)}
-            self.store.swap(f"{folder}/{_MANIFEST}", atomic.to_json(signed).encode(), None)
-        self._add_blobs(inputs, shared)  # A deletion may have freed one in the meantime.
+            write_json(self.store, f"{folder}/{MANIFEST}", {**manifest, "checksum": hash_value(manifest)}, tag)
+        self._add_blobs(inputs, shared, set(self.store.keys(f"{self.name}/blobs")))  # A deletion may have freed one.
+
+    def repair(
+        self,
+        version: int,
+        files: dict[str, tuple[Path, str]],
+        inputs: dict[str, Path],
+        notes: dict[str, bytes] | None = None,
+    ) -> list[str]:
+        """Replaces what is missing or damaged of a stored version, where these are the very files. Returns which."""
+        manifest, folder = self.manifest(version), self._folder(version)
+        at_hand = {checksum: path for path, checksum in files.values()} | {
+            hash_file(each): each for each in inputs.values()
+        }
+        texts = {hashlib.sha256(content).hexdigest(): content for content in (notes or {}).values()}
+        expected = {f"{folder}/{name}": each for name, each in manifest["files"].items()}
+        expected |= {f"{self.name}/blobs/{each}": each for each in manifest["inputs"].values()}
+        mended = []
+        for key, checksum in expected.items():
+            if (checksum in at_hand or checksum in texts) and self._checksum(key) != checksum:
+                if checksum in at_hand:
+                    self.store.upload(key, at_hand[checksum])
+                else:
+                    self.store.swap(key, texts[checksum], (self.store.read(key) or (b"", None))[1])
+                mended.append(self.store.uri(key))
+        return mended
 
     def pull(self, version: int, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
         """Copies files into a folder, and checks each."""
         manifest = self.manifest(version)
         for name in filter(wanted, manifest["files"]):
             self._copy(f"{self._folder(version)}/{name}", manifest["files"][name], folder, name)
-        atomic.write_json(folder / _MANIFEST, manifest)
+        atomic.write_json(folder / MANIFEST, manifest)
 
-    def pull_inputs(self, version: int, folder: Path) -> None:
-        for name, checksum in self.manifest(version)["inputs"].items():
-            self._copy(f"{self.name}/blobs/{checksum}", checksum, folder, name)
+    def pull_inputs(self, version: int, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
+        inputs = self.manifest(version)["inputs"]
+        for name in filter(wanted, inputs):
+            self._copy(f"{self.name}/blobs/{inputs[name]}", inputs[name], folder, name)
 
     def faults(self, version: int, known: dict[str, str], *, with_inputs: bool = True) -> Iterator[str]:
         """What is wrong with a version. `known` collects checksums, so that a shared file is read once."""
@@ -118,40 +162,70 @@ class Versions:
             return
         folder = self._folder(version)
         expected = {f"{folder}/{name}": each for name, each in manifest["files"].items()}
-        for name in sorted(set(self.store.keys(folder)) - {_MANIFEST, *manifest["files"]}):
-            yield f"{self.store.uri(f'{folder}/{name}')} is not in the manifest."
+        for name in sorted(set(self.store.keys(folder)) - {*manifest["files"]}):
+            if name.startswith(_MODEL):  # There it can change what is loaded.
+                yield f"{self.uri(version, name)} is not in the manifest. Move it out of the model's folder."
         if with_inputs:
             expected |= {f"{self.name}/blobs/{each}": each for each in manifest["inputs"].values()}
         for key, checksum in expected.items():
             known[key] = known.get(key) or self._checksum(key)
             if known[key] != checksum:
-                yield f"{self.store.uri(key)} {'differs from its checksum' if known[key] else 'is missing'}."
+                cause = "differs from its checksum" if known[key] else "is missing"
+                yield f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version."
         name, _, base = (manifest.get("adapter_base") or "").partition("@")
         if name.startswith("registry:") and "model/adapter_config.json" in manifest["files"]:  # It cannot do without.
             faults = Versions(self.store, name.removeprefix("registry:")).faults(int(base), known, with_inputs=False)
             yield from (f"In the base of its adapter: {fault}" for fault in faults)
 
+    def require_whole(self, version: int) -> None:
+        """All that production needs of it."""
+        if fault := next(self.faults(version, {}, with_inputs=False), None):
+            raise Damaged(f"Version {version} of `{self.name}` cannot go into production. {fault}")
+
     def remove(self, version: int) -> None:
-        """Of a version that the index marks as deleted: its files, and the blobs that no other has."""
-        try:
-            unused = set(self.manifest(version)["inputs"].values())
-            unused -= {each for other in self.numbers() for each in self.manifest(other)["inputs"].values()}
-        except (Damaged, UserError):  # Whatever is in doubt stays.
-            unused = set()
-        for checksum in unused:
-            self.store.remove(f"{self.name}/blobs/{checksum}")
-        self.store.remove(f"{self._folder(version)}/{_MANIFEST}")
-        self.store.remove(self._folder(version))
+        """Of a version that the index marks as deleted: its files, and the blobs that no other has.
+
+        The manifest goes last, so that it can say what is left after a kill. Behind a link, nothing goes.
+        """
+        folder, manifest = self._folder(version), self._whole_manifest(version)[0]
+        self.remove_blobs(self.unused_blobs() & {*(manifest or {}).get("inputs", {}).values()})
         self.store.remove(self._verdict_key(version))
+        if self.store.is_link(folder):
+            return self.store.remove(folder)
+        for name in self._own_files(version):
+            self.store.remove(f"{folder}/{name}")
+        return self.store.remove(f"{folder}/{MANIFEST}")
+
+    def half_deleted(self) -> list[int]:
+        """Those whose deletion was cut short."""
+        left = {number for number, _ in self._files()} & set(self.index()["deleted"])
+        return [each for each in sorted(left) if self._whole_manifest(each)[1] or self._own_files(each)]
+
+    def unused_blobs(self) -> set[str]:
+        """None while a manifest is damaged, since whatever is in doubt stays."""
+        stored = {key for key in self.store.keys(f"{self.name}/blobs") if re.fullmatch("[0-9a-f]{64}", key)}
+        try:
+            return stored - {each for other in self.expected() for each in self.manifest(other)["inputs"].values()}
+        except (Damaged, UserError):
+            return set()
+
+    def remove_blobs(self, checksums: Iterable[str]) -> None:
+        for checksum in checksums:
+            self.store.remove(f"{self.name}/blobs/{checksum}")
 
     def verdict(self, version: int) -> dict[str, Any] | None:
-        """What the last run that published this version decided. It is all that changes of a version."""
-        stored = read_json(self.store, self._verdict_key(version), FORMAT_VERSION)
-        return stored and stored["verdict"]
+        """What the last run that published this version decided. The first run's stands in for a damaged file."""
+        stored, tag = read_json(self.store, self._verdict_key(version), FORMAT_VERSION, "verdict")
+        if tag and not stored:
+            stored = self._whole_manifest(version)[0]
+        return stored and stored.get("verdict")
 
     def set_verdict(self, version: int, verdict: dict[str, Any]) -> None:
-        stored = {"format_version": FORMAT_VERSION, "verdict": verdict}
-        update(self.store, self._verdict_key(version), FORMAT_VERSION, lambda _: stored)
+        key, wanted = self._verdict_key(version), {"format_version": FORMAT_VERSION, "verdict": verdict}
+        while True:
+            stored, tag = read_json(self.store, key, FORMAT_VERSION)
+            if stored == wanted or write_json(self.store, key, wanted, tag):
+                return
 
     def _folder(self, version: int) -> str:
         return f"{self.name}/versions/{version}"
@@ -159,21 +233,36 @@ class Versions:
     def _verdict_key(self, version: int) -> str:
         return f"{self.name}/verdicts/{version}.json"
 
-    def _stored(self) -> Iterator[int]:
+    def _files(self) -> Iterator[tuple[int, str]]:
         for number, _, name in (key.partition("/") for key in self.store.keys(f"{self.name}/versions")):
-            if name == _MANIFEST and number.isdecimal():
-                yield int(number)
+            if number.isdecimal():
+                yield int(number), name
 
-    def _new_index(self) -> dict[str, Any]:
-        """A registry whose index was lost gets one from its manifests."""
-        numbers = {self.manifest(version)["identity"]: version for version in sorted(self._stored())}
-        return {"format_version": FORMAT_VERSION, "numbers": numbers, "deleted": [], "pinned": [], "uploaded": {}}
+    def _own_files(self, version: int) -> list[str]:
+        """Those that are there, without any that a user has put beside them."""
+        folder, manifest = self._folder(version), self._whole_manifest(version)[0]
+        names = (
+            each for each in self.store.keys(folder) if not self.store.is_link(f"{folder}/{each.partition('/')[0]}")
+        )
+        if manifest:
+            return [name for name in names if name in manifest["files"]]
+        return [name for name in names if any(fnmatch(name, each) for each in _OWN_FILES)]
 
-    def _add_blobs(self, inputs: dict[str, Path], checksums: dict[str, str]) -> None:
-        present = set(self.store.keys(f"{self.name}/blobs"))
+    def _whole_manifest(self, version: int) -> tuple[dict[str, Any] | None, str | None]:
+        """With its tag, which a damaged one has too."""
+        manifest, tag = read_json(self.store, f"{self._folder(version)}/{MANIFEST}", FORMAT_VERSION, "files")
+        if manifest is None:
+            return None, tag
+        rest = {name: value for name, value in manifest.items() if name != "checksum"}
+        if {"checksum", "inputs"} & manifest.keys() and manifest.get("checksum") != hash_value(rest):
+            return None, tag
+        return {"inputs": {}, **manifest}, tag
+
+    def _add_blobs(self, inputs: dict[str, Path], checksums: dict[str, str], trusted: Container[str] = ()) -> None:
         for checksum, path in {checksums[name]: path for name, path in inputs.items()}.items():
-            if checksum not in present:
-                self.store.upload(f"{self.name}/blobs/{checksum}", path)
+            key = f"{self.name}/blobs/{checksum}"
+            if checksum not in trusted and self._checksum(key) != checksum:
+                self.store.upload(key, path)
 
     def _checksum(self, key: str, sink: Callable[[bytes], object] = len) -> str:
         """Empty if the file is missing."""
@@ -182,7 +271,7 @@ class Versions:
             for block in self.store.blocks(key):
                 digest.update(block)
                 sink(block)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return ""
         return digest.hexdigest()
 

@@ -1,0 +1,106 @@
+"""`index.json`: a model's numbers, pins, deletions and history of production, which change by one compare-and-swap.
+
+So a promotion and a deletion cannot pass each other. `index.copy.json` is written next, and stands in for a lost index.
+"""
+
+import copy
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lmloom.registry.store import MANIFEST, Store, read_json, write_json
+
+FORMAT_VERSION = 2
+POINTER_VERSION = 1
+Index = dict[str, Any]
+_FIELDS = ("numbers", "deleted", "pinned", "uploaded")
+_GAP = 100
+"""How many numbers are passed over when nothing says which were given to versions that have been deleted."""
+
+
+def read(store: Store, name: str) -> Index:
+    """It writes nothing, so a registry that can only be read opens too."""
+    return _load(store, name)[0]
+
+
+def change(store: Store, name: str, edit: Callable[[Index], object]) -> Index:
+    """`edit` works in place, and may be called several times. Both files are whole afterwards."""
+    while True:
+        index, stored, tag = _load(store, name)
+        edit(index)
+        if index == stored:
+            break
+        index["revision"] += 1
+        if write_json(store, f"{name}/index.json", index, tag):
+            break
+        time.sleep(random.uniform(0, 0.05))
+    while True:
+        spare, tag = _stored(store, name, "index.copy.json")
+        if _revision(spare) >= index["revision"] or write_json(store, f"{name}/index.copy.json", index, tag):
+            return index
+
+
+def is_damaged(store: Store, name: str) -> bool:
+    """Whether either file has been lost. An index of format 1 had no copy."""
+    (first, _), (spare, _) = (_stored(store, name, file) for file in ("index.json", "index.copy.json"))
+    return first is None or (spare is None and first["format_version"] > 1)
+
+
+def stored_pointer(store: Store, name: str) -> tuple[dict[str, Any] | None, str | None]:
+    return read_json(
+        store, f"{name}/production.json", POINTER_VERSION, "version", "model_uri", "adapter_uri", "history"
+    )
+
+
+def once_promoted(store: Store, name: str) -> Iterator[dict[str, Any]]:
+    """The manifests of the versions that a run promoted. They are all the evidence, once the history is lost."""
+    for number, manifest in _manifests(store, name).items():
+        latest = read_json(store, f"{name}/verdicts/{number}.json", 1, "verdict")[0]
+        if manifest and any(((each or {}).get("verdict") or {}).get("promoted") for each in (manifest, latest)):
+            yield manifest
+
+
+def _load(store: Store, name: str) -> tuple[Index, Index | None, str | None]:
+    """With what `index.json` itself holds, and its tag."""
+    while True:
+        stored, tag = _stored(store, name, "index.json")
+        index = copy.deepcopy(max(stored, _stored(store, name, "index.copy.json")[0], key=_revision))
+        pointer, pointer_tag = stored_pointer(store, name)
+        index = index or _rebuilt(store, name, pointer)
+        if index["format_version"] == 1:
+            is_lost = not pointer and bool(pointer_tag or any(once_promoted(store, name)))
+            index |= {"format_version": FORMAT_VERSION, "revision": 0, "only_bases": []}
+            index |= {"history": [], "has_adapter": False, "is_history_lost": is_lost}
+        if pointer and len(pointer["history"]) > len(index["history"]):
+            index |= {"history": pointer["history"], "has_adapter": bool(pointer["adapter_uri"])}
+            index["is_history_lost"] = False
+        if stored or _stored(store, name, "index.json")[1] == tag:  # Or the first publisher has just written it.
+            return index, stored, tag
+
+
+def _rebuilt(store: Store, name: str, pointer: dict[str, Any] | None) -> Index:
+    """Nothing says which versions were pinned, so all are, until a person takes the pins off."""
+    manifests = _manifests(store, name)
+    entries = [*(pointer or {}).get("history", []), *filter(None, manifests.values())]
+    numbers = {each["identity"]: each["version"] for each in entries}
+    highest = max([*numbers.values(), *manifests], default=0)
+    deleted = [highest + _GAP] if highest else []
+    return {"format_version": 1, "numbers": numbers, "deleted": deleted, "pinned": sorted(manifests), "uploaded": {}}
+
+
+def _manifests(store: Store, name: str) -> dict[int, dict[str, Any] | None]:
+    keys = (key.partition("/") for key in store.keys(f"{name}/versions"))
+    numbers = sorted(int(number) for number, _, file in keys if file == MANIFEST and number.isdecimal())
+    return {
+        each: read_json(store, f"{name}/versions/{each}/{MANIFEST}", 1, "identity", "version", "created")[0]
+        for each in numbers
+    }
+
+
+def _stored(store: Store, name: str, file: str) -> tuple[Index | None, str | None]:
+    return read_json(store, f"{name}/{file}", FORMAT_VERSION, *_FIELDS)
+
+
+def _revision(index: Index | None) -> int:
+    return index.get("revision", 0) if index else -1
