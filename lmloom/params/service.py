@@ -52,7 +52,7 @@ class RetrainSettings:
 @dataclass(kw_only=True)
 class NotifySettings:
     urls_env: str = setting("LMLOOM_NOTIFY", "The environment variable that holds the URLs, separated by spaces.")
-    events: list[Notice] = setting(_DEFAULT_NOTICES.split, "What to send. `held` says that a version waits for a person.")
+    events: list[Notice] = setting(_DEFAULT_NOTICES.split, "What to send. `held`: a version waits for a person.")
     no_promotion_runs: int = setting(3, "Send `no_promotion` after this many such retrainings in a row.", ge=1)
     heartbeat_env: str = setting(
         "LMLOOM_HEARTBEAT", "The variable that holds a URL to fetch whenever a retraining finishes or is not needed."
