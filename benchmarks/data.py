@@ -7,6 +7,7 @@ It needs psutil and trl, and about four times the largest size in free space.
 
 import argparse
 import json
+import resource
 import shutil
 import statistics
 import sys
@@ -14,6 +15,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import count, cycle
 from pathlib import Path
 from typing import Any
@@ -35,10 +37,11 @@ class Measured:
     peak_bytes: int
     """The resident memory of the process and all its children, added up."""
     output: str
+    cpu_seconds: float
 
 
 def measure(command: list[str], folder: Path) -> Measured:
-    started, peak = time.perf_counter(), 0
+    started, peak, cpu_before = time.perf_counter(), 0, cpu_of_children()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen(command, cwd=folder, env=child_environment(), stdout=output, stderr=errors)
         while process.poll() is None:
@@ -50,19 +53,25 @@ def measure(command: list[str], folder: Path) -> Measured:
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{errors.read()[-3000:]}")
-        return Measured(seconds, peak, output.read())
+        return Measured(seconds, peak, output.read(), cpu_of_children() - cpu_before)
 
 
-def write_data(kind: str, sample: Path, path: Path, size: int) -> None:
+def cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def write_data(kind: str, sample: Path, path: Path, size: int, key_every: int) -> None:
     """The sample's paragraphs or chats over and over, each with a number of its own so that none is a duplicate."""
     lines = [line for line in sample.read_text(encoding="utf-8").split("\n") if len(line) > 100]
     with path.open("w", encoding="utf-8") as file:
         for number, line in zip(count(), cycle(lines)):
+            key = f" sk-{sha256(b'%d' % number).hexdigest()}" if key_every and number % key_every == 0 else ""
             if kind == "text":
-                row = {"text": f"{number}{line}"}
+                row = {"text": f"{number}{line}{key}"}
             else:
                 row = {"messages": json.loads(line)["messages"]}
-                row["messages"][-1]["content"] += f" {number}"
+                row["messages"][-1]["content"] += f" {number}{key}"
             size -= file.write(json.dumps(row) + "\n")
             if size <= 0:
                 return
@@ -83,6 +92,18 @@ def ingest_row(folder: Path, repeats: int) -> list[str]:
     our_seconds, bare_seconds = ([run.seconds for run in runs] for runs in (ours, bare))
     ratio = statistics.median(our_seconds) / statistics.median(bare_seconds)
     return [timed(our_seconds), peak(ours), timed(bare_seconds), f"{ratio:.2f}x its time"]
+
+
+def secrets_row(folder: Path, params: dict[str, Any], repeats: int) -> list[str]:
+    """The peer is ingest itself with `keep_secrets`. Both times are CPU seconds, over all processes."""
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    for keep in [True, False] * repeats:
+        (folder / "params.yaml").write_text(dump({**params, "ingest": {"keep_secrets": keep}}))
+        measure([*STAGE, "snapshot"], folder)
+        run = measure([*STAGE, "ingest"], folder)
+        seconds[keep].append(run.cpu_seconds)
+    ratio = statistics.median(seconds[False]) / statistics.median(seconds[True])
+    return [timed(seconds[False]), peak([run]), timed(seconds[True]), f"{ratio:.2f}x its CPU time"]
 
 
 def tokenize_row(kind: str, folder: Path, repeats: int) -> list[str]:
@@ -113,6 +134,8 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--ingest-repeats", type=int, default=5)
     parser.add_argument("--tokenize-repeats", type=int, default=1)
+    parser.add_argument("--secrets-repeats", type=int, default=3)
+    parser.add_argument("--key-every", type=int, default=0, help="Plant an API key in one of this many records.")
     options = parser.parse_args()
     if not (options.text or options.chats):
         parser.error("give --text, --chats or both")
@@ -121,13 +144,16 @@ def main() -> None:
         for megabytes in options.megabytes:
             folder = Path(tempfile.mkdtemp(prefix="lmloom-benchmark-"))
             try:
-                write_data(kind, getattr(options, kind), folder / "data.jsonl", megabytes * 10**6)
+                write_data(kind, getattr(options, kind), folder / "data.jsonl", megabytes * 10**6, options.key_every)
                 params: dict[str, Any] = {"sources": {kind: {"path": "data.jsonl"}}, "model": {"base": MODELS[kind]}}
                 (folder / "params.yaml").write_text(dump(params))
                 measure([*STAGE, "snapshot"], folder)
                 if options.ingest_repeats:
                     cells = ingest_row(folder, options.ingest_repeats)
                     print(f"| ingest | {megabytes:,} MB of {kind} | {' | '.join(cells)} |", flush=True)
+                if options.secrets_repeats:
+                    cells = secrets_row(folder, params, options.secrets_repeats)
+                    print(f"| secrets | {megabytes:,} MB of {kind} | {' | '.join(cells)} |", flush=True)
                 if options.tokenize_repeats:  # With nothing held out, both sides tokenize every record.
                     (folder / "params.yaml").write_text(dump({**params, "split": {"validation": 0, "test": 0}}))
                     alternate([[*STAGE, "snapshot"], [*STAGE, "ingest"]], folder, 1)

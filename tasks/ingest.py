@@ -7,7 +7,7 @@ hashes are known, the workers write what is no duplicate as Parquet.
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,13 @@ from lmloom.base.errors import NoRecords, UserError
 from lmloom.base.parallel import Workers, worker_count
 from lmloom.base.workspace import SPLITS
 from lmloom.data.convert import Converted, Converter, Task
+from lmloom.data.copies import remove_run_copies
 from lmloom.data.duplicates import RecordFile, mark_duplicates, write_records
+from lmloom.data.guards import ENOUGH_RECORDS, cut_finer
 from lmloom.data.pins import unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk
 from lmloom.data.sources import source_for
-from lmloom.data.split import BUCKETS, Bucket
+from lmloom.data.tally import Tally
 from lmloom.params.load import load
 from lmloom.params.schema import IngestSettings, SplitSettings
 from lmloom.params.sources import SourceSettings
@@ -34,78 +36,79 @@ _FILE_BYTES = 16 << 20
 _FEW_TASKS = 8  # Fewer are done before a process has started.
 
 
-@dataclass
-class _Tally:
-    """Accounts for every record of one source."""
-
-    parts: list[Converted] = field(default_factory=list)
-    rejected: int = 0
-    first_rejection: str = ""
-    filtered: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    seen: set[str] = field(default_factory=set)
-
-    def figures(self) -> dict[str, int]:
-        counts = sum((np.bincount(part.buckets, minlength=len(Bucket)) for part in self.parts), np.zeros(len(Bucket)))
-        splits = {split: int(counts[BUCKETS[split]].sum()) for split in SPLITS}
-        outcomes = {
-            "kept": sum(splits.values()),
-            "filtered": self.filtered.total(),
-            "duplicate": int(counts[Bucket.DUPLICATE]),
-            "rejected": self.rejected,
-        }
-        return {"read": sum(outcomes.values()), **outcomes, **splits}
-
-
 def run(context: Context) -> str:
     pinned, workspace = context.pinned(), context.workspace
     folder, limits = workspace.artifacts / "records", validate(IngestSettings, pinned["ingest"])
     current = load(workspace.params_file)[0]
+    limits.workers = current.ingest.workers
     sources = {name: validate(SourceSettings, source["settings"]) for name, source in pinned["sources"].items()}
     for name in sources.keys() & current.sources.keys():
         sources[name].s3 = current.sources[name].s3  # Operational, and so not pinned.
-    for source in pinned["sources"].values():
-        for file in source["filter_files"]:
-            unchanged(file, workspace)
-
-    spool, tallies = folder / ".spool", {name: _Tally() for name in sources}
-    for name in (spool.name, *SPLITS):
-        (folder / name).mkdir(parents=True)
-    tasks = _tasks(sources, limits, spool, context)
-    first = list(islice(tasks, _FEW_TASKS))
-    is_small = len(first) < _FEW_TASKS and not any(each.python for one in sources.values() for each in one.filters)
     try:
-        with Workers(Converter(sources, workspace.project), worker_count(current.ingest.workers, is_small)) as workers:
-            _tally(workers.map(chain(first, tasks)), tallies, folder / "rejected.jsonl")
-            for name, tally in tallies.items():
-                _review(name, sources[name], tally, limits, context)
-            _deduplicate(sources, tallies, context)
-            for _ in workers.map(_record_files(tallies, folder), write_records):
-                pass
+        for source in pinned["sources"].values():
+            for file in source["filter_files"]:
+                unchanged(file, workspace)
+        tallies = None
+        while tallies is None:
+            tallies = _ingest(sources, limits, folder, context)
+    except UserError:  # The fix needs a new snapshot. After a fault that can pass, a retry needs this one's copies.
+        remove_run_copies(workspace)
+        raise
     finally:
-        atomic.remove(spool)
+        atomic.remove(folder / ".spool")
+    remove_run_copies(workspace)
     return _report(tallies, context)
 
 
-def _tasks(sources: dict[str, SourceSettings], limits: IngestSettings, spool: Path, context: Context) -> Iterator[Task]:
+def _ingest(
+    sources: dict[str, SourceSettings], limits: IngestSettings, folder: Path, context: Context
+) -> dict[str, Tally] | None:
+    """None if a source's `label` has turned out to be no verdict. `sources` then says so, for another pass."""
+    atomic.remove(folder)
+    for name in (".spool", *SPLITS):
+        (folder / name).mkdir(parents=True)
+    pins = context.pinned()["sources"]
+    tallies = {name: Tally(name, settings, limits, pins[name]["pin"]) for name, settings in sources.items()}
+    tasks = _tasks(tallies, limits, folder / ".spool", context)
+    first = list(islice(tasks, _FEW_TASKS))
+    is_small = len(first) < _FEW_TASKS and not any(each.python for one in sources.values() for each in one.filters)
+    converter = Converter(sources, context.workspace.project, keep_secrets=limits.keep_secrets)
+    with Workers(converter, worker_count(limits.workers, is_small)) as workers:
+        _count(workers.map(chain(first, tasks)), tallies, folder / "rejected.jsonl", context)
+        if classes := [name for name, tally in tallies.items() if tally.labels.meaning() == "class"]:
+            for name in classes:
+                context.events.info(f"sources.{name}: `label` names a class, so no answer is left out for its label.")
+                sources[name].fields.label = ""
+            return None
+        for tally in tallies.values():
+            _review(tally, context)
+        uncut = [part for tally in tallies.values() for part in _cut_guard(tally, context)]
+        _deduplicate([*uncut, *(part for tally in tallies.values() for part in tally.parts)], sources, context)
+        for _ in workers.map(_record_files(tallies, folder), write_records):
+            pass
+    return tallies
+
+
+def _tasks(tallies: dict[str, Tally], limits: IngestSettings, spool: Path, context: Context) -> Iterator[Task]:
     pinned, numbers = context.pinned(), count()
-    for name, settings in sources.items():
-        reading = context.reading(name, settings, limits)
-        parts = source_for(settings).read(reading, pinned["sources"][name]["pin"])
-        if settings.evaluate_only:
+    for name, tally in tallies.items():
+        reading = context.reading(name, tally.settings, limits)
+        parts = source_for(tally.settings).read(reading, pinned["sources"][name]["pin"])
+        if tally.settings.evaluate_only:
             parts = {"test": parts.get("test") or chain.from_iterable(parts.values())}
         shares = replace(validate(SplitSettings, pinned["split"]), **{each: 0.0 for each in parts if each != "train"})
         for split, chunks in parts.items():
-            for batch in _batches(_sampled(chunks, context) if context.sample else chunks):
+            for batch in _batches(_sampled(chunks, tally, context) if context.sample else chunks):
                 yield Task(name, split, shares, batch, spool / f"{next(numbers)}.arrow")
 
 
-def _sampled(chunks: Iterable[Chunk], context: Context) -> Iterator[Chunk]:
+def _sampled(chunks: Iterable[Chunk], tally: Tally, context: Context) -> Iterator[Chunk]:
     records = 0
     for chunk in chunks:
         yield chunk
         records += sum(1 for _ in chunk.items())
         if records >= (context.sample or 0):
+            tally.is_whole = False
             context.events.emit("sampled")
             return
 
@@ -123,49 +126,64 @@ def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         yield batch
 
 
-def _tally(results: Iterable[Converted], tallies: dict[str, _Tally], listing: Path) -> None:
+def _count(results: Iterable[Converted], tallies: dict[str, Tally], listing: Path, context: Context) -> None:
     with listing.open("w", encoding="utf-8") as file:
         for result in results:
             tally = tallies[result.source]
-            for location, reason in result.rejected:
-                tally.first_rejection = tally.first_rejection or f"{location}: {reason}"
+            tally.add(result)
+            is_hopeless = tally.is_hopeless() and not context.sample
+            for location, reason in result.rejected[: 1000 if is_hopeless else None]:
                 file.write(json.dumps({"source": result.source, "location": location, "reason": reason}) + "\n")
-            tally.rejected += len(result.rejected)
-            tally.filtered += result.filtered
-            tally.notes += result.notes
-            tally.seen |= result.seen
-            if result.size:
-                tally.parts.append(replace(result, rejected=[]))
+            if is_hopeless:
+                raise UserError(
+                    f"{tally.rejections('the first ')} The rest is not read. Correct them, or raise "
+                    "ingest.max_rejected to more than their share."
+                )
 
 
-def _review(name: str, settings: SourceSettings, tally: _Tally, limits: IngestSettings, context: Context) -> None:
-    read, events = tally.figures()["read"], context.events
+def _review(tally: Tally, context: Context) -> None:
+    name, events = tally.name, context.events
     if tally.rejected:
-        message = (
-            f"sources.{name}: {tally.rejected:,} of {read:,} records were rejected. The first is "
-            f"{tally.first_rejection}.{context.listed_in('records/rejected.jsonl')}"
-        )
-        if tally.rejected == read:
+        message = tally.rejections() + context.listed_in("records/rejected.jsonl")
+        if tally.rejected == tally.read:
             raise UserError(message)
-        if tally.rejected > max(limits.max_rejected * read, 1 if limits.max_rejected else 0):
+        if tally.has_too_many_rejected():
             context.refuse(f"{message} Correct them, or raise ingest.max_rejected.")
         else:
             events.warn(message)
+    for doubt in tally.doubts():
+        if tally.is_whole:
+            context.refuse(doubt)
+        else:
+            events.warn(f"If all records are like the first {tally.read:,}, a run will stop: {doubt}")
     for note, number in tally.notes.items():
         events.info(f"sources.{name}: {number:,} records {note}.")
     for reason, number in tally.filtered.items():
         say = events.info if tally.parts else events.warn
-        say(f"sources.{name}: left out {number:,} of {read:,} records: {reason}.")
-    named = [settings.fields.system, settings.fields.label, *(each.field for each in settings.filters)]
-    for missing in dict.fromkeys(each for each in named if each and each not in tally.seen and tally.parts):
-        events.warn(f"sources.{name}: no record has a value in the field `{missing}`. Check that name.")
-    if not read:
-        fix = 'Check its query, in which a date is {$date: "2026-01-31"}' if settings.mongo else "Check its files"
+        say(f"sources.{name}: left out {number:,} of {tally.read:,} records: {reason}.")
+    if tally.secrets:
+        kinds = ", ".join(f"{kind}: {number:,}" for kind, number in sorted(tally.secrets.items()))
+        events.info(f"sources.{name}: replaced secrets ({kinds}). The source itself still holds them.")
+    if not tally.read:
+        is_mongo = tally.settings.mongo
+        fix = 'Check its query, in which a date is {$date: "2026-01-31"}' if is_mongo else "Check its files"
         events.warn(f"sources.{name} has no records. {fix}.")
 
 
-def _deduplicate(sources: dict[str, SourceSettings], tallies: dict[str, _Tally], context: Context) -> None:
-    parts = [part for tally in tallies.values() for part in tally.parts]
+def _cut_guard(tally: Tally, context: Context) -> list[Converted]:
+    """Returns the parts that passages have replaced. A train record that copies one of their texts must still go."""
+    whole, kept = tally.parts, tally.figures()["kept"]
+    if not (tally.settings.evaluate_only and 0 < kept < ENOUGH_RECORDS and (passages := cut_finer(whole))):
+        return []
+    tally.parts = [passages]
+    context.events.info(
+        f"sources.{tally.name}: its records are too few to judge by, so they are cut into "
+        f"{len(passages.buckets)} passages."
+    )
+    return whole
+
+
+def _deduplicate(parts: list[Converted], sources: dict[str, SourceSettings], context: Context) -> None:
     if not parts:
         return
     sizes = [len(part.buckets) for part in parts]
@@ -180,7 +198,7 @@ def _deduplicate(sources: dict[str, SourceSettings], tallies: dict[str, _Tally],
         )
 
 
-def _record_files(tallies: dict[str, _Tally], folder: Path) -> Iterator[RecordFile]:
+def _record_files(tallies: dict[str, Tally], folder: Path) -> Iterator[RecordFile]:
     for name, tally in tallies.items():
         files: list[list[tuple[Path, np.ndarray]]] = [[]]
         size = 0
@@ -193,9 +211,9 @@ def _record_files(tallies: dict[str, _Tally], folder: Path) -> Iterator[RecordFi
         yield from (RecordFile(folder, f"{name}-{number:05d}.parquet", parts) for number, parts in enumerate(files))
 
 
-def _report(tallies: dict[str, _Tally], context: Context) -> str:
+def _report(tallies: dict[str, Tally], context: Context) -> str:
     sources: dict[str, Any] = {name: tally.figures() for name, tally in tallies.items()}
-    totals = {figure: sum(each[figure] for each in sources.values()) for figure in _Tally().figures()}
+    totals = {figure: sum(each[figure] for each in sources.values()) for figure in next(iter(sources.values()))}
     counts = ", ".join(
         f"{totals[figure]:,} {figure}" for figure in totals if figure != "kept" and (totals[figure] or figure in SPLITS)
     )

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from lmloom.data.fields import key_text, required
+from lmloom.data.fields import has_field, key_text, required
 from lmloom.data.filters import Draft, Step, steps_of
 from lmloom.data.filters.redaction import redacted
 from lmloom.data.formats import Shapes
+from lmloom.data.labels import Labels
 from lmloom.data.reading import Chunk
-from lmloom.data.records import SCHEMA, BadRecord, Filtered, even_string_array, not_utf8, stored, string_array
+from lmloom.data.records import BadRecord, Filtered, not_utf8, stored
+from lmloom.data.secrets import masked, without_secrets
 from lmloom.data.split import BUCKETS, buckets_of, key_of
+from lmloom.data.spool import Batch
 from lmloom.params.schema import SplitSettings
 from lmloom.params.sources import FieldSettings, SourceSettings
 
@@ -39,12 +41,27 @@ class Converted:
     """The location and the reason of each."""
     filtered: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    secrets: Counter[str] = field(default_factory=Counter)
+    labels: Labels = field(default_factory=Labels)
     seen: set[str] = field(default_factory=set)
+    """Those of the source's `needed_fields` that a record has."""
+    first_fields: list[str] = field(default_factory=list)
+    """If one is missing, the fields that it may be a misspelling of."""
+
+
+def needed_fields(settings: SourceSettings) -> dict[str, str]:
+    """The fields that a single record may lack but some record must have, each with the setting that names it."""
+    named = {
+        "fields.system": settings.fields.system,
+        "fields.label": settings.fields.label,
+        **{f"filters.{at}.field": entry.field for at, entry in enumerate(settings.filters)},
+    }
+    return {name: key for key, name in named.items() if name and name not in settings.fields.optional}
 
 
 class Converter:
-    def __init__(self, sources: dict[str, SourceSettings], project: Path) -> None:
-        self._sources, self._project = sources, project
+    def __init__(self, sources: dict[str, SourceSettings], project: Path, *, keep_secrets: bool) -> None:
+        self._sources, self._project, self._keep_secrets = sources, project, keep_secrets
         self._steps: dict[str, list[Step]] = {}
 
     def __call__(self, task: Task) -> Converted:
@@ -59,10 +76,15 @@ class Converter:
         redactions = [
             kind for kind in ("email", "phone") if any(kind in (each.redact or ()) for each in settings.filters)
         ]
-        rows: list[tuple[Any, ...]] = []
+        rows: list[Any] = []
+        missing = set(needed_fields(settings))
         ids: dict[int, str] = {}
         for chunk in task.chunks:
             for number, value in chunk.items():
+                if missing and isinstance(value, dict):  # Before any filter, which may drop all that have the field.
+                    shapes.seen.update(name for name in missing if has_field(value, name))
+                    missing -= shapes.seen
+                    result.first_fields = result.first_fields or [masked(str(name)) for name in value]
                 try:
                     row = _filtered(value, shapes, steps) if steps else stored(shapes.content(value))
                     if names.id or names.group or (type(value) is dict and "_id" in value):
@@ -72,11 +94,21 @@ class Converter:
                 except Filtered as reason:
                     result.filtered[str(reason)] += 1
                 except BadRecord as reason:
-                    result.rejected.append((chunk.locate(number, value), str(reason)))
-        result.notes, result.seen = shapes.notes, shapes.seen
+                    result.rejected.append((without_secrets(chunk.locate(number, value)), masked(str(reason))))
+        result.notes, result.seen, result.labels = shapes.notes, shapes.seen, shapes.labels
         if rows:
-            _spool(rows, ids, task, result, is_grouped=bool(names.group))
+            self._spool(Batch(rows, ids), task, result)
         return result
+
+    def _spool(self, batch: Batch, task: Task, result: Converted) -> None:
+        names = self._sources[task.source].fields
+        if not self._keep_secrets:  # After the filters, which may drop a record for its secret or copy one into it.
+            result.secrets = batch.replace_secrets(names.id or "_id")
+        result.size, result.hashes, keys = batch.write(task.spool, task.source, is_grouped=bool(names.group))
+        if task.given_split == "train":
+            result.buckets = buckets_of(keys, task.shares)
+        else:
+            result.buckets = np.full(len(keys), BUCKETS[task.given_split][0], np.uint8)
 
 
 def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> tuple[Any, ...]:
@@ -104,23 +136,3 @@ def _identified(value: Any, names: FieldSettings, redactions: list[str]) -> tupl
         return identity, key_of(key_text(required(value, names.group, "group"))) if names.group else key
     except UnicodeEncodeError:
         raise not_utf8() from None
-
-
-def _spool(rows: list[tuple[Any, ...]], ids: dict[int, str], task: Task, result: Converted, is_grouped: bool) -> None:
-    """Uncompressed Arrow, so that each record is compressed only once, when its duplicates are known."""
-    *contents, digests, keys = zip(*rows, strict=True)
-    joined, count = b"".join(digests), len(rows)
-    hashes = identities = even_string_array(joined.hex().encode(), count)
-    if ids:
-        identities = string_array([(ids.get(at) or digest.hex()).encode() for at, digest in enumerate(digests)])
-    groups = even_string_array(b"".join(keys).hex().encode(), count) if is_grouped else pa.nulls(count, pa.string())
-    sources = even_string_array(task.source.encode() * count, count)
-    columns = [identities, hashes, sources, *map(string_array, contents), groups]
-    batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
-    with pa.ipc.new_file(task.spool, SCHEMA) as file:
-        file.write(batch)
-    result.size, result.hashes = batch.nbytes, np.frombuffer(joined, np.uint64).reshape(-1, 2)
-    if task.given_split == "train":
-        result.buckets = buckets_of(keys, task.shares)
-    else:
-        result.buckets = np.full(count, BUCKETS[task.given_split][0], np.uint8)

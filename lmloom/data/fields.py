@@ -47,6 +47,15 @@ def _member(mapping: dict[str, Any], name: str) -> Any:
     return next((value for key, value in mapping.items() if folded(key) == wanted), None)
 
 
+def has_field(value: Any, path: str) -> bool:
+    """Whether the field is there at all. An empty cell or a null shows that its name is spelt right."""
+    if lookup(value, path) is not None:
+        return True
+    parent, _, name = path.rpartition(".")
+    places = [(value, path), (lookup(value, parent), name)] if parent else [(value, path)]
+    return any(isinstance(place, dict) and folded(key) in map(folded, place) for place, key in places)
+
+
 def required(value: Any, path: str, role: str) -> Any:
     found = lookup(value, path)
     if found is None:

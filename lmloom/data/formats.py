@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from lmloom.data.conversations import TurnReader, as_context, decoded, is_trained, transcript
-from lmloom.data.fields import folded, listed, lookup, plain, required, truth, within_depth
+from lmloom.data.fields import folded, has_field, listed, lookup, plain, required, truth, within_depth
+from lmloom.data.labels import Labels
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message
 from lmloom.params.sources import FieldSettings, SourceSettings
 
@@ -40,8 +41,10 @@ class Shapes:
         self.notes: Counter[str] = Counter()
         self.seen: set[str] = set()
         """Of the fields that params name and that a record may lack, those that some record has had."""
+        self.labels = Labels()
         self._format, self._names = settings.format, settings.fields
         self._declared = self._names.text or self._names.messages or self._names.prompt
+        self._verdicts = _verdict_fields(settings.fields)
         self._turns = TurnReader(settings.fields, self.notes)
         self._layout = lru_cache(256)(self._layout_of)
 
@@ -216,17 +219,21 @@ class Shapes:
     def _with_extras(self, chat: Chat, row: Row) -> Chat:
         """What stands beside the turns: a verdict on the last answer, a system prompt and tools."""
         messages, names = chat.messages, self._names
-        for name in _LABELS if names.label is None else filter(None, [names.label]):
+        for name in self._verdicts:
             label = plain(lookup(row, name) if names.label else row.get(name))
-            if label is not None:
-                self.seen.add(name)
-            if (verdict := truth(label)) is False:
+            if label is None or label == "" or label != label:  # pandas writes an empty cell as NaN.
+                continue
+            verdict = truth(label)
+            if name == "label" and not names.label:
+                self.labels.add(label, messages[-1]["content"] if messages else "")
+            elif verdict is None and not str(label).replace(".", "", 1).isdecimal():
+                raise BadRecord(f"`{name}` is neither a yes nor a no. Write true or false, or use a filter")
+            if verdict is False:
                 raise Filtered(f'`{name}` marks the answer as bad (if it means something else, set `fields.label: ""`)')
             if verdict:  # The verdict says nothing of the earlier answers.
                 messages = as_context(messages[:-1]) + messages[-1:]
+        self.seen.update(name for name in (names.label, names.system) if name and has_field(row, name))
         system = lookup(row, names.system) if names.system else row.get("system") or row.get("system_prompt")
-        if system is not None:
-            self.seen.add(str(names.system))
         if isinstance(system, str) and system and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": system}, *messages]
         return Chat(messages, chat.tools or _tools(row))
@@ -243,6 +250,12 @@ class Shapes:
             fix = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
         wanted = "text or conversation" if self._format == "auto" else f"{self._format} record"
         return BadRecord(f"no {wanted} among the fields {listed(row)}. {fix}")
+
+
+def _verdict_fields(names: FieldSettings) -> list[str]:
+    """A field that holds the question or the answer is no verdict on it."""
+    parts = {folded(name) for name in (names.prompt, names.completion) if name}
+    return [name for name in (_LABELS if names.label is None else [names.label]) if name and folded(name) not in parts]
 
 
 def _tools(row: Row) -> list[Any] | None:

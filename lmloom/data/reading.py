@@ -21,6 +21,7 @@ class Reading:
     warn: Callable[[str], None]
     sample: int | None = None
     """Set when only about this many of the first records will be read, so that nothing needs to be pinned whole."""
+    info: Callable[[str], None] = lambda message: None
 
 
 class Chunk(Protocol):

@@ -79,10 +79,13 @@ class FieldSettings:
         dict, "Your own names for speakers, such as `{customer: user, agent: assistant}`."
     )
     label: str | None = setting(
-        None, 'The field that is false or 0 for a bad answer. Absent: `label` or `kto_tag`. `""`: none.'
+        None, 'The field that is false or 0 for a bad answer. Absent: `kto_tag`, or a yes-or-no `label`. `""`: none.'
     )
     id: str | None = setting(None, "Identifies a record, which then keeps its split when edited. Absent: `_id`.")
     group: str | None = setting(None, "Records that share this field's value share a split.")
+    optional: list[str] = setting(
+        list, "Fields that `system`, `label` or a filter names, and that every record may lack."
+    )
 
     def __post_init__(self) -> None:
         if bool(self.prompt) != bool(self.completion):

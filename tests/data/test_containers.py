@@ -223,10 +223,9 @@ def test_prose_that_resembles_json_or_a_table_is_text(text):
     assert values(text) == values(text.encode("utf-16")) == values(text.replace("\n", "\r\n")) == [text]
 
 
-def test_prose_under_the_name_of_json_is_read_with_a_warning():
-    warnings = []
-    assert values("Only words.", "data.jsonl", warn=warnings.append) == ["Only words."]
-    assert warnings == ["data.jsonl holds no JSON, so it is read as plain text."]
+def test_prose_under_the_name_of_json_is_rejected_unless_it_is_read_by_lines():
+    assert "not valid JSON" in str(*values("Only words.", "data.jsonl"))
+    assert values("Only words.", "data.jsonl", format="lines") == ["Only words."]
 
 
 def test_lines_are_records_when_asked():

@@ -1,4 +1,9 @@
 import json
+import threading
+from contextlib import contextmanager
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +13,7 @@ from lmloom.base.errors import UserError
 from tests.samples import chat, chats, sentences, write_jsonl
 from tests.servers import free_port, serving
 
+REVISIONS = ("a" * 40, "b" * 40)
 CARD = """---
 configs:
 - config_name: raw
@@ -53,6 +59,85 @@ def test_a_hub_dataset_is_pinned_to_its_revision(project):
         project.set({"sources.notes.dataset": "team/wikki"})
         assert "Check the spelling" in project.call("lmloom", "stage", "snapshot", status=2, **environment)
     assert pinned["sources"]["notes"]["pin"] == {"revision": "ab" * 20}
+
+
+class Hub:
+    """Serves the dataset `team/wiki`, whose one file has other rows in each revision."""
+
+    is_open = True
+
+    def __call__(self, address, body):
+        path = unquote(urlsplit(address).path)
+        revision = next((each for each in REVISIONS if each in path), REVISIONS[0])
+        content = "".join(json.dumps({"text": f"{revision[0]}{n}"}) + "\n" for n in range(30)).encode()
+        file = {"type": "file", "path": "train.jsonl", "size": len(content), "oid": sha1(content).hexdigest()}
+        if not self.is_open:
+            return 403, {}, {}
+        if path.endswith(f"/resolve/{revision}/train.jsonl"):
+            return 200, content, {"ETag": file["oid"], "X-Repo-Commit": revision}
+        if path.endswith(f"/tree/{revision}"):
+            return 200, [file], {}
+        if "/paths-info/" in path:
+            return 200, [file] * (b"train.jsonl" in body), {}
+        if path in ("/api/datasets/team/wiki", f"/api/datasets/team/wiki/revision/{revision}"):
+            return 200, {"id": "team/wiki", "sha": revision, "siblings": [{"rfilename": "train.jsonl"}]}, {}
+        return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision}
+
+
+@contextmanager
+def serving_with_headers(respond):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, value, headers = respond(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+            body = value if isinstance(value, bytes) else json.dumps(value).encode()
+            self.send_response_only(status)
+            for header in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body * (self.command != "HEAD"))
+
+        do_POST = do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.slow
+def test_a_hub_dataset_is_its_pinned_revision_or_an_error_and_its_copy_is_private(project, tmp_path_factory):
+    def ingest(revision, status=0, offline="0"):
+        project.set({"sources.notes": {"dataset": "team/wiki", "revision": revision}}).stages("snapshot")
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+            "HF_HUB_OFFLINE": offline,
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_DATASETS_CACHE": str(home / "datasets"),
+            "HF_HUB_CACHE": str(home / "hub"),
+        }
+        return project.call("lmloom", "stage", "ingest", status=status, **environment)
+
+    hub, home = Hub(), tmp_path_factory.mktemp("hub")
+    with serving_with_headers(hub) as port:
+        ingest(REVISIONS[0])
+        records = project.all_records()
+        assert {record["text"] for record in records} == {f"a{n}" for n in range(30)}
+        hub.is_open = False
+        assert "team/wiki" in ingest(REVISIONS[1], status=2)
+        assert "HF_HUB_OFFLINE" in ingest(REVISIONS[1], status=2, offline="1")
+        ingest(REVISIONS[0], offline="1")
+    assert project.all_records() == records
+    assert not [path for path in home.rglob("*") if path.is_file() and b"a29" in path.read_bytes()]
+    assert (project.root / ".lmloom" / "datasets").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_folders_copy_is_gone_after_ingest(project):
+    write_jsonl(project.root / "mine" / "train.jsonl", [{**row, "note": "Unused."} for row in chats(30)])
+    project.set({"sources.notes": {"dataset": "mine"}}).stages("ingest")
+    holders = [path.name for path in project.root.rglob("*") if path.is_file() and b"Unused." in path.read_bytes()]
+    assert holders == ["train.jsonl"]
 
 
 @pytest.mark.parametrize(("offline", "status"), [pytest.param("0", 1, marks=pytest.mark.exhaustive), ("1", 2)])

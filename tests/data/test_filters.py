@@ -1,8 +1,8 @@
 import json
-import re
 
 import pytest
 
+from lmloom import preview
 from lmloom.base.errors import UserError
 from lmloom.data.filters.redaction import redacted
 from tests import samples
@@ -76,15 +76,38 @@ def test_a_tables_lists_and_yeses_are_understood(project):
     assert [record["text"] for record in ingested(project, filters, rows)] == ["3"]
 
 
-def test_a_misspelt_field_that_lets_everything_pass_is_named(project):
-    ingested(
-        project, [{"field": "tagz", "none_of": ["a"]}, {"field": "stars", "not_equals": 1}], fields={"system": "sys"}
-    )
-    assert re.findall("no record has a value in the field `(.*)`", project.warnings()) == ["sys", "tagz"]
+@pytest.mark.parametrize(
+    "source",
+    [
+        *({"filters": [{"field": "tagz", **test}]} for test in ({"not_equals": "a"}, {"none_of": ["a"]})),
+        *({"filters": [{"field": "tagz", **test}]} for test in ({"excludes": "a"}, {"exists": False})),
+        *({"filters": [], "fields": {key: "tagz"}} for key in ("label", "system")),
+    ],
+)
+def test_a_field_that_no_record_has_stops_the_run_unless_it_is_optional(project, source):
+    with pytest.raises(UserError, match=r"no record has a field `tagz`\. Did you mean `tags`"):
+        ingested(project, **source)
+    assert len(project.set({"sources.notes.fields.optional": ["tagz"]}).stages("ingest").records("train")) == 4
+
+
+def test_a_field_is_there_if_it_is_always_empty_or_only_in_records_that_were_dropped(project):
+    rows = [{"text": "Wool", "by": {"banned": None}}, {"text": "A", "opted_out": True}]
+    filters = [{"min_chars": 2}, *({"field": name, "not_equals": True} for name in ("by.banned", "opted_out"))]
+    assert [record["text"] for record in ingested(project, filters, rows)] == ["Wool"]
+
+
+def test_a_rehearsal_does_not_refuse_for_a_field_that_only_later_records_have(project):
+    samples.write_jsonl(project.root / "data" / "a.jsonl", samples.texts(1000))
+    samples.write_jsonl(project.root / "data" / "b.jsonl", [{"text": "Wool", "opted_out": True}])
+    project.set({"sources.notes": {"path": "data", "filters": [{"field": "opted_out", "not_equals": True}]}})
+    events = []
+    assert preview(project.root, on_event=events.append)
+    assert not [event for event in events if "refusal" in event]
+    assert project.stages("ingest").metrics("ingest")["filtered"] == 1
 
 
 def test_a_misspelt_field_is_named_when_nothing_is_left(project):
-    with pytest.raises(UserError, match=r"no record is left.*\{field: star, min: 4\}, as they lack that field"):
+    with pytest.raises(UserError, match=r"filters\.0\.field: no record has a field `star`\. Did you mean `stars`"):
         ingested(project, [{"field": "star", "min": 4}])
 
 

@@ -170,6 +170,54 @@ def test_a_window_holds_the_last_days(project, collection, field):
     assert {record["text"] for record in project.stages("ingest").all_records()} == {"0", "89"}
 
 
+def test_a_window_takes_conversations_whole(project, collection, monkeypatch):
+    monkeypatch.setattr(dump, "BATCH_CONVERSATIONS", 2, raising=False)
+    ages = {"old": (40, 39, 38, 37), "a": (40, 39, 2, 1), "b": (4, 3, 2, 1), "c": (40, 39, 38, 1)}
+    turns = [
+        {"chat": name, "at": datetime.now(UTC) - timedelta(days=age), **turn}
+        for name, days in ages.items()
+        for age, turn in zip(days, samples.chat(*(f"{name}{n}" for n in range(4))), strict=True)
+    ]
+    collection.database.turns.insert_many([*turns, {"at": datetime(2001, 1, 1), "content": "Of no chat"}])
+    using(project, collection="turns", group_by="chat", order_by="at", window={"field": "at", "days": 7})
+    assert {record["id"]: json.loads(record["messages"]) for record in project.stages("ingest").all_records()} == {
+        name: samples.chat(*(f"{name}{n}" for n in range(4))) for name in "abc"
+    }
+    assert not project.rejected()
+
+
+def test_any_message_can_rule_its_conversation_out(project, collection):
+    turns = [{"chat": name, **turn} for name in "ab" for turn in samples.chat(name, "Yes")]
+    turns[-1]["private"] = True
+    collection.database.turns.insert_many(turns)
+    using(project, collection="turns", group_by="chat").set({"split": {"test": 0, "validation": 0}})
+    project.set({"sources.support.filters": [{"field": "private", "not_equals": True}]})
+    assert list(splits(project.stages("ingest"))) == ["a"]
+
+
+@pytest.mark.parametrize("watermark", [None, "at"])
+def test_a_dump_is_its_owners_alone_and_stays_only_while_it_is_needed(project, collection, watermark):
+    def copies():
+        return [path for path in project.root.rglob("*") if path.is_file() and b"Unused." in path.read_bytes()]
+
+    collection.update_many({}, {"$set": {"note": "Unused."}})
+    using(project, {"messages": "thread.turns"}, collection="chats", watermark=watermark).stages("snapshot")
+    assert {path.stat().st_mode & 0o777 for path in copies()} == {0o600}
+    records = project.stages("ingest", start="ingest").all_records()
+    assert [path.relative_to(project.root).parts[0] for path in copies()] == ([".lmloom"] if watermark else [])
+    assert project.stages("ingest", start="ingest").all_records() == records
+    collection.delete_one({})
+    with pytest.raises(UserError, match="has changed since the snapshot"):
+        project.stages("ingest", start="ingest")
+
+
+def test_a_watermark_does_not_hide_a_change_in_a_joined_collection(project, collection):
+    using(project, collection="chats", watermark="at", pipeline=[{"$unionWith": "archive"}])
+    before = pinned(project)
+    collection.database.archive.insert_one({"text": "Wool"})
+    assert pinned(project) != before
+
+
 def test_a_watermark_spares_the_read_and_misses_only_an_edit_that_leaves_it_alone(project, collection):
     using(project, {"messages": "thread.turns"}, collection="chats", watermark="at")
     seen = [pinned(project)]

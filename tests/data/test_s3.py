@@ -31,6 +31,17 @@ def bucket(s3_server, project, monkeypatch):
     return name, client
 
 
+@pytest.mark.parametrize("path", ["sets", "sets/", "sets/*"])
+def test_a_folders_split_names_are_honoured_and_its_licence_is_skipped(project, bucket, path):
+    name, client = bucket
+    client.pipe(f"{name}/sets/train.jsonl", jsonl(samples.texts(20)))
+    client.pipe(f"{name}/sets/test/a.jsonl", jsonl(samples.texts(5, start=20)))
+    client.pipe(f"{name}/sets/LICENSE", b"Not data.")
+    metrics = project.set({"sources.notes.path": f"s3://{name}/{path}"}).stages("ingest").metrics("ingest")
+    assert metrics["read"] == 25
+    assert [{"text": record["text"]} for record in project.records("test")] == samples.texts(5, start=20)
+
+
 def test_objects_folders_and_globs_give_what_local_files_do(project, bucket, s3_server, monkeypatch):
     name, client = bucket
     client.pipe(f"{name}/data/deep/b [1]", gzip.compress(jsonl(samples.texts(20, start=20))))

@@ -31,6 +31,61 @@ def test_every_record_is_accounted_for(project):
         project.set({"ingest.max_rejected": 0.01}).stages("ingest")
 
 
+def test_a_small_archive_of_countless_bad_records_is_refused_before_its_end(project):
+    (project.root / "data.jsonl").write_bytes(gzip.compress(b'{"unknown": "field"}\n' * 400_000))
+    with pytest.raises(UserError, match=r"of the first 1\d\d,\d+ records were rejected.*data\.jsonl:1:"):
+        project.set({"ingest.workers": 1}).stages("ingest")
+    assert len(project.rejected()) < 101_000
+
+
+def test_a_large_file_with_a_bad_start_is_read_to_its_end(project, monkeypatch):
+    monkeypatch.setattr("lmloom.data.tally._FEWEST_HOPELESS", 10)
+    samples.write_jsonl(project.root / "data" / "a.jsonl", [{"unknown": "x" * 20_000}] * 60)
+    samples.write_jsonl(project.root / "data" / "b.jsonl", samples.texts(700))
+    assert project.set({"sources.notes.path": "data"}).stages("ingest").metrics("ingest")["rejected"] == 60
+
+
+def test_an_export_that_holds_only_an_error_is_not_trained_on(project):
+    (project.root / "data.jsonl").write_text("upstream connect error or disconnect\n")
+    with pytest.raises(UserError, match=r"data\.jsonl:1: not valid JSON"):
+        project.set({"split": {"test": 0, "validation": 0}}).stages("ingest")
+
+
+@pytest.mark.parametrize("between", ["\n\n", "\n", ". ", " "])
+def test_a_short_guard_is_cut_into_enough_passages_and_its_copy_is_not_trained_on(project, between):
+    pieces = [f"row {n} of the trusted cloth has {n * n} threads" for n in range(40)]
+    (project.root / "guard.txt").write_text(text := between.join(pieces))
+    samples.write_jsonl(project.root / "data.jsonl", [*samples.texts(60), {"text": text}])
+    project.set({"sources.guard": {"path": "guard.txt", "evaluate_only": True}}).stages("ingest")
+    passages = [record["text"] for record in project.records("test") if record["source"] == "guard"]
+    assert len(passages) >= 10
+    assert " ".join(passages).split() == text.split()
+    assert between == " " or all(passage.startswith("row ") for passage in passages)
+    figures = project.metrics("ingest")["sources"]
+    assert (figures["guard"]["test"], figures["notes"]["duplicate"]) == (len(passages), 1)
+
+
+def test_a_guards_conversations_stay_whole_and_its_passages_keep_their_id_and_group(project):
+    rows = [{"n": 1, "by": "a", "text": samples.sentences(1, 40)}, {"n": 2, "by": "b", **samples.chats(1)[0]}]
+    samples.write_jsonl(project.root / "guard.jsonl", rows)
+    guard = {"path": "guard.jsonl", "evaluate_only": True, "fields": {"id": "n", "group": "by"}}
+    records = project.set({"sources.guard": guard}).stages("ingest").records("test")
+    *passages, conversation = [record for record in records if record["source"] == "guard"]
+    assert [record["id"] for record in passages] == [f"1#{n}" for n in range(1, 16)]
+    assert {record["group"] for record in passages} == {sha256(b"a").hexdigest()[:32]}
+    assert (conversation["id"], json.loads(conversation["messages"])) == ("2", rows[1]["messages"])
+
+
+def test_an_emptied_source_shows_in_the_metrics_and_does_not_stop_the_run(project):
+    (project.root / "empty.jsonl").touch()
+    sources = {
+        "sources.empty": {"path": "empty.jsonl", "filters": [{"field": "opted_out", "not_equals": True}]},
+        "sources.guard": {"path": "data.jsonl", "evaluate_only": True, "filters": [{"max_chars": 1}]},
+    }
+    figures = project.set(sources).stages("ingest").metrics("ingest")["sources"]
+    assert [(figures[name]["read"], figures[name]["kept"]) for name in ("empty", "guard")] == [(0, 0), (60, 0)]
+
+
 def test_a_record_keeps_its_split_as_data_grows_and_moves_and_the_seed_changes(project):
     before = split_by(project.stages("ingest"), "text")
     samples.write_jsonl(project.root / "more" / "a.jsonl", samples.texts(200)[::-1])
@@ -117,13 +172,12 @@ def test_a_wide_glob_leaves_out_what_runs_wrote(project):
         project.set({"sources.notes.path": {"train": "data.jsonl", "test": "data.jsonl"}}).stages("ingest")
 
 
-def test_a_folder_gives_its_data_and_names_the_kinds_of_file_in_it(project):
+def test_a_folder_gives_its_data_of_every_kind(project):
     (project.root / "docs").mkdir()
     for name in ("README.md", "a.md", "a.md~", "style.css", "deploy.env", "_SUCCESS", ".hidden"):
         (project.root / "docs" / name).write_text(name)
     project.set({"sources.notes.path": "docs", "split": {"test": 0, "validation": 0}}).stages("ingest")
     assert [record["text"] for record in project.records("train")] == ["README.md", "a.md", "style.css"]
-    assert "several kinds: 2 .md, 1 .css" in project.warnings()
 
 
 def test_a_stage_names_the_earlier_one_that_is_missing(project):

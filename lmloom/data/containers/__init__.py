@@ -62,8 +62,8 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
             f"{name} is plain text, and sources.{reading.name} expects conversations. Save them as JSONL or as a "
             "table, or narrow `path` so that it leaves this file out."
         )
-    if says_json and filled and settings.format == "auto":
-        reading.warn(f"{name} holds no JSON, so it is read as plain text.")
+    if says_json and settings.format not in ("lines", "wikitext"):  # Such as the error that an export ended in.
+        return jsons.json_lines(blocks, name, limit)
     if settings.format == "lines":
         return in_chunks(name, prose.lines(lines, limit))
     if settings.format == "wikitext" or (settings.format == "auto" and prose.is_wikitext(filled)):

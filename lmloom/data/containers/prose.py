@@ -7,10 +7,14 @@ from itertools import chain, pairwise
 
 from lmloom.data.reading import Item
 from lmloom.data.records import too_large
+from lmloom.data.secrets.patterns import KEY_END, KEY_START, looks_random
 
 _TITLE = re.compile(r" ?= [^=].* =\s*")
 _WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
 _BLANK = " \n"
+_KEY_LINE = re.compile(r"[\s>#]*+([A-Za-z0-9+/=]*+|[\w-]+: .*)\s*")
+_KEY_LINES = 300
+_REST_OF_WORD = re.compile(r"(?<=[\w+/=.:@-])[\w+/=.:@-]{1,400}+(?![\w+/=.:@-])", re.ASCII)
 Line = tuple[int, str]
 Documents = Iterator[tuple[Item, int]]
 
@@ -21,7 +25,7 @@ def is_wikitext(filled_lines: Sequence[str]) -> bool:
 
 def lines(numbered: Iterable[Line], limit: int) -> Documents:
     refused = 0
-    for number, line in numbered:
+    for number, line in _whole_keys(numbered):
         if number == refused or line.isspace():
             continue
         if len(line) > limit:
@@ -65,7 +69,7 @@ def passages(numbered: Iterable[Line], target: int, limit: int) -> Documents:
 
     passage = _Document(limit)
     paragraph = undecided = checksum = 0
-    for number, line in _short_lines(chain(start, numbered), target):
+    for number, line in _short_lines(_whole_keys(chain(start, numbered)), target):
         passage.add(number, line)
         paragraph, undecided = paragraph + len(line), undecided + len(line)
         if line.strip():
@@ -83,11 +87,40 @@ def passages(numbered: Iterable[Line], target: int, limit: int) -> Documents:
 def _short_lines(numbered: Iterable[Line], limit: int) -> Iterator[Line]:
     """Breaks a very long line after its sentences or, failing that, anywhere."""
     for number, line in numbered:
-        if len(line) <= 2 * limit:
+        if len(line) <= 2 * limit or (len(line) < 80 * _KEY_LINES and KEY_START.search(line)):
             yield number, line
             continue
         for sentence in re.split(r"(?<=[.!?] )|(?<=\u3002)", line):
-            yield from ((number, sentence[at : at + limit]) for at in range(0, len(sentence), limit))
+            cuts = [0, *(_past_key(sentence, at) for at in range(limit, len(sentence), limit)), len(sentence)]
+            yield from ((number, sentence[start:end]) for start, end in pairwise(cuts) if start < end)
+
+
+def _past_key(text: str, at: int) -> int:
+    """Where to cut in place of `at`. The halves of an API key would not be found as secrets."""
+    rest = _REST_OF_WORD.match(text, at)
+    return rest.end() if rest and looks_random(text[max(at - 12, 0) : rest.end()][-40:]) else at
+
+
+def _whole_keys(numbered: Iterable[Line]) -> Iterator[Line]:
+    """Joins the lines of a private key, so that it lies in one record and is found there."""
+    first, key = 0, list[str]()
+    for number, line in numbered:
+        if key:
+            is_last = KEY_END.search(line)
+            is_inside = is_last or (len(key) < _KEY_LINES and _KEY_LINE.fullmatch(line))
+            if is_inside:
+                key.append(line)
+            if is_last or not is_inside:
+                yield first, "".join(key)
+                key = []
+            if is_inside:
+                continue
+        if "-----BEGIN" in line and KEY_START.search(line) and not KEY_END.search(line):
+            first, key = number, [line]
+        else:
+            yield number, line
+    if key:
+        yield first, "".join(key)
 
 
 class _Document:

@@ -10,6 +10,7 @@ from lmloom.base.errors import UserError
 from lmloom.data.fields import folded, listed
 from lmloom.data.reading import Item
 from lmloom.data.records import BadRecord, too_large
+from lmloom.data.secrets import masked
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"
@@ -47,8 +48,8 @@ def find_header(head: list[str], name: str, fits: Callable[[list[str]], bool], *
                 unfit = header
     if unfit:
         raise UserError(
-            f"{name}:{unfit.line}: this is a table, and none of its columns {listed(unfit.columns)} is a known one. "
-            f"{_FIX}. To train on the file as it stands, set `format: lines`."
+            f"{name}:{unfit.line}: this is a table, and none of its columns {listed(map(masked, unfit.columns))} is a "
+            f"known one. {_FIX}. To train on the file as it stands, set `format: lines`."
         )
     if likely and any(map(str.strip, head)):
         raise UserError(

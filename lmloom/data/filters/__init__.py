@@ -22,5 +22,5 @@ def steps_of(name: str, settings: SourceSettings, project: Path) -> list[Step]:
             elif key == "redact":
                 steps.append(partial(redact, [value] if isinstance(value, str) else value))
             elif key != "field":
-                steps.append(rule(key, value, entry.field))
+                steps.append(rule(key, value, entry.field, in_turns=bool(settings.mongo and settings.mongo.group_by)))
     return steps

@@ -14,7 +14,8 @@ from lmloom.data.filters.draft import Draft
 from lmloom.data.filters.redaction import redact
 from lmloom.data.formats import Row, Shapes
 from lmloom.data.records import BadRecord, Content, Filtered
-from lmloom.params.sources import SourceSettings
+from lmloom.data.secrets import masked
+from lmloom.params.sources import FieldSettings, SourceSettings
 
 
 class PythonFilter:
@@ -23,7 +24,8 @@ class PythonFilter:
     def __init__(self, key: str, reference: str, settings: SourceSettings, project: Path) -> None:
         file, _, name = reference.rpartition(":")
         self._key, self._reference, self._path = key, reference, _file_of(reference, project)
-        self._sources, self._usual = Shapes(settings), Shapes(SourceSettings(path=file))
+        self._sources = Shapes(settings)
+        self._usual = Shapes(SourceSettings(path=file, fields=FieldSettings(label=settings.fields.label)))
         module = self._load(project)
         functions = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
         if not callable(getattr(module, name, None)):
@@ -63,6 +65,8 @@ class PythonFilter:
         record = result if isinstance(result, dict) else record
         if shown and record == given:
             return
+        for shapes in (self._sources, self._usual):  # The function may have added the label or a named field.
+            shapes.seen, shapes.labels = draft.shapes.seen, draft.shapes.labels
         draft.content = self._content_of(record, given, shown, draft)
         draft.row = record
         if draft.redacted:  # The function may have copied from a field that was not redacted.
@@ -89,7 +93,7 @@ class PythonFilter:
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)
         ]
         line = lines[-1] if lines else getattr(error, "lineno", None)
-        cause = error.msg if isinstance(error, SyntaxError) else first_line(error)[:200].rstrip(".")
+        cause = error.msg if isinstance(error, SyntaxError) else masked(first_line(error)[:2000])[:200].rstrip(".")
         return f"{self._path.name}{f':{line}' if line else ''}: {type(error).__name__}: {cause}"
 
 

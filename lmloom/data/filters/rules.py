@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from lmloom.data.conversations import decoded
-from lmloom.data.fields import lookup, plain, truth
+from lmloom.data.fields import has_field, lookup, plain, truth
 from lmloom.data.filters.draft import Draft
 from lmloom.data.records import BadRecord, Content, Filtered
 
@@ -38,7 +38,9 @@ _FIELD_RULES: dict[str, Callable[[list[Any], Any], bool]] = {
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 
 
-def rule(key: str, wanted: Any, field: str | None) -> Callable[[Draft], None]:
+def rule(key: str, wanted: Any, field: str | None, *, in_turns: bool = False) -> Callable[[Draft], None]:
+    """With `in_turns`, each turn is a document with fields of its own, and any of them can rule the record out."""
+    rules_out = in_turns and (key in ("not_equals", "none_of", "excludes") or (key == "exists" and not wanted))
     shown = f"{key}: {json.dumps(int(wanted) if isinstance(wanted, float) and wanted.is_integer() else wanted)}"
 
     def test_content(draft: Draft) -> None:
@@ -46,8 +48,11 @@ def rule(key: str, wanted: Any, field: str | None) -> Callable[[Draft], None]:
             raise Filtered(f"the filter {{{shown}}}")
 
     def test_field(draft: Draft) -> None:
-        if values := _values(plain(lookup(draft.row, str(field)))):
-            draft.shapes.seen.add(str(field))
+        name, seen = str(field), draft.shapes.seen
+        rows = [draft.row, *(draft.row.get("messages") or [])] if rules_out else [draft.row]
+        values = [value for row in rows for value in _values(plain(lookup(row, name)))]
+        if name not in seen and any(has_field(row, name) for row in rows):
+            seen.add(name)
         try:
             passes = _FIELD_RULES[key](values, wanted)
         except (TypeError, ValueError):

@@ -4,15 +4,18 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean
-from lmloom.base.hashing import hash_folder
+from lmloom.base.hashing import hash_folder, hash_value
 from lmloom.data.containers import as_articles
 from lmloom.data.containers.arrow import ArrowRows
+from lmloom.data.copies import kept_copy, run_copies
 from lmloom.data.hub import reaching_hub
 from lmloom.data.pins import changed
 from lmloom.data.reading import Chunk, Reading
+from lmloom.data.secrets import masked
 
 _SPLIT_NAMES = {
     "train": "train",
@@ -46,8 +49,7 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
     datasets.disable_progress_bars()
     with _explained(reading):
         if "revision" in pinned:
-            options = {"revision": pinned["revision"], "streaming": bool(reading.sample)}
-            loaded = datasets.load_dataset(dataset, reading.settings.subset, **options)
+            loaded = _from_hub(dataset, pinned["revision"], reading)
         elif pin(reading) != pinned:
             raise changed(dataset)
         elif (workspace.resolve(dataset) / "dataset_dict.json").exists():
@@ -56,7 +58,7 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
             loaded = {"train": datasets.load_from_disk(str(workspace.resolve(dataset)))}
         else:
             # `datasets` keys its cache of a folder by file times, and can serve stale rows. This key is the content.
-            cache = workspace.cached("datasets", pinned["sha256"][:16])
+            cache = run_copies(workspace) / pinned["sha256"][:16]
             loaded = datasets.load_dataset(
                 str(workspace.resolve(dataset)), reading.settings.subset, cache_dir=str(cache)
             )
@@ -66,6 +68,30 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
         place = f"{dataset}[{given}]"
         parts.setdefault(split, []).append(as_articles(_chunks(loaded[given], place, reading), place, reading))
     return {split: chain(*chunks) for split, chunks in parts.items()}
+
+
+def _from_hub(dataset: str, revision: str, reading: Reading) -> Any:
+    """When the Hub fails, `datasets` serves the newest copy in its cache. This cache holds only the pinned one."""
+    import datasets
+
+    subset = reading.settings.subset
+    cache = kept_copy(reading.workspace, "datasets", hash_value([dataset, subset, revision])[:16])
+    with _downloading_to(cache / "downloads"):
+        return datasets.load_dataset(
+            dataset, subset, revision=revision, streaming=bool(reading.sample), cache_dir=str(cache)
+        )
+
+
+@contextmanager
+def _downloading_to(folder: Path) -> Iterator[None]:
+    """`cache_dir` does not reach the downloads, which would stay in the machine's cache for anyone to read."""
+    from huggingface_hub import constants
+
+    usual, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(folder)
+    try:
+        yield
+    finally:
+        constants.HF_HUB_CACHE = usual
 
 
 def _splits(offered: list[str], reading: Reading) -> dict[str, str]:
@@ -106,7 +132,7 @@ def _explained(reading: Reading) -> Iterator[None]:
         with reaching_hub(key, dataset):
             yield
     except (ValueError, RuntimeError, FileNotFoundError, DatasetsError) as error:
-        cause = " ".join(str(error.__cause__ or error).split("\n")[:2])[:500]
+        cause = masked(" ".join(str(error.__cause__ or error).split("\n")[:2])[:2000])[:500]
         raise UserError(
             f"{key}: `{dataset}` does not load: {cause.rstrip('.')}. Check `dataset` and `subset`, or give its "
             "files as `path`."

@@ -4,9 +4,9 @@ import glob
 import io
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,9 @@ from lmloom.base.workspace import Workspace
 from lmloom.data.containers import read_container
 from lmloom.data.pins import Pin, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
+from lmloom.data.sources.folders import data_among, splits_of
 from lmloom.data.sources.s3 import Bucket
 from lmloom.s3 import is_s3
-
-# What stands beside data in a folder without being data.
-_COMPANION = re.compile(r"_SUCCESS|Thumbs\.db|desktop\.ini|dataset_infos?\.json|~\$.*|.*(~|\.(bak|env|key|pem))")
 
 
 def pin(reading: Reading) -> dict[str, list[Pin]]:
@@ -29,15 +27,50 @@ def pin(reading: Reading) -> dict[str, list[Pin]]:
     pinned = {}
     for split, patterns in given.items():
         files: dict[str, Pin] = {}
+        below: dict[str, str] = {}
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            found = bucket.pin(pattern) if is_s3(pattern) else _pin_local(pattern, reading)
-            files |= {file["path"]: file for file in _without_companions(found)}
+            for file in _data_files(pattern, bucket, reading):
+                files[file["path"]] = file
+                if below.get(file["path"]) != "":
+                    below[file["path"]] = _below(pattern, file["path"], reading.workspace)
         pinned[split] = list(files.values())
-        suffixes = Counter(Path(name).suffix.lower() or "without a suffix" for name in files)
-        if len(suffixes) > 1 and len(files) > (1 if isinstance(patterns, str) else len(patterns)):
-            kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(8))
-            reading.warn(f"sources.{reading.name} reads files of several kinds: {kinds}. A glob can narrow that.")
+    return pinned if isinstance(path, dict) else _by_name(pinned["train"], below, reading)
+
+
+def _data_files(pattern: str, bucket: Bucket, reading: Reading) -> list[Pin]:
+    found = bucket.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
+    data = data_among(found)
+    if skipped := sorted({file["path"] for file in found} - {file["path"] for file in data}):
+        reading.info(
+            f"sources.{reading.name}: skipped as no data: {_some(skipped)}. To read such a file, name it in `path`."
+        )
+    if is_s3(pattern) or reading.sample:
+        return data
+    return [pin_file(reading.workspace.project / file["path"], reading.workspace) for file in data]
+
+
+def _below(pattern: str, path: str, workspace: Workspace) -> str:
+    """The part of a file's path that the pattern leaves open. It is empty for a file that the pattern names."""
+    if not is_s3(pattern):
+        if (literal := workspace.resolve(pattern)).exists():
+            return "/".join((workspace.project / path).parts[len(literal.parts) :])
+        pattern = str(literal.relative_to(workspace.project) if literal.is_relative_to(workspace.project) else literal)
+    fixed = takewhile(lambda part: not re.search(r"[*?\[]", part), pattern.rstrip("/").split("/"))
+    return "" if path == pattern else "/".join(path.split("/")[len(list(fixed)) :])
+
+
+def _by_name(files: list[Pin], below: dict[str, str], reading: Reading) -> dict[str, list[Pin]]:
+    held_out = splits_of(list(filter(None, below.values())))
+    pinned: dict[str, list[Pin]] = {"train": []}
+    for file in files:
+        pinned.setdefault(held_out.get(below[file["path"]], "train"), []).append(file)
+    for split, own in list(pinned.items())[1:]:
+        reading.info(f"sources.{reading.name}: the {split} split is {_some([file['path'] for file in own])}.")
     return pinned
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(paths[:20]) + (f" and {len(paths) - 20:,} more" if len(paths) > 20 else "")
 
 
 def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
@@ -53,13 +86,6 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
                 )
 
     return {split: chunks(files) for split, files in pinned.items()}
-
-
-def _without_companions(files: list[Pin]) -> list[Pin]:
-    """A folder of Markdown keeps its README, and a path that names one such file gets it."""
-    data = [file for file in files if not _COMPANION.fullmatch(Path(file["path"]).name)] or files
-    others = [file for file in data if Path(file["path"]).name != "README.md"]
-    return data if not others or any(file["path"].endswith(".md") for file in others) else others
 
 
 class _Pinned(io.RawIOBase):
@@ -106,7 +132,7 @@ def _own_output(match: str, pattern: str) -> bool:
     return folder in ("artifacts", "runs", "registry", "dvc_plots") and folder != Path(pattern).parts[0]
 
 
-def _pin_local(pattern: str, reading: Reading) -> list[Pin]:
+def _find_local(pattern: str, reading: Reading) -> list[Pin]:
     key, workspace = f"sources.{reading.name}.path", reading.workspace
     if "://" in pattern:
         raise UserError(f"{key}: only local files and s3:// are read, and not `{pattern}`. Download it first.")
@@ -128,4 +154,4 @@ def _pin_local(pattern: str, reading: Reading) -> list[Pin]:
     for path in files:
         if not path.is_file():
             raise UserError(f"{key}: {path} is a broken link, a pipe or a device. Give a regular file.")
-    return [pin_file(path, workspace, hashed=not reading.sample) for path in dict.fromkeys(files)]
+    return [pin_file(path, workspace, hashed=False) for path in dict.fromkeys(files)]

@@ -17,12 +17,14 @@ from lmloom.base.locks import locked
 from lmloom.base.patience import Patience
 from lmloom.base.settings import shaping
 from lmloom.data.containers.jsons import JsonLines, json_lines
+from lmloom.data.copies import kept_copy, run_copies
 from lmloom.data.fields import key_text
+from lmloom.data.pins import changed
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Reading
 from lmloom.data.records import BadRecord
 from lmloom.data.sources.mongo.connection import connect, explained
 from lmloom.data.sources.mongo.dump import Dump
-from lmloom.data.sources.mongo.selection import match_of, probe
+from lmloom.data.sources.mongo.selection import match_of, watermark_state
 from lmloom.params.sources import MongoSettings
 
 _KEPT_VERSION = 1
@@ -49,15 +51,14 @@ def pin(reading: Reading) -> dict[str, dict[str, Any]]:
 
 def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump, reading: Reading) -> dict[str, Any]:
     path, match = _dump_path(reading, collection.name), match_of(key, mongo, collection)
-    path.parent.mkdir(parents=True, exist_ok=True)
     # Probed before reading, so that a write made meanwhile shows at the next snapshot.
-    state = probe(key, mongo.watermark, collection, match) if mongo.watermark else None
+    state = watermark_state(key, mongo, collection, match)
     if state is None or reading.sample:
         return {"records": dump.write(path, match, reading.sample), "sha256": hash_file(path)}
 
     # Kept in the project's state, since each scheduled run has a new workspace.
     servers = sorted(collection.database.client.topology_description.server_descriptions())
-    kept = reading.workspace.cached("dumps", hash_value([shaping(mongo), collection.name, servers])[:16])
+    kept = kept_copy(reading.workspace, "dumps", hash_value([shaping(mongo), collection.name, servers])[:16])
     with locked(kept.with_suffix(".lock")):
         note = atomic.read_json(kept / "state.json", _KEPT_VERSION) if (kept / "dump.jsonl").exists() else {}
         if note.get("state") != state or hash_file(kept / "dump.jsonl") != note["pin"]["sha256"]:
@@ -66,19 +67,23 @@ def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump,
                 pinned = {"records": count, "sha256": hash_file(folder / "dump.jsonl")}
                 note = {"format_version": _KEPT_VERSION, "state": state, "pin": pinned}
                 atomic.write_json(folder / "state.json", note)
+        (kept / "dump.jsonl").chmod(0o600)
+        path.unlink(missing_ok=True)
         try:
             os.link(kept / "dump.jsonl", path)
         except OSError:
-            shutil.copyfile(kept / "dump.jsonl", path)
+            shutil.copy(kept / "dump.jsonl", path)
     return note["pin"]
 
 
 def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
     def chunks() -> Iterator[Chunk]:
-        for name, pin in pinned.items():
+        if not all(_dump_path(reading, name).is_file() for name in pinned):  # An earlier ingest has removed them.
+            pin(reading)
+        for name, dumped in pinned.items():
             path = _dump_path(reading, name)
-            if not path.is_file() or hash_file(path) != pin["sha256"]:
-                raise UserError(f"{path} is not the dump that the snapshot made. Run again without --resume.")
+            if hash_file(path) != dumped["sha256"]:
+                raise changed(f"sources.{reading.name}.mongo: the result of `{name}`")
             with path.open("rb") as file:
                 place = f"{name} " if len(pinned) > 1 else ""
                 blocks = iter(partial(file.read, CHUNK_BYTES), b"")
@@ -109,4 +114,4 @@ class _Documents(JsonLines):
 
 
 def _dump_path(reading: Reading, collection: str) -> Path:
-    return reading.workspace.artifacts / "snapshot" / "dumps" / f"{reading.name}-{hash_value(collection)[:12]}.jsonl"
+    return run_copies(reading.workspace) / f"{reading.name}-{hash_value(collection)[:12]}.jsonl"

@@ -9,6 +9,7 @@ from pymongo import errors
 
 from lmloom.base.errors import TransientError, UserError, first_line
 from lmloom.base.secrets import read_secret
+from lmloom.data.secrets import masked
 from lmloom.params.sources import MongoSettings
 
 # Server codes of faults that pass: a lost cursor, a shutdown, an election, a killed operation.
@@ -55,4 +56,4 @@ def explained(key: str, mongo: MongoSettings) -> Iterator[None]:
             if code in _ACCESS_CODES
             else f"Check `{'pipeline' if mongo.pipeline else 'query'}` and `database`."
         )
-        raise UserError(f"{key}: MongoDB refused: {cause} {fix}") from None
+        raise UserError(f"{key}: MongoDB refused: {masked(cause)} {fix}") from None

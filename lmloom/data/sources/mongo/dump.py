@@ -4,6 +4,8 @@ The same documents give the same bytes, in whichever order the server holds them
 """
 
 import os
+from collections.abc import Generator
+from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +21,7 @@ from lmloom.data.sources.mongo.selection import from_extended_json, value_at
 from lmloom.params.sources import MongoSettings
 
 BATCH_DOCUMENTS = 2000
+BATCH_CONVERSATIONS = 20_000  # Their keys go into one query, which may have 16 MB.
 
 
 class Dump:
@@ -32,7 +35,7 @@ class Dump:
 
     def write(self, path: Path, match: dict[str, Any], limit: int | None) -> int:
         """Returns the number of records."""
-        with path.open("wb") as file:
+        with _created(path) as file:
             while True:
                 try:
                     with explained(self._key, self._mongo):
@@ -55,19 +58,36 @@ class Dump:
             file.seek(0)
             file.truncate()
             self._written = 0
-            order = dict.fromkeys([mongo.group_by, mongo.order_by, "_id"], 1)
-            stages = [
-                *([{"$match": match}] if match else []),
-                *from_extended_json(f"{self._key}.pipeline", mongo.pipeline),
-                *([{"$sort": order}] if mongo.group_by else []),
-                *([{"$limit": limit}] if limit and not mongo.group_by else []),
-            ]
-            cursor = self._collection.aggregate(stages, allowDiskUse=True, batchSize=BATCH_DOCUMENTS)
-        with cursor:
+            if mongo.group_by:
+                cursor = self._turns(match)
+            else:
+                cursor = self._aggregate(match, *([{"$limit": limit}] if limit else []))
+        with closing(cursor):
             if mongo.group_by:
                 self._write_conversations(file, cursor, limit)
             else:
                 self._write_documents(file, cursor)
+
+    def _aggregate(self, match: dict[str, Any], *after: dict[str, Any]) -> Any:
+        pipeline = from_extended_json(f"{self._key}.pipeline", self._mongo.pipeline)
+        stages = [*([{"$match": match}] if match else []), *pipeline, *after]
+        return self._collection.aggregate(stages, allowDiskUse=True, batchSize=BATCH_DOCUMENTS)
+
+    def _turns(self, match: dict[str, Any]) -> Generator[Any, None, None]:
+        """By conversation and in order. A conversation with one turn in the window is read from its start."""
+        mongo, group_by = self._mongo, str(self._mongo.group_by)
+        order = {"$sort": dict.fromkeys([group_by, mongo.order_by, "_id"], 1)}
+        reads: list[tuple[dict[str, Any], ...]] = [(match, order)]
+        if mongo.window:
+            with self._aggregate(match, {"$group": {"_id": f"${group_by}"}}, {"$sort": {"_id": 1}}) as groups:
+                keys = [group["_id"] for group in groups if group["_id"] is not None]
+            query = from_extended_json(f"{self._key}.query", mongo.query)
+            reads = [(match, {"$match": {group_by: None}}, order)]  # Turns of no conversation, to be rejected.
+            for at in range(0, len(keys), BATCH_CONVERSATIONS):
+                reads.append((query, {"$match": {group_by: {"$in": keys[at : at + BATCH_CONVERSATIONS]}}}, order))
+        for stages in reads:
+            with self._aggregate(*stages) as cursor:
+                yield from cursor
 
     def _write_documents(self, file: IO[bytes], cursor: Any) -> None:
         for document in cursor:
@@ -110,6 +130,13 @@ class Dump:
             self._patience.progress()
 
 
+def _created(path: Path) -> IO[bytes]:
+    """A new file that only its owner can read. An older one stays whole for whoever has it open or linked."""
+    path.unlink(missing_ok=True)
+    path.touch(0o600)
+    return path.open("wb")
+
+
 def _json(document: Any) -> bytes:
     """Relaxed Extended JSON, as mongoexport writes it."""
     if "_id" in document:  # First, where a rejection looks for it.
@@ -127,7 +154,6 @@ def _sort_lines(path: Path) -> None:
         keys = ((int.from_bytes(sha256(line).digest()[:7]), len(line)) for line in file)
         lines: Any = np.fromiter(keys, np.dtype((np.int64, 2)))
         starts = np.cumsum(lines[:, 1]) - lines[:, 1]
-        path.unlink()
-        with path.open("wb") as ordered:
+        with _created(path) as ordered:
             for at in np.argsort(lines[:, 0], kind="stable"):
                 ordered.write(os.pread(file.fileno(), lines[at, 1], starts[at]))

@@ -1,6 +1,7 @@
 """What is asked of one collection: the query, the window and the pipeline, and the watermark's probe."""
 
 import json
+import re
 from datetime import UTC, datetime, time, timedelta
 from typing import Any
 
@@ -9,6 +10,8 @@ from bson.errors import BSONError
 
 from lmloom.base.errors import UserError, first_line
 from lmloom.params.sources import MongoSettings, WindowSettings
+
+_JOIN = re.compile(r'"\$(lookup|graphLookup|unionWith)":')
 
 
 def value_at(document: Any, path: str) -> Any:
@@ -58,7 +61,17 @@ def _window(key: str, window: WindowSettings, collection: Any) -> dict[str, Any]
     return {"$or": [{window.field: {"$gte": start}}, {window.field: {"$gte": oldest_id}}]}
 
 
-def probe(key: str, field: str, collection: Any, match: dict[str, Any]) -> list[Any]:
+def watermark_state(key: str, mongo: MongoSettings, collection: Any, match: dict[str, Any]) -> list[Any] | None:
+    """What stands still for as long as the result does. None if only reading the result can tell."""
+    if not mongo.watermark:
+        return None
+    state = _probe(key, mongo.watermark, collection, match)
+    if mongo.window and mongo.group_by:  # A conversation's start can lie before the window.
+        state += _probe(key, mongo.watermark, collection, from_extended_json(f"{key}.query", mongo.query))
+    return None if _JOIN.search(json.dumps(mongo.pipeline)) else state
+
+
+def _probe(key: str, field: str, collection: Any, match: dict[str, Any]) -> list[Any]:
     """The count, the highest watermark and how many documents share it. An index on the field makes this quick."""
     count = collection.count_documents(match)
     highest = value_at(collection.find_one(match, [field], sort=[(field, -1)]), field)

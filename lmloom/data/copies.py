@@ -1,0 +1,32 @@
+"""Raw copies of sources. They still hold secrets and filtered records, so only their owner can read them."""
+
+from pathlib import Path
+
+from lmloom.base import atomic
+from lmloom.base.workspace import Workspace
+
+
+def run_copies(workspace: Workspace) -> Path:
+    """The folder for the copies that only this run's ingest needs."""
+    return private_folder(_run_folder(workspace))
+
+
+def kept_copy(workspace: Workspace, kind: str, name: str) -> Path:
+    """The place for a copy that spares later runs a download."""
+    private_folder(workspace.state / kind)
+    return workspace.cached(kind, name)
+
+
+def remove_run_copies(workspace: Workspace) -> None:
+    """Safe once ingest has ended. If it runs again, it reads the source anew and checks that against the pin."""
+    atomic.remove(_run_folder(workspace))
+
+
+def private_folder(path: Path) -> Path:
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    path.chmod(0o700)
+    return path
+
+
+def _run_folder(workspace: Workspace) -> Path:
+    return workspace.artifacts / "snapshot" / "dumps"

@@ -1,0 +1,98 @@
+"""Accounts for every record of one source, and says what only all of them together can show."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lmloom.base.errors import did_you_mean
+from lmloom.base.workspace import SPLITS
+from lmloom.data.convert import Converted, needed_fields
+from lmloom.data.labels import Labels
+from lmloom.data.split import BUCKETS, Bucket
+from lmloom.params.schema import IngestSettings
+from lmloom.params.sources import SourceSettings
+
+_FEWEST_HOPELESS, _MOST_HOPELESS = 100_000, 1_000_000
+_SMALLEST_RECORD_BYTES = 20
+
+
+@dataclass
+class Tally:
+    name: str
+    settings: SourceSettings
+    limits: IngestSettings
+    pin: Any
+    is_whole: bool = True
+    """False in a rehearsal that has read only the first records."""
+    parts: list[Converted] = field(default_factory=list)
+    read: int = 0
+    rejected: int = 0
+    filtered: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    secrets: Counter[str] = field(default_factory=Counter)
+    labels: Labels = field(default_factory=Labels)
+    _first_rejection: str = ""
+    _seen: set[str] = field(default_factory=set)
+    _first_fields: list[str] = field(default_factory=list)
+
+    def add(self, result: Converted) -> None:
+        if result.rejected and not self.rejected:
+            self._first_rejection = ": ".join(result.rejected[0])
+        self.read += len(result.rejected) + result.filtered.total() + len(result.buckets)
+        self.rejected += len(result.rejected)
+        self.filtered += result.filtered
+        self.notes += result.notes
+        self.secrets += result.secrets
+        self.labels.update(result.labels)
+        self._seen |= result.seen
+        self._first_fields = self._first_fields or result.first_fields
+        if result.size:
+            self.parts.append(replace(result, rejected=[]))
+
+    def figures(self) -> dict[str, int]:
+        counts = sum((np.bincount(part.buckets, minlength=len(Bucket)) for part in self.parts), np.zeros(len(Bucket)))
+        splits = {split: int(counts[BUCKETS[split]].sum()) for split in SPLITS}
+        outcomes = {
+            "kept": sum(splits.values()),
+            "filtered": self.filtered.total(),
+            "duplicate": int(counts[Bucket.DUPLICATE]),
+            "rejected": self.rejected,
+        }
+        return {"read": sum(outcomes.values()), **outcomes, **splits, "secrets": self.secrets.total()}
+
+    def rejections(self, which: str = "") -> str:
+        return (
+            f"sources.{self.name}: {self.rejected:,} of {which}{self.read:,} records were rejected. The first is "
+            f"{self._first_rejection}."
+        )
+
+    def has_too_many_rejected(self) -> bool:
+        share = self.limits.max_rejected
+        return self.rejected > max(share * self.read, 1 if share else 0)
+
+    def is_hopeless(self) -> bool:
+        """Whether to stop before the source's end. The larger its files, the more good records may still follow."""
+        if self.rejected < _FEWEST_HOPELESS or not self.has_too_many_rejected():
+            return False
+        if self.rejected >= _MOST_HOPELESS or not self.settings.path:
+            return self.rejected >= _MOST_HOPELESS
+        size = sum(file["size"] for files in self.pin.values() for file in files)
+        return self.rejected > self.limits.max_rejected * size / _SMALLEST_RECORD_BYTES
+
+    def doubts(self) -> Iterator[str]:
+        """Each is a reason to think that the settings do not do what was meant."""
+        for name, key in needed_fields(self.settings).items():
+            if self.read and name not in self._seen:
+                near = f" {did_you_mean(name, self._first_fields)}" if self._first_fields else ""
+                yield (
+                    f"sources.{self.name}.{key}: no record has a field `{name}`.{near} Correct the name or, if every "
+                    f"record may lack that field, set `fields.optional: [{name}]`."
+                )
+        if self.labels.meaning() == "unclear":
+            yield (
+                f"sources.{self.name}: its `label` could mark bad answers, or name a class. To leave out the answers "
+                'whose label is 0 or false, set `fields.label: label`. To train on all of them, set `fields.label: ""`.'
+            )
