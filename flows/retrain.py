@@ -19,6 +19,7 @@ from lmloom.params.schema import Params
 from lmloom.registry import open_store, pointer
 from lmloom.registry.versions import Versions
 from lmloom.tasks.ancestry import keys_of
+from lmloom.trainer.shards import save_array
 
 FORMAT_VERSION = 2
 # These say how the first model came about. The one in production has its own weights and tokenizer.
@@ -81,8 +82,8 @@ class Retraining:
         """Returns how many attempts in a row have promoted nothing. One that failed is made again."""
         self._last["unpromoted"] = 0 if promoted else self._last["unpromoted"] + 1
         if finished:
-            with atomic.replacing(self._file.with_suffix(".npy")) as aside, aside.open("wb") as file:
-                np.save(file, _record_keys(self._workspace))
+            with atomic.replacing(self._file.with_suffix(".npy")) as aside:
+                save_array(aside, _record_keys(self._workspace))
             version = None if promoted else atomic.read_json(self._workspace.metrics("publish"))["version"]
             left_out = version and {"version": version, "production": self._production}
             self._last |= {"setup": self._setup(), "data": self._data(), "left_out": left_out}

@@ -5,7 +5,9 @@ it is trained, `bounds` holds each document's start and the last one's end, and 
 document's row in the Parquet file of the same name. `index.json` lists the shards of each split.
 """
 
+import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from lmloom.base.atomic import read_json, write_json
+from lmloom.base.errors import UserError, writing
 
 FORMAT_VERSION = 1
 # A mask's values. A prompt token is trained with `prompt_weight`, and one that is 0 not at all.
@@ -50,12 +53,32 @@ class Shard:
 
     @classmethod
     def open(cls, stem: Path) -> "Shard":
-        return cls(*(np.load(f"{stem}.{array}.npy", mmap_mode="r") for array in _ARRAYS))
+        return cls(*(_mapped(Path(f"{stem}.{array}.npy")) for array in _ARRAYS))
 
     def save(self, stem: Path) -> None:
         stem.parent.mkdir(parents=True, exist_ok=True)
         for array in _ARRAYS:
-            np.save(f"{stem}.{array}.npy", getattr(self, array))
+            save_array(Path(f"{stem}.{array}.npy"), getattr(self, array))
+
+
+def save_array(path: Path, values: np.ndarray) -> None:
+    """The bytes of `np.save`, which does not say why a write failed."""
+    values = np.ascontiguousarray(values)
+    with writing(path), path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
+        file.write(values.data)
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, mmap_mode="r")
+    except (ValueError, EOFError, FileNotFoundError):
+        with suppress(OSError):  # It may be a link to DVC's cache, where only a file that can be written is checked.
+            path.chmod(path.stat().st_mode | stat.S_IWUSR)
+        raise UserError(
+            f"{path} is cut short, damaged or missing. Run again, and DVC restores it or makes it anew. Without DVC, "
+            f"or if this comes back, first run `lmloom stage tokenize` in {path.parents[3]}."
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UserError, writing
 
 
 def write_text(path: Path, text: str) -> None:
@@ -23,8 +23,9 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        yield aside
-        _flush(aside)
+        with writing(path):
+            yield aside
+            _flush(aside)
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
@@ -78,8 +79,9 @@ def building(folder: Path) -> Iterator[Path]:
     remove(partial)
     partial.mkdir(parents=True)
     try:
-        yield partial
-        commit(folder)
+        with writing(folder):
+            yield partial
+            commit(folder)
     finally:
         remove(partial)
 
@@ -102,6 +104,7 @@ def remove(path: Path) -> None:
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with writing(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,19 +1,33 @@
 """Failures that lmloom explains. A message gives the place, the cause and the fix."""
 
 import errno
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 from lmloom.base.secrets import redact
 
 
 class LmloomError(Exception):
-    """A failure that neither a retry nor a known change will mend."""
+    """A failure that neither a retry nor a known change will mend.
+
+    If the message may quote a record, `public` is a wording that does not, for Prefect and for notifications.
+    """
 
     exit_status = 1
+    local: "LmloomError | None" = None
+    """On an error that holds only the public wording: the whole error."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, *, public: str | None = None) -> None:
         super().__init__(redact(message))
+        self.public = public and redact(public)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without `local`, since Prefect may store a pickled error in a bucket."""
+        return type(self), self.args, {name: value for name, value in vars(self).items() if name != "local"}
 
 
 class UserError(LmloomError):
@@ -47,12 +61,15 @@ _FIXES = {
     errno.ENOSPC: "Free some disk space and run again.",
     errno.EDQUOT: "Free some disk space and run again.",
     errno.EFBIG: "Raise the limit on a file's size, and run again.",
+    errno.EIO: "Check the disk or the network mount, and run again.",
     errno.EACCES: "Check its owner and permissions.",
     errno.EPERM: "Check its owner and permissions.",
     errno.EROFS: "Use a folder that can be written to.",
     errno.ENOTDIR: "A file stands where a folder is needed: move it, or use another path.",
     errno.EEXIST: "A file stands where a folder is needed: move it, or use another path.",
 }
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ERRNO_IN_TEXT = re.compile(r"(?:\(os error|\[[Ee]rrno) (\d+)")  # As Rust, Arrow and `shutil.copytree` put it.
 
 
 def kind_of(error: LmloomError) -> str:
@@ -60,9 +77,31 @@ def kind_of(error: LmloomError) -> str:
     return next(each.__name__ for each in type(error).__mro__ if each.__name__ in _BY_NAME)
 
 
-def restore_error(kind: str, message: str) -> LmloomError:
+def restore_error(kind: str, message: str, public: str | None = None) -> LmloomError:
     """The error that another process recorded as an event."""
-    return _BY_NAME.get(kind, LmloomError)(message)
+    return _BY_NAME.get(kind, LmloomError)(message, public=public)
+
+
+def failed_write(error: BaseException | None) -> OSError | None:
+    """The lack of room behind an error of any kind. torch raises its own while it handles the real one."""
+    while isinstance(error, Exception) and not isinstance(error, LmloomError):
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return OSError(error.errno, os.strerror(error.errno), error.filename2 or error.filename)
+        if (found := _ERRNO_IN_TEXT.search(str(error))) and int(found[1]) in _NO_ROOM:
+            return OSError(int(found[1]), os.strerror(int(found[1])), None)
+        error = error.__context__
+    return None
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """A write that fails in the block names this file or folder, unless it names its own. Few libraries do."""
+    try:
+        yield
+    except Exception as error:
+        if not (cause := failed_write(error)):
+            raise
+        raise OSError(cause.errno, cause.strerror, cause.filename or str(path)) from error
 
 
 def explain(error: BaseException, log: object = None) -> LmloomError:
@@ -71,12 +110,16 @@ def explain(error: BaseException, log: object = None) -> LmloomError:
         return error
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("Interrupted.")
+    error = failed_write(error) or error
     if isinstance(error, OSError) and error.errno in _FIXES:
         place = f"{error.filename}: " if error.filename else ""
-        return UserError(f"{place}{error.strerror}. {_FIXES[error.errno]}")
+        message = f"{place}{os.strerror(error.errno)}. {_FIXES[error.errno]}"
+        return UserError(message, public=message)
     where = f" The traceback is in {log}." if log else ""
-    kind = TransientError if isinstance(error, ConnectionError | TimeoutError) else LmloomError
-    return kind(f"{type(error).__name__}: {first_line(error)}{where}")
+    message = f"{type(error).__name__}: {first_line(error)}{where}"
+    if isinstance(error, ConnectionError | TimeoutError):
+        return TransientError(message)
+    return LmloomError(message, public=f"An unexpected {type(error).__name__}.{where}")
 
 
 def first_line(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import LmloomError, kind_of, restore_error
+from lmloom.base.errors import LmloomError, kind_of, restore_error, writing
 from lmloom.base.secrets import redact
 
 FORMAT_VERSION = 1
@@ -28,24 +28,26 @@ class Events:
     path: Path
     stage: str
 
-    def emit(self, kind: str, message: str = "", **fields: Any) -> None:
+    def emit(self, kind: str, message: str = "", *, public: str | None = None, **fields: Any) -> None:
+        """If the message may quote a record, `public` is a wording that does not, for Prefect and notifications."""
         event = {
             "format_version": FORMAT_VERSION,
             "time": round(time.time(), 3),
             "stage": self.stage,
             "kind": kind,
             "message": redact(message),
+            **({"public": redact(public)} if public else {}),
             **fields,
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("ab", buffering=0) as file:
+        with writing(self.path), self.path.open("ab", buffering=0) as file:
             file.write(json.dumps(event).encode() + b"\n")
 
     def info(self, message: str) -> None:
         self.emit("info", message)
 
-    def warn(self, message: str) -> None:
-        self.emit("warning", message)
+    def warn(self, message: str, *, public: str | None = None) -> None:
+        self.emit("warning", message, public=public)
 
     def progress(self, unit: str, done: int, total: int, loss: float, tokens: float, seconds: float) -> None:
         """`tokens` and `seconds` are what one unit takes on average."""
@@ -53,7 +55,7 @@ class Events:
         self.emit("progress", "", unit=unit, done=done, total=total, **figures)
 
     def error(self, kind: str, error: LmloomError) -> None:
-        self.emit(kind, str(error), error=kind_of(error))
+        self.emit(kind, str(error), public=error.public, error=kind_of(error))
 
 
 class EventReader:
@@ -81,8 +83,8 @@ class EventReader:
 
 
 def first_error(events: list[Event], kind: str) -> LmloomError | None:
-    found = (restore_error(event["error"], event["message"]) for event in events if event["kind"] == kind)
-    return next(found, None)
+    event = next((each for each in events if each["kind"] == kind), None)
+    return restore_error(event["error"], event["message"], event.get("public")) if event else None
 
 
 @contextmanager
