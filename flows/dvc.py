@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.errors import LmloomError, TransientError, UserError, first_line
+from lmloom.base.errors import LmloomError, TransientError, UserError, explain, failed_write, first_line
 from lmloom.base.events import EventReader, first_error
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows.dvc_cache import Cache
-from lmloom.tasks.stage import has_finished
+from lmloom.tasks.outputs import has_finished
 
 CACHED_STAGES = STAGES[1:-1]
 _LINKS = "reflink,hardlink,copy"
@@ -145,5 +145,8 @@ def _dvc_error(output: str, where: object) -> LmloomError:
     cause = " ".join(output.rpartition("ERROR: ")[2].split())[:600]
     if re.search("is busy|Unable to acquire lock", cause):
         return TransientError(f"DVC is busy with another command in this folder. Wait for it. See {where}.")
-    kind = LmloomError if "unexpected error" in cause else UserError
-    return kind(f"DVC stopped: {cause.rstrip('.')}. See {where}.")
+    if lack := failed_write(Exception(cause)):
+        return explain(OSError(lack.errno, lack.strerror, f"DVC's cache (see {where})"))
+    kind, message = LmloomError if "unexpected error" in cause else UserError, f"DVC stopped: {cause.rstrip('.')}."
+    # Without DVC's own verdict, the log's text is the stage's, which may quote a record.
+    return kind(f"{message} See {where}.", public=f"{message if 'ERROR: ' in output else 'DVC stopped.'} See {where}.")

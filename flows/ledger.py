@@ -36,14 +36,22 @@ class Entry:
 
 
 def write(workspace: Workspace, entry: Entry) -> None:
-    atomic.write_json(_file(workspace), {"format_version": FORMAT_VERSION, **asdict(entry)})
+    atomic.write_json(file_of(workspace), {"format_version": FORMAT_VERSION, **asdict(entry)})
 
 
 def read(workspace: Workspace) -> Entry | None:
     with suppress(FileNotFoundError, UserError):  # A workspace that was removed, or a damaged one, is no run's.
-        stored = atomic.read_json(_file(workspace), FORMAT_VERSION)
+        stored = atomic.read_json(file_of(workspace), FORMAT_VERSION)
         return Entry(**{name: value for name, value in stored.items() if name != "format_version"})
     return None
+
+
+def is_foreign(workspace: Workspace) -> bool:
+    """Whether the user has a JSON file of this name."""
+    with suppress(FileNotFoundError, UserError):
+        stored = atomic.read_json(file_of(workspace))
+        return not (isinstance(stored, dict) and "flow_run" in stored)
+    return False
 
 
 def entries(project: Path) -> list[tuple[Workspace, Entry]]:
@@ -59,5 +67,5 @@ def dead(project: Path) -> Iterator[tuple[Workspace, Entry]]:
             yield workspace, entry
 
 
-def _file(workspace: Workspace) -> Path:
+def file_of(workspace: Workspace) -> Path:
     return workspace.artifacts / "run.json"

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from urllib.request import urlopen
 from lmloom.base.errors import UserError
 from lmloom.base.secrets import read_secret, redact
 from lmloom.base.workspace import Workspace
-from lmloom.params.load import load, load_environment, parse
+from lmloom.params.load import load, parse
 from lmloom.params.schema import NAME, Params
 from lmloom.params.service import Notice, NotifySettings, StageSettings
 from lmloom.params.validate import validate
@@ -48,8 +49,6 @@ class Audience:
     @classmethod
     def at(cls, project: Path) -> "Audience":
         """Also if params.yaml has a mistake, which is news that someone needs."""
-        with suppress(UserError):
-            load_environment(project)
         with suppress(UserError):
             return cls.of(load(project / "params.yaml")[0])
         name, settings = project.name, NotifySettings()
@@ -109,7 +108,7 @@ class _Courier:
     def __init__(self, variable: str, warn: Warn) -> None:
         self._variable, self._warn = variable, warn
         self._queue: SimpleQueue[tuple[str, Callable[[], object]] | None] = SimpleQueue()
-        self._thread = Thread(target=self._deliver, daemon=True)
+        self._thread = Thread(target=copy_context().run, args=[self._deliver], daemon=True)  # With .env's proxy.
         self._thread.start()
 
     def add(self, what: str, attempt: Callable[[], object]) -> None:
@@ -170,5 +169,5 @@ def heartbeat_url(variable: str, complain: Warn) -> str | None:
 
 
 def as_plain_text(text: str) -> str:
-    """A message can quote the user's data. A zero-width space keeps it from mentioning anyone or hiding a link."""
+    """A message can quote a file's name. A zero-width space keeps it from mentioning anyone or hiding a link."""
     return re.sub(r"[@<]|\](?=\()", "\\g<0>\u200b", redact(text)).encode(errors="replace").decode()

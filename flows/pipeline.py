@@ -22,8 +22,9 @@ from lmloom.flows.notify import Audience, Notifier
 from lmloom.flows.retrain import Retraining, settings_hash
 from lmloom.flows.stages import Stages
 from lmloom.flows.workspace import Plan, plan_run
+from lmloom.params import environment
 from lmloom.params.overrides import flatten
-from lmloom.tasks.stage import has_finished
+from lmloom.tasks.outputs import has_finished
 from lmloom.tasks.summary import RunResult
 
 listener: ContextVar[Callable[[Event], None]] = ContextVar("listener", default=lambda event: None)
@@ -60,13 +61,13 @@ def pipeline(
         name = time.strftime("retrain-%Y%m%d-%H%M%S")
     file = Path(params_file) if params_file else None
     planned = partial(plan_run, Path(project), params_file=file, overrides=overrides, until=until)
-    with _reporting_refusal(root):
-        plan = planned(name=name, resume=resume)
-    series = hash_value([plan.params.name, params_file, flatten(overrides)])[:16] if retrain else None
-    deployment, attempt = runtime.deployment.id, runtime.flow_run.run_count
-    entry = ledger.Entry(flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params))
-
     with ExitStack() as stack:
+        with _reporting_refusal(root):
+            stack.enter_context(environment.of(root))
+            plan = planned(name=name, resume=resume)
+        series = hash_value([plan.params.name, params_file, flatten(overrides)])[:16] if retrain else None
+        deployment, attempt = runtime.deployment.id, runtime.flow_run.run_count
+        entry = ledger.Entry(flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params))
         # A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts.
         if retrain and not stack.enter_context(tried(plan.workspace.lock(f"retrain-{plan.params.name}"))):
             return _skip_for_overlap(plan)
@@ -80,7 +81,7 @@ def pipeline(
 
 
 def _run(plan: Plan, entry: ledger.Entry, until: str, *, is_trial: bool) -> Any:
-    workspace, log, tell = plan.workspace, ui.RunLog(), listener.get()
+    workspace, log, tell = plan.workspace, ui.RunLog(plan.workspace), listener.get()
     events = Events(workspace.events_file, "retrain" if entry.series else "run")
 
     def handle(event: Event) -> None:

@@ -5,6 +5,7 @@ When a worker dies with its flow, Prefect leaves the run as Running, and no hook
 
 import logging
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -14,11 +15,13 @@ from prefect import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Crashed
 
+from lmloom.base.errors import UserError
 from lmloom.base.locks import locked
 from lmloom.base.workspace import Workspace
 from lmloom.flows import ledger, server, ui
 from lmloom.flows.notify import Audience, Notifier
-from lmloom.tasks.stage import has_finished
+from lmloom.params import environment
+from lmloom.tasks.outputs import has_finished
 
 _log = logging.getLogger(__name__)
 _STOPPED = "It was told to stop, as it is when its worker stops."
@@ -28,7 +31,9 @@ CANCELLED = "The run was cancelled. The next one with the same data and settings
 
 def sweep(project: Path, *, taking_over: str | None = None) -> None:
     """`taking_over` is the series of the calling run, which itself goes on with a dead run of that series."""
-    with locked(Workspace.home(project).lock("sweep")):
+    with locked(Workspace.home(project).lock("sweep")), ExitStack() as stack:
+        with suppress(UserError):  # A damaged .env is for the next run to report.
+            stack.enter_context(environment.of(project))
         for workspace, entry in ledger.dead(project):
             is_ours = entry.series is not None and entry.series == taking_over
             if entry.deployment and server.is_temporary() and not is_ours:

@@ -18,7 +18,7 @@ from lmloom.base.locks import locked, required, shared
 from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
 from lmloom.base.workspace import Workspace
 from lmloom.flows import deploy, ledger
-from lmloom.flows.server import answers, client_of
+from lmloom.flows.server import answers, client_of, own_database
 from lmloom.flows.workspace import require_dvc
 from lmloom.params.load import parse
 
@@ -70,10 +70,7 @@ class _Service(ExitStack):
 
 def _server(home: Workspace, port: int, environment: dict[str, str]) -> _Service:
     """Its database is the project's own, so that it never schedules another project's deployments."""
-    own = {
-        "PREFECT_HOME": str(home.state / "prefect"),
-        "PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs",
-    }
+    own = own_database(home.state / "prefect") | {"PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs"}
     arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
     return _Service("server", arguments, home, environment | own)
 
@@ -170,7 +167,7 @@ def _watch(
                 service.start()
             if service.log.exists() and service.log.stat().st_size > _MOST_LOG_BYTES:
                 os.truncate(service.log, 0)
-        if any(ledger.dead(home.project)):  # In a child, since what it reads from .env must not reach a worker.
+        if any(ledger.dead(home.project)):  # In a child, which has the server's address and a time limit.
             command = python_module("lmloom.flows.recovery", str(home.project))
             with supervised(command, home.root, services[-1].log, environment) as sweep, suppress(TimeoutExpired):
                 sweep.wait(_START_SECONDS)

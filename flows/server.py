@@ -1,28 +1,37 @@
 """Gives a run a Prefect API: the configured one, or else a temporary server.
 
 Prefect's own temporary server shares our process group. Ctrl-C would end it before it has recorded how
-the run ended, and `kill -9` would leave it running. This one is supervised, as every other child is.
+the run ended, and `kill -9` would leave it running. This one is supervised, as every other child is. Its
+database is a new one in a temporary folder, whatever Prefect's settings name.
 """
 
 import os
+import shutil
 import socket
+import sqlite3
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, UserError
-from lmloom.base.locks import locked
 from lmloom.base.processes import python_module, supervised, watch_parent
+from lmloom.params import environment
 
 _START_SECONDS = 180
-_ENVIRONMENT = {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_EPHEMERAL_ENABLED": "0"}
+_SETTINGS = {
+    "PREFECT_UI_ENABLED": "0",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "0",
+    "PREFECT_SERVER_EPHEMERAL_ENABLED": "0",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "0",
+}
 _temporary = ContextVar("temporary", default=False)
 
 
@@ -43,10 +52,35 @@ def answers(url: str) -> bool:
         return client.api_healthcheck() is None
 
 
+def own_database(home: Path) -> dict[str, str]:
+    """Variables that keep a server off the user's database. The URL has two names, and beats a profile's."""
+    names = ("PREFECT_SERVER_DATABASE_CONNECTION_URL", "PREFECT_API_DATABASE_CONNECTION_URL")
+    return {"PREFECT_HOME": str(home), **dict.fromkeys(names, f"sqlite+aiosqlite:///{home}/prefect.db")}
+
+
+@contextmanager
+def project_settings(project: Path) -> Iterator[None]:
+    """The project's `.env`, for Prefect too, which reads the environment only when it is imported."""
+    from prefect import settings
+
+    own = {name: value for name, value in environment.read(project).items() if name not in os.environ}
+    known = {
+        getattr(settings, name): own[name] for name in own if name.startswith("PREFECT_") and hasattr(settings, name)
+    }
+    with settings.temporary_settings(known), environment.of(project):
+        yield
+
+
 @contextmanager
 def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
     """`meanwhile` is called while a temporary server starts."""
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    from prefect.settings import (
+        PREFECT_API_URL,
+        PREFECT_DEFAULT_RESULT_STORAGE_BLOCK,
+        PREFECT_LOCAL_STORAGE_PATH,
+        get_current_settings,
+        temporary_settings,
+    )
 
     settings = get_current_settings()
     if settings.api.url:
@@ -61,19 +95,16 @@ def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
     log.unlink(missing_ok=True)
     with ExitStack() as stack:
         ready = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lmloom-prefect-"))) / "url"
-        # Two first starts at once would both migrate Prefect's database.
-        with locked(settings.home / "lmloom-start.lock"):
-            command = python_module(__name__, str(ready))
-            process = stack.enter_context(
-                supervised(command, ready.parent, log, {**_ENVIRONMENT, "PREFECT_HOME": str(settings.home.resolve())})
-            )
-            meanwhile()
-            deadline = time.monotonic() + _START_SECONDS
-            while not ready.exists():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
-                time.sleep(0.05)
-        stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text()}))
+        process = stack.enter_context(supervised(python_module(__name__, str(ready)), ready.parent, log))
+        meanwhile()
+        deadline = time.monotonic() + _START_SECONDS
+        while not ready.exists():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
+            time.sleep(0.05)
+        # Prefect stores a failed flow's error as a result, by default in the user's own Prefect folder.
+        results = {PREFECT_LOCAL_STORAGE_PATH: ready.parent / "storage", PREFECT_DEFAULT_RESULT_STORAGE_BLOCK: None}
+        stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text(), **results}))
         stack.callback(_temporary.reset, _temporary.set(True))
         stack.callback(_drain)
         yield
@@ -89,15 +120,36 @@ def _drain() -> None:
         thread.submit(EventsWorker.drain_all, timeout=10).result()
 
 
+def _blank_database() -> Path:
+    """A database with Prefect's tables and no run. A copy of it saves each start seven seconds of migrations."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    return cache / "lmloom" / f"prefect-{version('prefect')}.db"
+
+
+def _keep(database: Path, blank: Path) -> None:
+    with suppress(OSError, sqlite3.Error):  # With no place for it, each start migrates.
+        if not blank.exists():
+            with atomic.replacing(blank) as aside, closing(sqlite3.connect(database)) as connection:
+                connection.execute("VACUUM INTO ?", [str(aside)])
+
+
 def _serve(ready: Path) -> None:
     watch_parent(lambda: os._exit(0))
+    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        del os.environ[name]  # They describe the user's own server.
+    os.environ.update(_SETTINGS | own_database(ready.parent))
     import uvicorn
     from prefect.server.api.server import create_app
+
+    database, blank = ready.parent / "prefect.db", _blank_database()
+    with suppress(OSError):
+        shutil.copyfile(blank, database)
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
+                _keep(database, blank)
                 atomic.write_text(ready, f"http://127.0.0.1:{listener.getsockname()[1]}/api")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

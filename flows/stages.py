@@ -4,16 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from prefect import task
-from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, State
 
 from lmloom.base.errors import LmloomError, TransientError, explain
 from lmloom.base.events import Event, Events, following
 from lmloom.flows import dvc
 from lmloom.flows.notify import Notifier
+from lmloom.flows.privacy import public_errors
 from lmloom.flows.ui import RunLog
 from lmloom.flows.workspace import Plan
 from lmloom.params.service import StageSettings
+from lmloom.tasks.outputs import require_own
 
 _LONGEST_WAIT_SECONDS = 3600
 _DAY_MINUTES = 24 * 60
@@ -45,14 +46,15 @@ class Stages:
         @task(
             name=stage,
             task_run_name=stage,
-            cache_policy=NO_CACHE,  # DVC is the one cache.
+            persist_result=False,  # DVC is the one cache.
             retries=policy.retries,
             retry_delay_seconds=waits or None,
             retry_jitter_factor=0.25,
             retry_condition_fn=should_retry,
         )
         def reproduce() -> State[Any] | None:
-            return None if self._attempt(events, minutes) else Completed(name="Cached")
+            with public_errors(stage, self._plan.workspace):
+                return None if self._attempt(events, minutes) else Completed(name="Cached")
 
         try:
             reproduce()
@@ -62,7 +64,7 @@ class Stages:
 
     def _attempt(self, events: Events, minutes: float | None) -> bool:
         """False if the stage was cached."""
-        workspace, stage, log = self._plan.workspace, events.stage, RunLog()
+        workspace, stage, log = self._plan.workspace, events.stage, RunLog(self._plan.workspace)
 
         def handle(event: Event) -> None:
             if event["stage"] != stage:
@@ -73,6 +75,7 @@ class Stages:
             elif event["kind"] in ("finished", "cached"):
                 self._notifier.send("stage_finished", event["message"] or "cached", stage)
 
+        require_own(workspace, [stage])  # Again, since the stages before it may have taken days.
         with following(workspace.events_file, handle):
             if stage == "snapshot" and self._before_snapshot:
                 self._before_snapshot()

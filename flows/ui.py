@@ -14,6 +14,7 @@ from lmloom.base.errors import LmloomError
 from lmloom.base.events import Event
 from lmloom.base.workspace import Workspace
 from lmloom.flows import server
+from lmloom.flows.privacy import public_event
 from lmloom.tasks.figures import LABELS, shown
 from lmloom.tasks.summary import RunResult, progress_line
 
@@ -29,13 +30,14 @@ def link(flow_run: str, workspace: Workspace) -> str:
 class RunLog:
     """Copies events to the log of the task or flow run that made it, and progress to an artifact."""
 
-    def __init__(self) -> None:
-        self._logger, self._progress_at = get_run_logger(), -float("inf")
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._logger, self._progress_at = workspace, get_run_logger(), -float("inf")
         self._bar: Any = None
 
     def __call__(self, event: Event) -> None:
-        if event["kind"] == "example":  # It is a record's text, which stays on this machine.
+        if not (told := public_event(event, self._workspace)):
             return
+        event = told
         text = event["message"] or event["kind"]
         if event["kind"] == "progress":
             if time.monotonic() - self._progress_at < _PROGRESS_SECONDS and event["done"] < event["total"]:

@@ -15,11 +15,13 @@ from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import locked, required, shared
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
-from lmloom.flows import dvc
-from lmloom.params.load import dump, load, load_environment
+from lmloom.flows import dvc, ledger
+from lmloom.params import environment
+from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
 from lmloom.params.schema import NAME, Params
-from lmloom.tasks.stage import check_name, has_finished
+from lmloom.tasks.outputs import has_finished, refusal, require_own
+from lmloom.tasks.stage import check_name
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Plan:
     stages: tuple[str, ...]
 
     def lock(self) -> AbstractContextManager[None]:
-        refusal = f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
-        return required(self.workspace.run_lock, refusal)
+        busy = f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
+        return required(self.workspace.run_lock, busy)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -84,8 +86,27 @@ def plan_run(
         overrides["publish.promote"] = "never"
     params, raw = load(source, overrides)
     require_dvc(project)
-    load_environment(project)
+    environment.read(project)  # A damaged one is refused now.
+    require_own_files(workspace)
     return Plan(workspace, params, raw, STAGES[int(resume) : STAGES.index(until) + 1])
+
+
+def require_own_files(workspace: Workspace) -> None:
+    """Stops if a flow run here would replace a file that lmloom did not write."""
+    if workspace.root != workspace.project and not _is_marked(workspace.root):
+        names = (MARKER, "params.yaml", "dvc.yaml", "dvc.lock", ".dvc")
+        if found := next((name for name in names if (workspace.root / name).exists()), None):
+            raise UserError(
+                f"--name: {workspace.root} is no workspace of lmloom's, and a run would replace its {found}. Choose "
+                "another name, or move that folder."
+            )
+    if ledger.is_foreign(workspace):
+        raise refusal([ledger.file_of(workspace)])
+    require_own(workspace)
+
+
+def _is_marked(root: Path) -> bool:
+    return (root / MARKER).is_file() and b'"format_version"' in (root / MARKER).read_bytes()
 
 
 def require_dvc(project: Path) -> None:

@@ -8,14 +8,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import LmloomError, UserError
 from lmloom.base.events import Event
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.flows.server import prefect_api
+from lmloom.flows.server import prefect_api, project_settings
 from lmloom.flows.workspace import plan_run
-from lmloom.params.load import load, load_environment
+from lmloom.params import environment
+from lmloom.params.load import load
 from lmloom.params.overrides import flatten
 from lmloom.project import in_memory
 from lmloom.project.progress import Display
@@ -70,13 +71,18 @@ def run(
         on_event(event)
 
     log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
-    with prefect_api(log, partial(import_module, "lmloom.flows.pipeline")), ExitStack() as stack:
+    with ExitStack() as stack:
+        stack.enter_context(project_settings(root))
+        stack.enter_context(prefect_api(log, partial(import_module, "lmloom.flows.pipeline")))
         from lmloom.flows.pipeline import listener, pipeline
 
         if progress:
             stack.enter_context(display)
         stack.callback(listener.reset, listener.set(listen))
-        path = Path(pipeline(str(root), params_file=params_file and str(params_file), retrain=retrain, **options))
+        try:
+            path = Path(pipeline(str(root), params_file=params_file and str(params_file), retrain=retrain, **options))
+        except LmloomError as error:
+            raise error.local or error from None
     if skipped:
         return RunResult(plan.params.name, path, {}, None, skipped[0])
     return RunResult.of(Workspace(path, root), plan.params, until)
@@ -98,8 +104,7 @@ def generate(
         raise UserError("PROMPT is empty. Give a question, or some text to continue.")
     quiet_libraries()
     workspace = Workspace.at(Path(project))
-    load_environment(workspace.project)
-    with trusting(trust_remote_code):
+    with environment.of(workspace.project), trusting(trust_remote_code):
         folder = starts.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
         from lmloom.data.encoder import Encoder
         from lmloom.data.tokenizer import load_tokenizer

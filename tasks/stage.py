@@ -1,40 +1,25 @@
 """Runs one stage, and records how it ended as an event."""
 
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
+from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain, failed_write, writing
 from lmloom.base.events import Events
+from lmloom.base.gitignore import ignore_all_in
 from lmloom.base.locks import shared
 from lmloom.base.remote_code import trusting
 from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.data.reading import Reading
-from lmloom.params.load import load, load_environment
+from lmloom.params import environment
+from lmloom.params.load import load
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
-from lmloom.tasks import pinned
-
-# What each stage writes under artifacts/, as in dvc.yaml. The first entry is written last, and so
-# shows that the stage finished.
-OUTPUTS = {
-    "snapshot": [f"snapshot/{stage}.json" for stage in reversed(STAGES[1:])],
-    "ingest": ["metrics/ingest.json", "records"],
-    "tokenize": ["metrics/tokenize.json", "tokens"],
-    "train": [
-        "metrics/train.json",
-        "metrics/steps.csv",
-        "metrics/validation.csv",
-        "metrics/throughput.csv",
-        "model",
-        "adapter",
-    ],
-    "evaluate": ["metrics/evaluate.json", "scores"],
-    "publish": ["metrics/publish.json"],
-}
+from lmloom.tasks import outputs, pinned
 
 
 @dataclass(frozen=True)
@@ -53,10 +38,10 @@ class Context:
     def reading(self, name: str, settings: SourceSettings, limits: IngestSettings) -> Reading:
         return Reading(name, settings, self.workspace, limits.max_record_bytes, self.events.warn, self.sample)
 
-    def refuse(self, message: str) -> None:
+    def refuse(self, message: str, *, public: str | None = None) -> None:
         """Stops the run. A rehearsal goes on, since seeing the result is how the user finds the cause."""
         if not self.sample:
-            raise UserError(message)
+            raise UserError(message, public=public)
         self.events.emit("warning", f"A run would stop here. {message}", refusal=message)
 
     def listed_in(self, artifact: str) -> str:
@@ -69,30 +54,39 @@ def check_name(stage: str) -> None:
         raise UserError(f"There is no stage `{stage}`. {did_you_mean(stage, STAGES)}")
 
 
-def has_finished(workspace: Workspace, stage: str) -> bool:
-    return (workspace.artifacts / OUTPUTS[stage][0]).exists()
-
-
 def run_stage(stage: str, workspace: Workspace) -> None:
     check_name(stage)
     if not workspace.params_file.exists():
         raise UserError(f"{workspace.root} has no params.yaml. Go to your project's folder, or run `lmloom init`.")
     events = Events(workspace.events_file, stage)
-    events.emit("started")
     try:
-        load_environment(workspace.project)
         for earlier in STAGES[: STAGES.index(stage)]:
-            if not has_finished(workspace, earlier):
+            if not outputs.has_finished(workspace, earlier):
                 raise UserError(f"{stage} needs the output of {earlier}. Run `lmloom stage {earlier}` first.")
-        for output in OUTPUTS[stage]:
-            atomic.remove(workspace.artifacts / output)
-        trusted = load(workspace.params_file)[0].model.trust_remote_code
-        with shared(workspace.in_use), shared(workspace.activity), trusting(trusted):
-            summary = import_module(f"lmloom.tasks.{stage}").run(Context(workspace, events))
+        with shared(workspace.in_use), shared(workspace.activity), outputs.replacing(workspace, stage):
+            events.emit("started")
+            summary = _run(Context(workspace, events))
     except (Exception, KeyboardInterrupt) as error:
-        if not isinstance(error, LmloomError):
-            atomic.write_text(workspace.log(stage), redact(traceback.format_exc()))
         explained = explain(error, workspace.log(stage))
-        events.error("failed", explained)
+        with suppress(OSError):  # A full disk must not hide the error.
+            events.error("failed", explained)
+            if not isinstance(error, LmloomError):
+                workspace.log(stage).parent.mkdir(exist_ok=True)
+                with workspace.log(stage).open("a", encoding="utf-8") as log:
+                    log.write(redact(traceback.format_exc()))
         raise explained from None
     events.emit("finished", summary)
+
+
+def _run(context: Context) -> str:
+    workspace, stage = context.workspace, context.events.stage
+    ignore_all_in(workspace.state)
+    folders = [each for each in outputs.OUTPUTS[stage] if "." not in each]
+    trusted = load(workspace.params_file)[0].model.trust_remote_code
+    try:
+        with environment.of(workspace.project), trusting(trusted), writing(workspace.artifacts.joinpath(*folders[:1])):
+            return import_module(f"lmloom.tasks.{stage}").run(context)
+    except OSError as error:
+        if failed_write(error):  # What is freed here lets a full disk still take the message.
+            outputs.remove(workspace, stage)
+        raise

@@ -45,7 +45,8 @@ class Workers:
         self._pool: ProcessPoolExecutor | None = None
         if count > 1:
             # Not forked: the caller has threads, and so have pyarrow and tokenizers.
-            self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (work,))
+            spawning = multiprocessing.get_context("spawn")
+            self._pool = ProcessPoolExecutor(count, spawning, _start, (work, dict(os.environ)))
             with suppress(AttributeError, OSError):  # On Linux, a task of a megabyte then needs one write and not 16.
                 fcntl.fcntl(self._pool._call_queue._writer.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)  # type: ignore[attr-defined]
 
@@ -79,9 +80,10 @@ class Workers:
             ) from None
 
 
-def _start(work: Callable[[Any], Any]) -> None:
+def _start(work: Callable[[Any], Any], environment: dict[str, str]) -> None:
     global _work
     _work = work
+    os.environ.update(environment)  # With the project's `.env`, which a spawned process does not inherit.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The processes already fill the cores.
     os.dup2(2, 1)  # What the user's code prints must not reach a command's JSON.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmloom.base.atomic import read_json
+from lmloom.base.gitignore import ignore_all_in
 
 STAGES = ("snapshot", "ingest", "tokenize", "train", "evaluate", "publish")
 SPLITS = ("train", "validation", "test")
@@ -87,6 +88,7 @@ class Workspace:
         """A place for what can be made again. Its time says when it was last wanted, which cleaning goes by."""
         path = self.state / kind / name
         with suppress(OSError):
+            ignore_all_in(self.state)  # `generate` and `evaluate` also work in a folder that is no project.
             os.utime(path)
         return path
 

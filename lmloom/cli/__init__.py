@@ -13,6 +13,7 @@ from lmloom.base.processes import interrupt_on_signals, quiet_libraries, watch_p
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.cli import models
 from lmloom.cli.options import AsJson, Assignments, Model, ParamsFile, TrustRemoteCode, explaining, group
+from lmloom.params import environment
 
 _EXAMPLES = "quickstart (the default), offline, wikitext, mongo, mixture, chat-lora or notebook."
 
@@ -242,6 +243,7 @@ def join(
 
 
 def main() -> None:
+    environment.own_the_process()
     quiet_libraries()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

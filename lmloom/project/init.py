@@ -2,16 +2,19 @@
 
 import glob
 import json
+import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from string import Template
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
+from lmloom.base.workspace import Workspace
 from lmloom.flows import dvc
+from lmloom.flows.workspace import require_own_files
 from lmloom.project import sample_data
+from lmloom.project.git import extend, git, ignore_data
 from lmloom.s3 import is_s3
 
 _HERE = Path(__file__).parent
@@ -32,15 +35,18 @@ def init(
     for name, text in files.items():
         if (folder / name).exists() and (folder / name).read_bytes() != text.encode():
             raise UserError(f"{folder / name} already holds something else. Use a new folder: `lmloom init DIR ...`.")
-    return set_up(folder, files)
+    is_local = data is not None and not is_s3(str(data))
+    return set_up(folder, files, Path(str(data)).expanduser().resolve() if is_local else None)
 
 
-def set_up(folder: Path, files: dict[str, str]) -> list[str]:
+def set_up(folder: Path, files: dict[str, str], data: Path | None = None) -> list[str]:
     """Writes those of the files that are missing, the sample data that they name, and what every project has."""
     if not shutil.which("git"):
         raise UserError("Git is not installed, and DVC needs it. Install Git.")
     if (folder / "dvc.yaml").exists() and b"lmloom stage" not in (folder / "dvc.yaml").read_bytes():
         raise UserError(f"{folder / 'dvc.yaml'} describes another pipeline. Use a new folder: `lmloom init DIR`.")
+    if not (folder / "dvc.yaml").exists():
+        require_own_files(Workspace.home(folder))
     files = {**files, "dvc.yaml": _template("dvc.yaml"), "prefect.yaml": _template("prefect.yaml")}
     written = [name for name in files if not (folder / name).exists()]
     for name in written:
@@ -49,8 +55,10 @@ def set_up(folder: Path, files: dict[str, str]) -> list[str]:
         if not (folder / name).exists() and any(name.encode() in (folder / each).read_bytes() for each in files):
             atomic.write_text(folder / name, make())
             written.append(name)
-    written += [name for name in (".gitignore", ".dvcignore") if _extend(folder / name, _template(name[1:]))]
-    return written + _set_up_version_control(folder, list(files))
+    written += [
+        name for name in (".gitignore", ".dvcignore") if extend(folder / name, _template(name[1:]).splitlines())
+    ]
+    return list(dict.fromkeys(written + _set_up_version_control(folder, list(files), data)))
 
 
 def example_files(example: str) -> dict[str, str]:
@@ -61,8 +69,10 @@ def example_files(example: str) -> dict[str, str]:
 
 
 def _own_params(folder: Path, data: str | Path | None, model: str | None) -> str:
-    if data is not None and not (is_s3(str(data)) or Path(data).expanduser().exists() or glob.glob(str(data))):  # noqa: PTH207
-        raise UserError(f"--data: there is no {Path(data).expanduser().absolute()}. Give a file, a folder or a glob.")
+    if data is not None and not is_s3(str(data)):
+        path = Path(data).expanduser()
+        if not (path.exists() or glob.glob(str(path), recursive=True)):  # noqa: PTH207
+            raise UserError(f"--data: there is no {path.absolute()}. Give a file, a folder or a glob.")
     if "" in (data, model):
         raise UserError("--data and --model cannot be empty. Give a value, or leave the option out.")
     values = {
@@ -84,34 +94,20 @@ def _template(name: str) -> str:
     return (_HERE / "templates" / f"{name}.in").read_text(encoding="utf-8")
 
 
-def _extend(path: Path, wanted: str) -> bool:
-    """Appends the lines that the file lacks."""
-    old = path.read_bytes() if path.exists() else b""
-    missing = [line for line in wanted.encode().splitlines() if line not in old.splitlines()]
-    if missing:
-        with path.open("ab") as file:
-            file.write(b"\n".join([b""] * (old[-1:] not in (b"", b"\n")) + missing) + b"\n")
-    return bool(missing)
-
-
-def _set_up_version_control(folder: Path, files: list[str]) -> list[str]:
+def _set_up_version_control(folder: Path, files: list[str], data: Path | None) -> list[str]:
     """Joins the repository that the folder is in. A new one gets a first commit, which `dvc exp` needs."""
     written = []
-    new = not _git(folder, "rev-parse", "--show-toplevel") or _git(folder, "check-ignore", "--quiet", "params.yaml")
+    new = not git(folder, "rev-parse", "--show-toplevel") or git(folder, "check-ignore", "params.yaml")
     if new and not (folder / ".git").exists():
-        if not _git(folder, "init", "--quiet"):
+        if git(folder, "init", "--quiet") is None:
             raise UserError(f"`git init` failed in {folder}. Run it there to see why.")
         written.append(".git")
     if not (folder / ".dvc").is_dir():
         dvc.initialize(folder, *([] if (folder / ".git").exists() else ["--subdir"]))
         written.append(".dvc")
+    if data and (changed := ignore_data(folder, data, files)):
+        written.append(os.path.relpath(changed, folder))
     if ".git" in written:
-        _git(folder, "add", *files, ".gitignore", ".dvcignore", ".dvc")
-        _git(folder, "commit", "--quiet", "--message", "Start an lmloom project")  # Fails if Git knows no author.
+        git(folder, "add", *files, ".gitignore", ".dvcignore", ".dvc")
+        git(folder, "commit", "--quiet", "--message", "Start an lmloom project")  # Fails if Git knows no author.
     return written
-
-
-def _git(folder: Path, *arguments: str) -> bool:
-    return (
-        subprocess.run(["git", *arguments], cwd=folder, capture_output=True, stdin=subprocess.DEVNULL).returncode == 0
-    )

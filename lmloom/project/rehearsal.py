@@ -13,7 +13,8 @@ from lmloom.base.events import Event, EventReader, Events
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.params.load import load, load_environment
+from lmloom.params import environment
+from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.project.scratch import scratch_workspace
 from lmloom.tasks.stage import Context
@@ -66,9 +67,9 @@ def rehearsing(
     quiet_libraries()
     here = Workspace.at(Path(project))
     params, raw = load(here.root / (params_file or "params.yaml"), overrides)
-    load_environment(here.project)
     # What a filter prints must not reach a command's JSON.
     with (
+        environment.of(here.project),
         scratch_workspace(here.project, raw) as workspace,
         redirect_stdout(sys.stderr),
         trusting(params.model.trust_remote_code),

@@ -18,7 +18,7 @@ from lmloom.data.containers import streams
 from lmloom.data.fields import lookup
 from lmloom.data.records import BadRecord
 from lmloom.data.sources import source_for
-from lmloom.params.load import load_environment
+from lmloom.params import environment
 from lmloom.params.overrides import apply, flatten
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
@@ -54,7 +54,6 @@ def evaluate(
         raise UserError(f"--protocol: there is no `{protocol}`. {did_you_mean(protocol, _PROTOCOLS)}")
     quiet_libraries()
     here, settings = Workspace.at(Path(project)), dict[str, Any]()
-    load_environment(here.project)
     apply(settings, flatten(source))
     options = {"max_length": max_length, "precision": precision, "batch_size": batch_size, "workers": workers}
     raw = {
@@ -66,6 +65,7 @@ def evaluate(
     with _in_the_commands_words():
         params = validate(Params, raw)
     with (
+        environment.of(here.project),
         scratch_workspace(here.project, raw) as workspace,
         redirect_stdout(sys.stderr),
         trusting(trust_remote_code),

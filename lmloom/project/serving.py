@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base.remote_code import trusting
+from lmloom.params import environment
 from lmloom.project.registry import Registry, Version
 from lmloom.project.scratch import scratch_workspace
 from lmloom.tasks import models, starts
@@ -24,7 +25,8 @@ def load(
     # An adapter may name its base as `registry:`, which must then mean this registry.
     params: dict[str, Any] = {"sources": {"none": {"path": "none"}}, "model": {"scratch": "tiny"}}
     params |= {"registry": opened.location, "registry_s3": vars(opened.s3)}
-    with trusting(trusted), scratch_workspace(opened.workspace.project, params) as workspace:
+    root = opened.workspace.project
+    with environment.of(root), trusting(trusted), scratch_workspace(root, params) as workspace:
         folder = starts.whole(models.local_copy(*opened.find(version), workspace) / "model", workspace)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
     return AutoModelForCausalLM.from_pretrained(folder, **options), tokenizer

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
+from lmloom.base.gitignore import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.params.load import load_environment
+from lmloom.params import environment
 from lmloom.tasks import checkpoint_store, starts
 from lmloom.trainer import launch
 from lmloom.trainer.checkpoints import Checkpoint
@@ -44,9 +45,13 @@ def export(
     """Writes a checkpoint's `model/` and `adapter/` into a new folder, and returns the first."""
     quiet_libraries()
     workspace = Workspace.at(Path(project))
-    load_environment(workspace.project)
     found, target = Checkpoint.named(workspace.resolve(str(checkpoint)), "CHECKPOINT"), Path(folder).resolve()
-    with trusting(trust_remote_code), atomic.building(atomic.require_new(target, "DIR")) as partial:
+    with (
+        environment.of(workspace.project),
+        trusting(trust_remote_code),
+        atomic.building(atomic.require_new(target, "DIR")) as partial,
+    ):
+        ignore_all_in(partial)
         starts.export_checkpoint(found, workspace, partial)
     return target / "model"
 
@@ -55,5 +60,5 @@ def join(project: Path, name: str | None, minutes: float, log: Callable[[str], N
     workspace = Workspace.at(project)
     if not workspace.params_file.exists():
         raise UserError(f"{workspace.root} has no params.yaml. Go to the project's folder, which all machines share.")
-    load_environment(workspace.project)
-    launch.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)
+    with environment.of(workspace.project):
+        launch.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)

@@ -7,7 +7,7 @@ import lmloom
 from lmloom.base.workspace import STAGES
 from lmloom.params.load import load, parse
 from lmloom.project.sample_data import python_reference
-from lmloom.tasks.stage import OUTPUTS
+from lmloom.tasks.outputs import OUTPUTS
 from tests import samples
 from tests.projects import CHECKOUT, Project
 
@@ -60,3 +60,47 @@ def test_the_sample_text_repeats_no_paragraph():
     texts = [json.loads(line)["text"] for line in python_reference().splitlines()]
     paragraphs = [" ".join(paragraph.split()) for text in texts for paragraph in text.split("\n\n")]
     assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+def staged(repository):
+    subprocess.run(["git", "add", "-A"], cwd=repository, check=True)
+    return set(subprocess.check_output(["git", "ls-files", "-z"], cwd=repository, text=True).split("\0"))
+
+
+@pytest.mark.parametrize(
+    ("folder", "data", "private", "other"),
+    [
+        (".", "#my [1] chats!.jsonl ", ["#my [1] chats!.jsonl "], "#my 1 chats!.jsonl"),
+        (".", "!logs", ["!logs/a.jsonl", "!logs/b/c.jsonl"], "src/!logs/a.py"),
+        (".", "my logs/**/*.jsonl", ["my logs/a.jsonl", "my logs/b/c/d.jsonl"], "my logs/notes.md"),
+        ("bot [2]", "exports", ["exports/a.jsonl"], "exports.md"),
+    ],
+)
+def test_git_does_not_take_the_data_that_init_was_given(tmp_path, monkeypatch, folder, data, private, other):
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    for name in (*private, other):
+        samples.write_jsonl(tmp_path / name, samples.texts(2))
+    lmloom.init(folder, data=data)
+    assert staged(tmp_path) & {*private, other} == {other}
+    assert lmloom.init(folder, data=data) == []
+
+
+def test_data_that_git_tracks_is_left_alone(tmp_path):
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    samples.write_jsonl(tmp_path / "logs" / "public.jsonl", samples.texts(2))
+    staged(tmp_path)
+    samples.write_jsonl(tmp_path / "logs" / "private.jsonl", samples.texts(2))
+    lmloom.init(tmp_path, data=tmp_path / "logs")
+    assert {name for name in staged(tmp_path) if name.startswith("logs")} == {"logs/public.jsonl"}
+    assert (
+        subprocess.check_output(["git", "ls-files", "--cached", "--ignored", "--exclude-standard"], cwd=tmp_path) == b""
+    )
+
+
+@pytest.mark.usefixtures("in_process")
+def test_git_takes_nothing_that_a_run_or_an_export_writes(project):
+    lmloom.init(project.set({"train.max_steps": 1}).root)
+    before = staged(project.root)
+    lmloom.export(project.stages("train").checkpoints()[1], project.root / "exported", project=project.root)
+    assert staged(project.root) == before

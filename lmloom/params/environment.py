@@ -1,0 +1,87 @@
+"""Gives a call its project's `.env`, and leaves the environment of the program that calls lmloom alone.
+
+Boto, W&B, the Hub's client and a user's filter all read `os.environ`, so passing values down would not reach them.
+Instead `os.environ` also answers from a context variable, which only the calling thread has, and only during the call.
+A child process gets these variables when it is given `os.environ`, as all of lmloom's are.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from dotenv import dotenv_values
+
+from lmloom.base.errors import UserError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+_added: ContextVar[dict[str, str] | None] = ContextVar("added", default=None)
+_is_own_process = False
+
+
+def own_the_process() -> None:
+    """For the `lmloom` command, which serves one project. Libraries' threads and C code then see `.env` too."""
+    global _is_own_process
+    _is_own_process = True
+
+
+@contextmanager
+def of(project: Path) -> Iterator[None]:
+    """The block sees the project's `.env`. A variable that the process already has wins."""
+    # Prefect would keep the first project's for good. `flows/server.py` gives it these as settings.
+    variables = {name: value for name, value in read(project).items() if not name.startswith("PREFECT_")}
+    if _is_own_process:
+        os.environ.update({name: value for name, value in variables.items() if name not in os.environ})
+    else:
+        os.environ.__class__ = _WithProject
+    token = _added.set(variables)
+    try:
+        yield
+    finally:
+        _added.reset(token)
+
+
+def of_own_project(method: Method) -> Method:
+    """Decorates a method of an object that has a `workspace`."""
+
+    @wraps(method)
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        with of(self.workspace.project):
+            return method(self, *arguments, **options)
+
+    return cast(Method, call)
+
+
+def read(project: Path) -> dict[str, str]:
+    """A `$` in a password stays a `$`."""
+    try:
+        values = dotenv_values(project / ".env", interpolate=False, encoding="utf-8-sig")
+    except ValueError:
+        raise UserError(f"{project / '.env'} is not UTF-8. Save it as UTF-8.") from None
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _current() -> dict[str, str]:
+    """The content of the `.env` that is in force."""
+    return _added.get() or {}
+
+
+class _WithProject(os._Environ[str]):
+    def __getitem__(self, name: str) -> str:
+        try:
+            return super().__getitem__(name)
+        except KeyError:
+            return _current()[name]
+
+    def __delitem__(self, name: str) -> None:
+        if _current().pop(name, None) is None or name in self:
+            super().__delitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*super().__iter__(), *_current()]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

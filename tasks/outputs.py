@@ -1,0 +1,138 @@
+"""What each stage writes under `artifacts/`, and whether the files that lie there now are lmloom's.
+
+A stage's outputs are deleted before it runs, by DVC or by the stage. So whatever starts stages first makes sure that
+no file of the user's lies there. `.written.json` lists the files that lmloom has made, and `dvc.lock` vouches for
+those that DVC has restored or pulled.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.events import EventReader
+from lmloom.base.hashing import visible_files
+from lmloom.base.workspace import STAGES, Workspace
+from lmloom.params.load import parse
+
+FORMAT_VERSION = 1
+# As in dvc.yaml. The first entry is written last, and so shows that the stage finished.
+OUTPUTS = {
+    "snapshot": [f"snapshot/{stage}.json" for stage in reversed(STAGES[1:])],
+    "ingest": ["metrics/ingest.json", "records"],
+    "tokenize": ["metrics/tokenize.json", "tokens"],
+    "train": [
+        "metrics/train.json",
+        "metrics/steps.csv",
+        "metrics/validation.csv",
+        "metrics/throughput.csv",
+        "model",
+        "adapter",
+    ],
+    "evaluate": ["metrics/evaluate.json", "scores"],
+    "publish": ["metrics/publish.json"],
+}
+_REPLACED = {**OUTPUTS, "publish": [*OUTPUTS["publish"], "report.html"]}
+Written = dict[str, list[str] | None]
+"""Each stage's files, or None while it runs and after it was killed: then all that lies there is its own."""
+
+
+def has_finished(workspace: Workspace, stage: str) -> bool:
+    return (workspace.artifacts / OUTPUTS[stage][0]).exists()
+
+
+def require_own(workspace: Workspace, stages: Iterable[str] = STAGES) -> None:
+    """Stops if running these stages would delete a file that lmloom did not write."""
+    written = _written(workspace)
+    for stage in stages:
+        if (own := written[stage]) is not None and (foreign := sorted({*_files(workspace, stage)} - {*own})):
+            raise refusal([workspace.artifacts / each for each in foreign])
+
+
+def refusal(foreign: list[Path]) -> UserError:
+    others = f", nor {len(foreign) - 1:,} more there" if foreign[1:] else ""
+    return UserError(
+        f"{foreign[0]}: lmloom did not write this file{others}, and a run would replace it. Move it elsewhere, or "
+        "give lmloom a folder of its own with `lmloom init DIR`. Nothing was deleted."
+    )
+
+
+@contextmanager
+def replacing(workspace: Workspace, stage: str) -> Iterator[None]:
+    """Removes the stage's outputs, and records what the block writes in their place."""
+    require_own(workspace, STAGES if stage == STAGES[0] else [stage])  # DVC goes on from the snapshot to the others.
+    _record(workspace, stage, None)
+    remove(workspace, stage)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # On a full disk the entry stays open, and the stage's own error counts.
+            _record(workspace, stage, _files(workspace, stage))
+
+
+def remove(workspace: Workspace, stage: str) -> None:
+    for output in OUTPUTS[stage]:
+        atomic.remove(workspace.artifacts / output)
+
+
+def _record(workspace: Workspace, stage: str, files: list[str] | None) -> None:
+    stages = {**_written(workspace), stage: files}
+    atomic.write_json(_listing(workspace), {"format_version": FORMAT_VERSION, "stages": stages})
+
+
+def _listing(workspace: Workspace) -> Path:
+    return workspace.artifacts / ".written.json"
+
+
+def _written(workspace: Workspace) -> Written:
+    if workspace.restored:  # A reproduction's workspace is a temporary folder.
+        return dict.fromkeys(STAGES)
+    locked = _locked(workspace)
+    if _listing(workspace).exists():
+        written: Written = atomic.read_json(_listing(workspace), FORMAT_VERSION)["stages"]
+    else:
+        ran = _stages_that_ran(workspace)
+        written = {stage: _files(workspace, stage) if stage in ran else [] for stage in STAGES}
+    for stage, own in written.items():
+        if own is not None:
+            restored = [each for each in OUTPUTS[stage] if _matches(workspace, each, locked)]
+            written[stage] = sorted({*own, *(name for each in restored for name in _files_at(workspace, each))})
+    return written
+
+
+def _stages_that_ran(workspace: Workspace) -> set[str]:
+    """Where there is no listing: in a workspace of the first release, or in a copy of a run's outputs."""
+    events = EventReader(workspace.events_file, from_start=True).read()
+    ran = {each["stage"] for each in events if each.get("kind") in ("started", "cached") and "stage" in each}
+    with suppress(OSError, UserError, TypeError):
+        if {"sources", "kept", "duplicate"} <= set(atomic.read_json(workspace.metrics("ingest"))):
+            ran |= {stage for stage in STAGES if has_finished(workspace, stage)}
+    return ran
+
+
+def _locked(workspace: Workspace) -> dict[str, Any]:
+    """Each output's entry in `dvc.lock`. DVC itself says what is wrong with a lock that cannot be read."""
+    with suppress(OSError, UserError, LookupError, TypeError, AttributeError, ValueError):
+        stages = parse((workspace.root / "dvc.lock").read_text(encoding="utf-8"), "")["stages"]
+        return {out["path"]: out for name in STAGES for out in stages.get(name, {}).get("outs", ())}
+    return {}
+
+
+def _matches(workspace: Workspace, output: str, locked: dict[str, Any]) -> bool:
+    """By the number and size of its files, since hashing a model would take minutes."""
+    if not (entry := locked.get(f"artifacts/{output}")):
+        return False
+    sizes = [(workspace.artifacts / each).stat().st_size for each in _files_at(workspace, output)]
+    return (len(sizes), sum(sizes)) == (entry.get("nfiles", 1), entry.get("size"))
+
+
+def _files(workspace: Workspace, stage: str) -> list[str]:
+    return [name for output in _REPLACED[stage] for name in _files_at(workspace, output)]
+
+
+def _files_at(workspace: Workspace, output: str) -> list[str]:
+    path = workspace.artifacts / output
+    found = visible_files(path) if path.is_dir() else [path] if path.exists() else []
+    return [each.relative_to(workspace.artifacts).as_posix() for each in found]
