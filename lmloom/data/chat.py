@@ -4,11 +4,10 @@ An answer runs from the template's header through the next token that ends one. 
 `{% generation %}` tags, and holds for templates that render a turn differently once it is no longer the last.
 """
 
-import json
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lmloom.data.omissions import omissions
 from lmloom.data.probe import agreed, any_of, probe
 from lmloom.data.records import BadRecord, Message
 from lmloom.data.templates import Renderer
@@ -88,6 +87,9 @@ class ChatTemplate:
             answers.append(Answer(turn, start, end, is_whole and start < end))
         return Rendered(text, answers, markers)
 
+    def omissions(self, messages: list[Message], tools: Any, rendered: Rendered) -> list[str]:
+        return omissions(self._render, messages, tools, rendered.text)
+
     def _end(self, structure: str, start: int, limit: int, has_calls: bool) -> int | None:
         """An answer can come in several parts, each with the header, as with a channel for reasoning."""
         header, end = self.probed.header, None
@@ -124,19 +126,3 @@ def _marked(messages: list[Message], at: int) -> list[Message]:
     words = messages[at]["content"]
     end = len(words.rstrip())  # Before the white space, which templates may trim.
     return [*messages[:at], {**messages[at], "content": words[:end] + _MARK + words[end:]}, *messages[at + 1 :]]
-
-
-def omissions(messages: list[Message], tools: Any, rendered: Rendered) -> Iterator[str]:
-    """Each kind of content that the template has dropped in silence."""
-    text = rendered.text
-    for message in messages:
-        words = message["content"].rpartition("</think>")[2].strip()  # Old reasoning is left out by design.
-        if words not in text and json.dumps(words, ensure_ascii=False)[1:-1] not in text:
-            yield f"{message['role']} turns"
-    if messages[-1].get("reasoning_content", "").strip() not in text:
-        yield "reasoning"
-    if any(answer.turn.get("tool_calls") and not answer.is_whole for answer in rendered.answers):
-        yield "tool calls"
-    functions = [tool["function"] for tool in tools or () if isinstance(tool.get("function"), dict)]
-    if any(str(function.get("name", "")) not in text for function in functions):
-        yield "the list of tools"

@@ -3,9 +3,10 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -14,8 +15,9 @@ import orjson
 from tokenizers import AddedToken, Tokenizer
 
 from lmloom.base.errors import UnusableTokenizer
-from lmloom.data.chat import ChatTemplate, Rendered, omissions
+from lmloom.data.chat import ChatTemplate, Rendered
 from lmloom.data.conversations import answer_text, is_trained, trained_turns
+from lmloom.data.omissions import PARTS
 from lmloom.data.records import BadRecord, Message, Record
 from lmloom.data.templates import Renderer, built_in
 from lmloom.data.words import TextEncoder
@@ -33,7 +35,9 @@ class Encoded:
     counts: Counter[str] = field(default_factory=Counter)
     """`cut`, `lost_target_tokens` and `unknown_tokens`."""
     omitted: Counter[str] = field(default_factory=Counter)
-    """In how many conversations the template left out each kind of content."""
+    """How many conversations were dropped because the template leaves out each kind of content."""
+    has_dialogues: bool = False
+    """Whether a conversation has several answers."""
     longest_text: int = 0
     longest_chat: int = 0
 
@@ -42,6 +46,8 @@ class Encoder:
     """A text is BOS (if the tokenizer adds one), its tokens and EOS. A conversation is its template's rendering.
 
     The spelling of a special token in a user's text stays text. A conversation over `chat_limit` is cut.
+    A conversation is dropped if the template leaves out a part that `may_omit` does not name. Without that
+    list, or with every part in it, the template may leave out anything.
     """
 
     def __init__(
@@ -52,10 +58,12 @@ class Encoder:
         add_eos: bool = True,
         with_prompts: bool = False,
         chat_limit: int | None = None,
+        may_omit: Collection[str] | None = None,
     ) -> None:
         if tokenizer.eos_token is None:
             raise UnusableTokenizer("The model's tokenizer has no token that ends a text. Use another model.")
         self.turns, self.with_prompts, self.chat_limit = turns, with_prompts, chat_limit
+        self._may_omit = None if may_omit is None or {*PARTS.values()} <= {*may_omit} else {*may_omit}
         self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
         self._backend: str = tokenizer.backend_tokenizer.to_str()
         self._special_tokens: dict[str, str] = dict(tokenizer.special_tokens_map)
@@ -113,12 +121,12 @@ class Encoder:
         for at in batch:
             messages, tools = orjson.loads(records[at].messages or ""), orjson.loads(records[at].tools or "null")
             try:
-                rendered = self.chat(bool(tools)).render(messages, tools)
+                rendered = self._rendered(messages, tools, result)
             except BadRecord as error:
                 result.dropped.append((at, str(error)))
                 result.counts["lost_target_tokens"] += sum(map(self._length, trained_turns(messages, self.turns)))
             else:
-                result.omitted.update(set(omissions(messages, tools, rendered)))
+                result.has_dialogues |= len(rendered.answers) > 1
                 chats.append((at, messages, rendered))
         encodings = self._marked.encode_batch([chat.text for _, _, chat in chats], add_special_tokens=False)
         for (at, messages, chat), encoding in zip(chats, encodings, strict=True):
@@ -130,6 +138,16 @@ class Encoder:
             else:
                 result.longest_chat = max(result.longest_chat, len(mask))
                 yield at, ids[: len(mask)], mask
+
+    def _rendered(self, messages: list[Message], tools: Any, result: Encoded) -> Rendered:
+        template = self.chat(bool(tools))
+        rendered = template.render(messages, tools)
+        if self._may_omit is not None:
+            omitted = template.omissions(messages, tools, rendered)
+            if needed := [kind for kind in omitted if PARTS.get(kind) not in self._may_omit]:
+                result.omitted.update(needed)
+                raise BadRecord(f"the chat template leaves out {', '.join(needed)}")
+        return rendered
 
     def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], counts: Counter[str]) -> bytearray:
         """Cut to the limit. It comes from the offsets of one encoding: pieces encoded apart merge otherwise."""
@@ -226,7 +244,8 @@ class Encoder:
 
 
 def adds_bos(tokenizer: Any) -> bool:
-    return tokenizer.backend_tokenizer.encode("a").ids[:1] == [tokenizer.bos_token_id]
+    encoding = tokenizer.backend_tokenizer.encode("a")  # A saved tokenizer may pad it on the left.
+    return list(compress(encoding.ids, encoding.attention_mask))[:1] == [tokenizer.bos_token_id]
 
 
 def _batches(records: Sequence[Record]) -> Iterator[range]:

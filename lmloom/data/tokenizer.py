@@ -19,6 +19,8 @@ from lmloom.params.schema import TokenizeSettings
 
 _END_OF_TEXT = "<|endoftext|>"
 _VOCABULARY_FILES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+# What transformers copies into its own settings from the truncation and padding in a tokenizer.json.
+_LIMIT_SETTINGS = ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of")
 _USUAL_NAMES = {
     "eos_token": (_END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"),
     "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "[CLS]"),
@@ -159,6 +161,24 @@ def customized(tokenizer: Any, settings: TokenizeSettings, template: str | None,
     return tokenizer
 
 
+def add_generation_prompt(tokenizer: Any, cue: str) -> None:
+    """For a template that ignores `add_generation_prompt`: a server's prompts must end as they did in training."""
+    ending = f"{{{{ {json.dumps(cue, ensure_ascii=False)} if add_generation_prompt else '' }}}}"
+    mended = tokenizer.get_chat_template().removesuffix("\n") + ending  # Jinja drops a last line break.
+    is_one = isinstance(tokenizer.chat_template, str)
+    tokenizer.chat_template = mended if is_one else {**tokenizer.chat_template, "default": mended}
+
+
+def remove_limits(tokenizer: Any) -> None:
+    """A tokenizer.json keeps the truncation and padding of its last use, which would cut every prompt of a server."""
+    backend = tokenizer.backend_tokenizer
+    if backend.truncation or backend.padding:
+        backend.no_truncation()
+        backend.no_padding()
+        for name in _LIMIT_SETTINGS:
+            tokenizer.init_kwargs.pop(name, None)
+
+
 def _add_special(tokenizer: Any, tokens: list[str]) -> None:
     tokenizer.add_tokens([AddedToken(each, special=True, normalized=False) for each in tokens], special_tokens=True)
 
@@ -183,17 +203,24 @@ def _set_bos(tokenizer: Any, wanted: bool) -> None:
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, None, special)
 
 
-def unchanged_files(tokenizer: Any, base: Path) -> list[Path]:
+def unchanged_files(tokenizer: Any, base: Path) -> dict[str, bytes]:
     """The base's tokenizer files that are still true of this tokenizer. Saving it would spell them otherwise."""
     from transformers import AutoTokenizer
 
     own = AutoTokenizer.from_pretrained(base, trust_remote_code=remote_code.is_trusted())
+    has_limits = tokenizer.backend_tokenizer.truncation or tokenizer.backend_tokenizer.padding
+    if not has_limits:
+        remove_limits(own)
     if type(own) is not type(tokenizer) or own.backend_tokenizer.to_str() != tokenizer.backend_tokenizer.to_str():
-        return []
+        return {}
     names = {"tokenizer.json", "added_tokens.json", *own.vocab_files_names.values(), *_VOCABULARY_FILES}
     if own.special_tokens_map == tokenizer.special_tokens_map and own.chat_template in (None, tokenizer.chat_template):
         names |= {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
-    return [base / name for name in sorted(names) if (base / name).is_file()]
+    files = {name: (base / name).read_bytes() for name in sorted(names) if (base / name).is_file()}
+    saved = json.loads(files.get("tokenizer.json", "{}"))
+    if not has_limits and (saved.get("truncation") or saved.get("padding")):
+        files["tokenizer.json"] = json.dumps(saved | {"truncation": None, "padding": None}, ensure_ascii=False).encode()
+    return files
 
 
 def origins(tokenizer: Any, base: Any) -> dict[int, list[int]]:

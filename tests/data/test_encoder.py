@@ -181,7 +181,7 @@ def test_which_turns_are_trained_and_a_turn_of_weight_zero_never_is(turns, train
 
 def test_a_template_that_leaves_out_or_refuses_a_turn_is_noticed():
     system = [{"role": "system", "content": "Be brief."}, *TWO_EXCHANGES]
-    assert Encoding(BRACKETS)(system).result.omitted == {"system turns": 1}
+    assert Encoding(BRACKETS, may_omit=[])(system).result.omitted == {"system turns": 1}
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + CHATML
     result = Encoding(strict)(system).result
     assert result.dropped == [(0, "the chat template refuses it: no system role")]
@@ -192,9 +192,8 @@ def test_a_tool_call_is_trained_only_where_the_template_shows_it():
     messages, tools = chat("Fly", "", "Thanks", "Welcome"), [{"type": "function", "function": {"name": "rise"}}]
     messages[1]["tool_calls"] = [CALL]
     plain, own = (Encoding(CHATML, chosen=name)(messages, tools=tools) for name in ("plain", "auto"))
-    assert (plain.runs()[0], plain.result.omitted) == (CALL_TEXT + EOS, {})
+    assert plain.runs()[0] == CALL_TEXT + EOS
     assert own.runs() == [f"Welcome{END}"]
-    assert own.result.omitted == {"tool calls": 1, "the list of tools": 1}
     assert own.result.counts["lost_target_tokens"] > 0
 
 

@@ -1,9 +1,12 @@
+import json
+import os
 import shutil
 
 import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertTokenizer
 
 from lmloom import generate
@@ -12,6 +15,7 @@ from lmloom.base.hashing import hash_files, hash_folder
 from lmloom.params.load import load
 from lmloom.trainer.shards import Tokens
 from tests import samples
+from tests.base.limits import file_size_limit
 from tests.projects import Project
 
 
@@ -145,21 +149,111 @@ def test_an_added_token_is_one_token_in_text_and_a_special_one_stays_text(projec
     assert [tokenizer.convert_tokens_to_ids(token) in ids for token in ("<sku>", "<|mark|>")] == [True, False]
 
 
+def with_template(project, template, rows):
+    samples.write_jsonl(
+        project.root / "data.jsonl", [each if "messages" in each else {"messages": each} for each in rows]
+    )
+    (project.root / "chat.jinja").write_bytes(template.encode("utf-8-sig"))
+    shares = {"test": 0, "validation": 0}
+    return project.set({"tokenize.template": "chat.jinja", "model.max_length": 64, "split": shares})
+
+
+def test_a_template_that_ignores_the_generation_prompt_is_exported_with_it(project):
+    chat = samples.chat("a", "b")
+    with_template(project, samples.CHATML.partition("{% if add")[0] + "\n", [chat]).stages("tokenize")
+    exported, right = exported_tokenizer(project), samples.tokenizer(samples.CHATML)
+    for turns, asks in ((chat, False), (chat[:1], True)):
+        options = {"tokenize": False, "add_generation_prompt": asks}
+        assert exported.apply_chat_template(turns, **options) == right.apply_chat_template(turns, **options)
+
+
+def test_a_model_is_not_taught_to_run_on_into_the_next_turn(project):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+    with_template(project, template, [samples.chat(*"abcd")]).stages("tokenize")
+    with pytest.raises(UserError, match="no token ends an answer"):
+        project.set({"tokenize.prompt_weight": 0.5}).stages("tokenize")
+
+
+def test_text_that_the_tokenizer_does_not_know_counts_as_lost(project, bert):
+    samples.write_jsonl(project.root / "data.jsonl", [{"text": f"the \u7ec7\u5de5 {n}"} for n in range(20)])
+    with pytest.raises(UserError, match=r"unknown token.*tokenize\.tokenizer: train"):
+        project.set({"tokenize.tokenizer": "bert"}).stages("tokenize")
+
+
+SYSTEM = [{"role": "system", "content": "b"}, *samples.chat("a", "b")]
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "up", "arguments": {}}}]}
+CALLING = [*samples.chat("a"), CALL, {"role": "tool", "content": "7"}, {"role": "assistant", "content": "7"}]
+SHOWS_CALLS = samples.CHATML.replace(
+    "m.content", "m.content + (m.tool_calls or []) | map(attribute='function.name') | join"
+)
+NO_SYSTEM = samples.CHATML.replace("in messages", "in messages if m.role != 'system'")
+NO_THOUGHTS = samples.CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+
+
 @pytest.mark.parametrize(
-    ("template", "warning"),
+    ("template", "record", "kind", "part"),
     [
-        ("{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}", "no token ends an answer"),
-        (samples.CHATML.partition("{% if add")[0], "ignores add_generation_prompt"),
-        (samples.CHATML.replace("in messages", "in messages if m.role != 'system'"), "leaves out system turns, in 3"),
+        (NO_SYSTEM, SYSTEM, "system turns", "system"),
+        (samples.CHATML, CALLING, "tool calls", "tools"),
+        (SHOWS_CALLS.replace("in messages", "in messages if m.role != 'tool'"), CALLING, "tool results", "tools"),
+        (SHOWS_CALLS, {"messages": CALLING, "tools": [{"name": "up"}]}, "the list of tools", "tools"),
+        (NO_THOUGHTS, samples.chat("a", "<think>a</think>b"), "reasoning", "reasoning"),
+        (samples.CHATML, [SYSTEM[1], {**SYSTEM[2], "reasoning_content": "a"}], "reasoning", "reasoning"),
     ],
 )
-def test_the_run_says_what_a_template_cannot_do(project, template, warning):
-    rows = [[{"role": "system", "content": "Be brief."}, *samples.chat("a", str(n))] for n in range(3)]
-    samples.write_jsonl(project.root / "data.jsonl", rows)
-    (project.root / "chat.jinja").write_bytes(template.encode("utf-8-sig"))
-    project.set({"tokenize.template": "chat.jinja", "model.max_length": 64, "split": {"test": 0, "validation": 0}})
-    assert warning in project.stages("tokenize").warnings()
-    assert exported_tokenizer(project).chat_template == template
+def test_training_without_what_a_template_leaves_out_takes_a_setting(project, template, record, kind, part):
+    with_template(project, template, [record, samples.chat("c", "d")])
+    with pytest.raises(UserError, match=rf"leaves out {kind} .*tokenize\.template.*may_omit to \[{part}\]"):
+        project.stages("tokenize")
+    assert len(decoded(project.set({"tokenize.max_lost": 1}).stages("tokenize"))) == 1
+    assert len(decoded(project.set({"tokenize.may_omit": [part]}).stages("tokenize"))) == 2
+
+
+def test_earlier_reasoning_and_respaced_turns_are_no_loss(project):
+    rows = [samples.chat("a", "<think>x</think>b", "c", "d"), samples.chat("e\n\nf", "g")]
+    template = NO_THOUGHTS.replace("[-1]", "[-1].replace('\\n\\n', ' ')")
+    assert len(decoded(with_template(project, template, rows).stages("tokenize"))) == 2
+    assert "leaves out" not in project.warnings()
+
+
+def test_a_snapshot_of_the_first_format_drops_nothing(project):
+    with_template(project, NO_SYSTEM, [SYSTEM]).stages("ingest")
+    file = project.artifacts / "snapshot" / "tokenize.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 1}))
+    assert len(decoded(project.stages("tokenize", start="tokenize"))) == 1
+
+
+@pytest.mark.usefixtures("in_process")
+def test_truncation_and_padding_in_the_bases_tokenizer_reach_neither_training_nor_the_export(project, llama):
+    expected = first_ids(project.set({"model.base": str(llama)}).stages("tokenize"))
+    file = str(shutil.copytree(llama, project.root / "base") / "tokenizer.json")
+    backend = Tokenizer.from_file(file)
+    backend.enable_truncation(4)
+    backend.enable_padding(direction="left", length=6, pad_id=0, pad_token="<|endoftext|>")
+    backend.save(file)
+    ids, text = first_ids(project.set({"model.base": "base", "train.max_steps": 1}).stages("train"))
+    assert (ids, text) == expected
+    for folder in ("model", "tokens/tokenizer"):
+        exported = Tokenizer.from_file(str(project.artifacts / folder / "tokenizer.json"))
+        assert (exported.padding, exported.encode(text).ids) == (None, ids[:-1])
+
+
+def test_a_write_that_fails_names_the_file_the_cause_and_the_fix(project):
+    samples.write_jsonl(project.root / "data.jsonl", samples.texts(2000))
+    project.stages("ingest")
+    with (
+        file_size_limit(20_000),
+        pytest.raises(UserError, match=r"00000\.tokens\.npy: File too large\. Raise the limit"),
+    ):
+        project.stages("tokenize", start="tokenize")
+
+
+def test_a_shard_that_is_cut_short_is_named(project):
+    (file,) = project.stages("tokenize").artifacts.glob("tokens/train/*.mask.npy")
+    for size in (200, 50, 0):
+        os.truncate(file, size)
+        with pytest.raises(UserError, match=rf"{file.name} is cut short"):
+            project.stages("train", start="train")
 
 
 @pytest.mark.parametrize(
