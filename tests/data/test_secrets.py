@@ -70,6 +70,14 @@ def test_a_secret_is_replaced_whatever_stands_round_it(project, frame):
     assert "replaced secrets (card numbers: 5, keys: 12, private keys: 1)" in project.messages("info")
 
 
+def test_a_secret_is_found_wherever_it_lies_in_a_batch(project, monkeypatch):
+    monkeypatch.setattr("lmloom.data.secrets.signs._BLOCK", 7)
+    marks = {KEYS[6]: "[SECRET]", CARDS[3]: "[CARD]", "a://b:c@d": "a://b:[PASSWORD]@d", pem(40): "[PRIVATE_KEY]"}
+    cases = {" " * n + secret: " " * n + mark for n in range(8) for secret, mark in marks.items()}
+    assert texts(project, cases) == list(cases.values())
+    assert [record["text"] for record in ingested(project, [{"text": "a"}])] == ["a"]
+
+
 def test_passwords_named_keys_and_broken_private_keys_are_replaced(project):
     cases = {
         "postgres://app:hunter2@db.example.com:5432/app": "postgres://app:[PASSWORD]@db.example.com:5432/app",

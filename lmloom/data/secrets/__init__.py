@@ -8,7 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from lmloom.data.records import string_array
 from lmloom.data.secrets import catalog, patterns
+from lmloom.data.secrets.signs import rows_with_signs
 
 _KINDS = {"[SECRET]": "keys", "[PRIVATE_KEY]": "private keys", "[PASSWORD]": "passwords", "[CARD]": "card numbers"}
 _SHAPED = "|".join([patterns.KEY_MARK, r"://[^\s/:@]*:[^\s/]+@", patterns.MANY_DIGITS])
@@ -16,24 +18,23 @@ _ANY_SIGN = f"{_SHAPED}|{patterns.LONG_WORD.replace(',}', '}')}"
 _OWN_SIGN = "|".join([_SHAPED, patterns.PREFIXED_KEY.removeprefix(r"\b"), patterns.NAMED_KEY])
 
 
-def suspects(column: Any, values: Sequence[bytes | None]) -> set[int]:
+def suspects(column: Any, values: Sequence[Any]) -> set[int]:
     """The indices of the texts or JSON strings that may hold a secret. `column` is `values` in Arrow.
 
-    One pass in RE2 clears most records, and Kingfisher reads the others all at once.
+    Most records show no sign of one. RE2 and Kingfisher read the others all at once, and each distinct value only once.
     """
     import pyarrow.compute as pc
 
     if column.null_count == len(column):
         return set()
-    signs = pc.indices_nonzero(pc.match_substring_regex(column.view(pa.binary()), _ANY_SIGN))
-    if not len(signs):
+    worded, shaped = ({at for at in rows if values[at]} for rows in rows_with_signs(column))
+    if not (texts := list(dict.fromkeys(values[at] for at in sorted(worded | shaped)))):
         return set()
-    # Tools repeat in every record, so each distinct value is read once.
-    indices, distinct = signs.to_pylist(), pc.unique(column.take(signs).view(pa.binary()))
-    texts = distinct.to_pylist()
-    found = {texts[at] for at in pc.indices_nonzero(pc.match_substring_regex(distinct, _OWN_SIGN)).to_pylist()}
+    matches = pc.match_substring_regex(string_array(texts).view(pa.binary()), _OWN_SIGN)
+    found = {texts[at] for at in pc.indices_nonzero(matches).to_pylist()}
+    texts = list(dict.fromkeys(values[at] for at in sorted(worded)))
     found.update(texts[at] for at, _ in catalog.keys_in(list(map(catalog.as_source_code, texts))))
-    return {at for at in indices if values[at] in found} if found else set()
+    return {at for at in worded | shaped if values[at] in found} if found else set()
 
 
 def scrubbed(value: Any, written: bytes, counts: Counter[str], name: str = "") -> Any:

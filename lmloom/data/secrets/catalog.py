@@ -7,10 +7,9 @@ from functools import cache
 from itertools import accumulate
 from typing import Any
 
-from lmloom.data.secrets.patterns import LONG_WORD, looks_random
+from lmloom.data.secrets.patterns import LONG_WORD, looks_random, may_be_key
 
 _LONG_WORD = re.compile(LONG_WORD)
-_UNBROKEN = re.compile(r"[A-Za-z0-9]{20}")
 _PUNCTUATION = bytes([*b",()[]{}<>*?!&|#\\", *range(9), *range(128, 256)])
 _TO_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
 _ESCAPE, _FULL_STOP = re.compile(rb"\\(?:[nrt]|u[0-9a-f]{4})"), re.compile(rb"\.(?![\w-])")
@@ -27,7 +26,7 @@ def as_source_code(text: bytes) -> bytes:
 def keys_in(texts: Sequence[bytes]) -> Iterator[tuple[int, str]]:
     """Each key, with the index of its text. The texts come from `as_source_code`."""
     words = (word[0] for text in texts for word in _LONG_WORD.finditer(text.decode()))
-    if not any(looks_random(word) or _UNBROKEN.search(word) for word in words):  # The rules take 0.5 s to load.
+    if not any(map(may_be_key, words)):  # The rules take half a second to load.
         return
     ends = list(accumulate(map(len, texts)))
     for finding in _scanner().scan(b"".join(texts)):

@@ -4,9 +4,14 @@ The patterns that are plain strings are read by both `re` and Arrow's RE2.
 """
 
 import re
+from functools import lru_cache
 
 LONG_WORD = r"[A-Za-z0-9_+/=-]{16,}"
 _CHANGE_OF_KIND = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9])|[0-9](?=[A-Za-z])")
+_MAY_BE_KEY = re.compile(
+    rf"(?>.*?(?:{_CHANGE_OF_KIND.pattern})){{4}}"
+    r"|(?![A-Z]?[a-z]{1,31}$).*?[A-Za-z0-9]{20}"  # German has plain words of that length.
+)
 
 # A key that is cut short, that is newer than its rule, or whose rule wants a second credential beside it.
 PREFIXED_KEY = (
@@ -60,6 +65,12 @@ _CALLED = re.compile(
 
 def looks_random(word: str) -> bool:
     return len(_CHANGE_OF_KIND.findall(word)) >= max(4, len(word) / 7)
+
+
+@lru_cache(4096)
+def may_be_key(word: str) -> bool:
+    """Looser than `looks_random`, since the key may be only a part of the word."""
+    return bool(_MAY_BE_KEY.match(word[:1000])) or len(word) > 1000
 
 
 def keys_in(text: str) -> set[str]:
