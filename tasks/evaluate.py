@@ -25,7 +25,7 @@ def run(context: Context) -> str:
     model = starts.whole(workspace.artifacts / "model", workspace)
     window = settings.max_length or Tokens.open(workspace.artifacts / "tokens").max_length
     if (limit := models.length_limit(model)) and window > limit:
-        context.events.warn(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
+        context.events.info(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
         window = limit
     protocol = Protocol(window, min(settings.stride or window // 2, window), settings.precision, **pinned["targets"])
 
@@ -39,14 +39,14 @@ def run(context: Context) -> str:
             scores["base"] = score_once(base.get("identity", base), find, protocol, context)
             samples["base"] = sampling.draw_once(base, find, prompts, drawing, workspace)
         except UnusableTokenizer as error:  # It may lack a tokenizer or a usable template, and have been given others.
-            context.events.warn(f"The base is not scored: {error}")
+            context.events.warn(f"The base is not scored, so a first version will wait for a person: {error}")
     with atomic.building(workspace.artifacts / "scores") as folder:
         for name, table in scores.items():
             pq.write_table(table, folder / f"{name}.parquet")
         sampling.save(folder, prompts, samples)
 
     if unread := len(scores["model"]) - summarize(scores["model"])["documents"]:
-        context.events.warn(f"Test records that the chat template refuses, and that are not scored: {unread:,}.")
+        context.events.warn(f"Test records that the chat template refuses, which count against the model: {unread:,}.")
     by_model = {
         name: {**figures_of(table, pinned["evaluate_only"]), "protocol": protocol_of(table)}
         for name, table in scores.items()

@@ -2,19 +2,28 @@
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-# `loss` is a document's sum in nats, and `hits` counts the targets that were the likeliest token.
+from lmloom.base.errors import UserError
+
+FORMAT_VERSION = 2
+_VERSION_KEY = b"lmloom_format_version"
+# `loss` is a document's sum in nats, and `hits` counts the targets that were the likeliest token. `lost` counts the
+# bytes that the tokenizer or the template loses, and `unscored` is the nats of guessing a first token with no BOS.
 SCHEMA = pa.schema(
     {
         **dict.fromkeys(("id", "hash", "source"), pa.string()),
         "loss": pa.float64(),
-        **dict.fromkeys(("tokens", "hits", "bytes", "words"), pa.int64()),
+        **dict.fromkeys(("tokens", "hits", "bytes", "words", "lost"), pa.int64()),
+        "unscored": pa.float64(),
+        "group": pa.string(),
     },
-    {"lmloom_format_version": "1"},
+    {_VERSION_KEY: str(FORMAT_VERSION)},
 )
 LABELS = {
     "perplexity": "Perplexity",
@@ -22,6 +31,17 @@ LABELS = {
     "word_perplexity": "Word perplexity",
     "token_accuracy": "Token accuracy",
 }
+
+
+def read_scores(path: Path) -> pa.Table:
+    scores = pq.read_table(path)
+    version = int(scores.schema.metadata[_VERSION_KEY])
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer lmloom. Upgrade lmloom.")
+    if version == 1:
+        for name, value in {"lost": 0, "unscored": 0.0, "group": None}.items():
+            scores = scores.append_column(name, pa.array([value] * len(scores), SCHEMA.field(name).type))
+    return scores
 
 
 def shown(figures: dict[str, Any] | None, name: str) -> str:
@@ -34,7 +54,7 @@ def shown(figures: dict[str, Any] | None, name: str) -> str:
 def summarize(scores: pa.Table) -> dict[str, Any]:
     """Each figure is a total over a total, and never a mean over documents."""
     scored = scores["tokens"].to_numpy() > 0
-    loss, tokens, hits, size, words = (scores[name].to_numpy()[scored].sum().item() for name in SCHEMA.names[3:])
+    loss, tokens, hits, size, words = (scores[name].to_numpy()[scored].sum().item() for name in SCHEMA.names[3:8])
     measured = tokens > 0 and math.isfinite(loss)
     return {
         "perplexity": math.exp(min(loss / tokens, 700)) if measured else None,

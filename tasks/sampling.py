@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmloom.base import atomic
+from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
 from lmloom.data.records import BadRecord, Record, read_file, record_files, row_groups
@@ -63,9 +65,10 @@ def draw_once(
 ) -> list[str | None]:
     key = hash_value([identity, prompts, vars(settings), code_hash("sampling")])
     path = workspace.cached("scores", f"{key[:32]}.json")
-    if not path.exists():
-        atomic.write_json(path, draw(find(), prompts, settings))
-    return atomic.read_json(path)
+    with suppress(OSError, UserError):  # A damaged file counts as missing.
+        return atomic.read_json(path)
+    atomic.write_json(path, texts := draw(find(), prompts, settings))
+    return texts
 
 
 def save(folder: Path, prompts: list[Prompt], by_model: dict[str, list[str | None]]) -> None:

@@ -51,14 +51,19 @@ class RunResult:
             measured = f"{base}{_figure(scores['perplexity'])} new ({size})"
             rows["Test perplexity"] = measured if scores["scored_tokens"] else "not measured: there is no test record"
         if published := self.metrics.get("publish"):
-            state = "in production" if published["promoted"] else "not promoted"
-            rows["Version"] = f"{self.name} {published['version']}, {state}: {published['reason']}"
+            rows["Version"] = f"{self.name} {published['version']}, {state_of(published)}: {published['reason']}"
+            if published.get("held"):
+                rows["To accept it"] = f"lmloom models promote {self.name}@{published['version']}"
         if self.model:
             rows["Model"] = nearby(self.model)
         if published:
             rows["Report"] = nearby(self.workspace / "artifacts" / "report.html")
         rows["Artifacts"] = nearby(self.workspace / "artifacts")
         return [f"{label:<17}{text}" for label, text in rows.items()]
+
+
+def state_of(verdict: dict[str, Any]) -> str:
+    return "in production" if verdict["promoted"] else "waits for a person" if verdict.get("held") else "not promoted"
 
 
 def nearby(path: Path) -> str:

@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+from collections import defaultdict
 
 import pytest
 from hypothesis import settings
@@ -59,11 +60,16 @@ def own_environment():
 
 
 @pytest.fixture
-def in_process(monkeypatch):
-    """The train stage runs its loop here, which saves each run the start of a process."""
+def in_process(monkeypatch, request):
+    """The train stage runs its loop here, which saves each run the start of a process.
+
+    Drawing would take longer than training, so the report has its charts only where a browser looks at it.
+    """
     from lmloom.trainer.loop import train
 
     monkeypatch.setattr("lmloom.tasks.train.launch", train)
+    if "page" not in request.fixturenames:
+        monkeypatch.setattr("lmloom.tasks.report.charts.charts", lambda facts: defaultdict(str))
 
 
 @pytest.fixture(scope="session")

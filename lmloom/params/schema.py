@@ -121,8 +121,15 @@ class PublishSettings:
         "gate", "When a new version becomes production. An experiment gets `never` unless it sets this itself."
     )
     confidence: float = setting(0.95, "Of the gate's intervals.", ge=0.5, le=0.999)
-    margin: float = setting(0.0, "The share of bits per byte that a model must save: 0.01 is 1%.", gt=-1, lt=1)
-    max_regression: float = setting(0.02, "The share by which one source may be significantly worse.", ge=0)
+    margin: float = setting(
+        0.0,
+        "The share of bits per byte that a model must save: 0.01 is 1%. Below 0, what all promotions may lose in sum.",
+        gt=-1,
+        lt=1,
+    )
+    max_regression: float = setting(
+        0.02, "The share by which a model may be worse on a source, or on production's test records.", ge=0
+    )
     ignore_sources: list[str] = setting(list, "Sources that are reported, but that may be worse by any share.")
     min_documents: int = setting(10, "With fewer test documents the verdict is inconclusive.", ge=2)
     max_bits_per_byte: float | None = setting(None, "Decline a model above this, however it compares.", gt=0)

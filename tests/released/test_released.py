@@ -60,7 +60,7 @@ def test_the_records_tokens_checkpoints_and_registry_open(released):
 
 def test_publish_reads_the_scores_that_the_release_left(released):
     verdict = released.set({"publish.promote": "gate"}).stages(start="publish").metrics("publish")
-    assert (verdict["version"], verdict["gate"]["rival"], verdict["promoted"]) == (1, "version 2", True)
+    assert (verdict["version"], verdict["gate"]["rival"], verdict["gate"]["outcome"]) == (1, "version 2", "passed")
 
 
 @pytest.mark.parametrize("kind", ["full", "lora"])

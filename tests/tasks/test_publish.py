@@ -96,12 +96,9 @@ def test_a_version_has_its_manifest_and_publishing_again_changes_nothing(project
         project.set({"model.base": "registry:loom@9"}).stages("snapshot")
 
 
-def test_an_adapter_alone_is_whole_only_with_its_base_and_a_small_guard_is_pointed_out(project):
+def test_an_adapter_alone_is_whole_only_with_its_base(project):
     publish(project.set({"publish.promote": "always"}), 1)
-    samples.write_jsonl(project.root / "few.jsonl", samples.texts(2, start=900))
-    project.set({"model.base": "registry:loom", "model.lora.export": "adapter"})
-    publish(project.set({"sources.few": {"path": "few.jsonl", "evaluate_only": True}}), 1)
-    assert "sources.few cannot stop a promotion" in project.warnings()
+    publish(project.set({"model.base": "registry:loom", "model.lora.export": "adapter"}), 1)
     registry = lmloom.Registry(project.root)
     with pytest.raises(UserError, match="base of the adapter of loom@2"):
         registry.delete(1)

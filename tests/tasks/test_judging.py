@@ -1,0 +1,159 @@
+"""What keeps a model out of production when nobody is watching."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, normalizers
+
+import lmloom
+from lmloom import UserError
+from tests import samples
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+@pytest.fixture(autouse=True)
+def default_gate(project):
+    project.set({"split.test": 0.35, "publish": None})
+
+
+def night(project, steps, **files):
+    """Trains on these files, and returns the verdict."""
+    for name, rows in files.items():
+        samples.write_jsonl(project.root / f"{name}.jsonl", rows)
+    return project.set({"train.max_steps": steps}).stages().metrics("publish")
+
+
+def garbage(count):
+    return [{"text": f"<html>502 Bad Gateway, request {n}</html>"} for n in range(count)]
+
+
+def numbers(count):
+    return [{"text": " ".join(f"{n % 7}{k}+{n}" for k in range(4))} for n in range(count)]
+
+
+def test_a_model_that_has_learnt_a_broken_export_waits_until_a_person_accepts_it(project):
+    assert night(project, 10)["promoted"]
+    verdict = night(project, 10, data=garbage(60))
+    assert (verdict["promoted"], verdict["held"], verdict["gate"]["outcome"]) == (False, True, "passed")
+    assert "the source `notes` has changed, and on its earlier test records it is" in project.messages("held")
+    blob = lmloom.Registry(project.root).show(1)["inputs"]["artifacts/records/test/notes-00000.parquet"]
+    file = shutil.copy(project.root / "registry/loom/blobs" / blob, project.root / "earlier.parquet")
+    alone = [lmloom.evaluate(f"registry:loom@{n}", file, project=project.root, max_length=32) for n in (2, 1)]
+    earlier = verdict["gate"]["earlier_records"]["notes"]
+    assert [earlier["bits_per_byte"], earlier["rival_bits_per_byte"]] == pytest.approx(
+        [each["bits_per_byte"] for each in alone], rel=1e-4
+    )
+    lmloom.Registry(project.root).promote(2)
+    assert night(project, 20)["promoted"]
+
+
+def test_a_source_that_comes_back_empty_or_much_smaller_holds_the_model_back(project):
+    project.set({"sources.sums": {"path": "sums.jsonl"}, "publish.keep_inputs": False})
+    assert night(project, 6, sums=numbers(40))["promoted"]
+    for rows, count in (([], 0), (numbers(10), 10)):
+        verdict = night(project, 20, sums=rows)
+        assert not verdict["promoted"]
+        assert verdict["reason"] == f"the source `sums` has {count} records, and had 40 for version 1"
+    assert night(project, 20, sums=numbers(35))["promoted"]
+    assert len(project.events("held")) == 2
+
+
+def test_small_losses_on_a_guard_cannot_add_up(project):
+    project.set({"sources.greek": {"path": "greek.jsonl", "evaluate_only": True}, "publish.promote": "always"})
+    night(project, 13, greek=[{"text": "λ" * n + "δ" * 5} for n in range(1, 13)])
+    project.set({"publish": {"promote": "gate", "max_regression": 0.017}})
+    verdicts = [night(project, steps) for steps in (17, 21)]
+    assert [each["promoted"] for each in verdicts] == [True, False]
+    assert all(0 < -each["gate"]["sources"]["greek"]["saving"] < 0.017 for each in verdicts)
+    assert "worse than the best version so far" in project.messages("held")
+
+
+@pytest.mark.parametrize("policy", ["gate", "always"])
+def test_after_a_rollback_no_run_promotes_until_a_person_has(project, policy):
+    project.set({"publish.promote": policy})
+    assert [night(project, steps)["promoted"] for steps in (4, 12)] == [True, True]
+    (registry := lmloom.Registry(project.root)).rollback()
+    verdict = night(project, 12, data=samples.texts(61, start=1))
+    assert (verdict["version"], verdict["promoted"], verdict["gate"]["outcome"]) == (3, False, "passed")
+    assert "lmloom models promote loom@3" in project.messages("held")
+    registry.promote(3)
+    assert night(project, 24)["promoted"]
+
+
+def test_the_verdict_on_an_unchanged_model_is_about_todays_production(project):
+    assert [night(project, steps)["promoted"] for steps in (4, 12)] == [True, True]
+    again = night(project, 4)
+    assert (again["version"], again["promoted"], again["gate"]["rival"]) == (1, False, "version 2")
+    (registry := lmloom.Registry(project.root)).rollback()
+    for verdict in (registry.show()["verdict"], night(project, 4)):
+        assert (verdict["promoted"], verdict["gate"], verdict["production"]) == (True, None, None)
+
+
+def test_a_tokenizer_that_lowers_the_case_wins_nothing_by_it(project, gpt2):
+    rows = [{"text": row["text"].upper()} for row in samples.texts(60)]
+    assert night(project, 4, data=rows)["promoted"]
+    lossy = shutil.copytree(gpt2, project.root / "lossy")
+    backend = Tokenizer.from_file(str(lossy / "tokenizer.json"))
+    backend.normalizer = normalizers.Lowercase()
+    backend.save(str(lossy / "tokenizer.json"))
+    verdict = night(project.set({"model.base": "lossy"}), 5)
+    assert project.metrics("evaluate")["bits_per_byte"] < 0.8 * verdict["production"]["bits_per_byte"]
+    assert (verdict["promoted"], verdict["gate"]["outcome"]) == (False, "failed")
+
+
+def test_a_first_model_whose_base_cannot_be_scored_waits_for_a_person(project, gpt2):
+    samples.model("gpt2").save_pretrained(project.root / "bare")
+    verdict = night(project.set({"model.base": "bare", "tokenize.tokenizer": str(gpt2)}), 8)
+    assert (verdict["promoted"], verdict["gate"]["outcome"]) == (False, "passed")
+    assert "its base cannot be scored" in project.messages("held")
+
+
+def test_a_guard_that_is_too_small_stops_the_run_before_training(project):
+    samples.write_jsonl(project.root / "few.jsonl", samples.chats(3))
+    project.set({"sources.few": {"path": "few.jsonl", "evaluate_only": True}})
+    with pytest.raises(UserError, match=r"the guard `few` has 3 usable documents.*publish.ignore_sources"):
+        project.stages("tokenize")
+    assert night(project.set({"publish.ignore_sources": ["few"]}), 6)["promoted"]
+
+
+def test_a_guard_that_production_was_trained_on_holds_the_model_back(project):
+    project.set({"sources.sums": {"path": {"train": "sums.jsonl", "validation": "one.jsonl", "test": "one.jsonl"}}})
+    assert night(project, 4, sums=numbers(12), one=numbers(13)[12:])["promoted"]
+    verdict = night(project.set({"sources.sums": {"path": "sums.jsonl", "evaluate_only": True}}), 12)
+    assert not verdict["promoted"]
+    assert "the guard `sums` has" in project.messages("held")
+
+
+def test_damage_is_mended_or_named_and_never_reaches_production(project):
+    stored = project.root / "registry/loom/versions"
+    assert not night(project.set({"publish.promote": "never"}), 4)["promoted"]
+    for path in (
+        *project.root.glob(".lmloom/scores/*"),
+        stored / "1/model/model.safetensors",
+        *stored.parent.glob("blobs/*"),
+    ):
+        path.write_bytes(b"")
+    assert night(project.set({"publish.promote": "always"}), 4)["promoted"]
+    assert (stored / "1/model/model.safetensors").read_bytes() == project.weights()
+
+    project.set({"train.max_steps": 12}).stages("evaluate")
+    weights = project.weights()
+    (project.artifacts / "model/model.safetensors").write_bytes(weights[:-100])
+    with pytest.raises(UserError, match=r"model.safetensors is damaged, and is not published"):
+        project.stages(start="publish")
+
+    (stored / "1/model/model.safetensors").unlink()
+    shutil.rmtree(project.root / ".lmloom/scores")
+    verdict = night(project.set({"publish.promote": "gate"}), 12)
+    assert (verdict["version"], verdict["promoted"]) == (2, False)
+    assert "1/model/model.safetensors is missing" in project.messages("held")
+
+
+def test_a_run_refreshes_the_pointer_of_a_project_that_has_moved(project):
+    night(project, 4)
+    project.__init__(project.root.rename(project.root.with_name("moved")))
+    project.stages(start="publish")
+    pointer = json.loads((project.root / "registry/loom/production.json").read_text())
+    assert pointer["model_uri"] == str(project.root / "registry/loom/versions/1/model")
