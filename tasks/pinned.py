@@ -4,10 +4,12 @@ A file leaves out the settings that are at their defaults. So where a default ch
 a migration here writes in the old default. `reproduce` and `--resume` then do what was recorded.
 """
 
+from dataclasses import asdict
 from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.workspace import Workspace
+from lmloom.trainer.rules import VERSION_1
 
 FORMAT_VERSION = 2
 
@@ -25,5 +27,7 @@ def read(workspace: Workspace, stage: str) -> dict[str, Any]:
 
 
 def _from_version_1(stage: str, pinned: dict[str, Any]) -> None:
+    if stage == "train":
+        pinned["rules"] = asdict(VERSION_1)
     if stage == "tokenize":
         pinned["tokenize"]["may_omit"] = ["system", "tools", "reasoning"]

@@ -25,7 +25,7 @@ from lmloom.tasks import checkpoint_store, models, pinned, starts, tokenizers
 from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.resolving import continuing, resolved
 from lmloom.tasks.stage import Context
-from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.checkpoints import Checkpoint, weights_only
 from lmloom.trainer.launch import check_installed
 from lmloom.trainer.settings import DeepSpeedSettings, WandbSettings
 
@@ -37,6 +37,7 @@ def run(context: Context) -> str:
     if not context.sample:  # These would otherwise show only after hours of training, or never.
         check_installed(params.train)
         check_registry(params, workspace)
+        starts.check_weights(params.model, workspace)
         for message in ignored_settings(params, raw):
             context.events.warn(message)
     base, lora = starts.pin_base(params.model, workspace), params.model.lora
@@ -81,6 +82,7 @@ def run(context: Context) -> str:
             "train": shaping(params.train),
             "scheduler": deepspeed.scheduler,
             "resume_from": resume_from,
+            "rules": {"narrow_rows": params.model.max_length == "auto"},
         },
         "evaluate": {
             "base": base,
@@ -97,7 +99,12 @@ def run(context: Context) -> str:
 
 
 def _pin_checkpoint(path: str, workspace: Workspace) -> models.Pin:
-    Checkpoint.named(workspace.resolve(path), "train.resume_from")
+    folder = Checkpoint.named(workspace.resolve(path), "train.resume_from").folder
+    if folder in weights_only(folder.parent):
+        raise UserError(
+            f"train.resume_from: {folder} holds weights and no optimizer. Name it as model.base, or name a checkpoint "
+            "that `lmloom checkpoints` lists."
+        )
     return models.pin(path, workspace, "train.resume_from")
 
 
@@ -126,8 +133,6 @@ def check_registry(params: Params, workspace: Workspace) -> None:
 
 
 def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
-    if "lora" in raw["model"] and params.model.lora is None:
-        yield "model.lora is empty, so every weight is trained. For LoRA, write `lora: {}`."
     if params.train.deepspeed.config and params.train.strategy != "deepspeed":
         yield "Without `strategy: deepspeed`, train.deepspeed.config gives only batch sizes, optimizer and precision."
     elif params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":

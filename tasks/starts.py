@@ -5,6 +5,7 @@ A checkpoint, an adapter or a state dict is made into a whole model once, under 
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.validate import validate
 from lmloom.tasks import models
 from lmloom.tasks.models import Pin
-from lmloom.trainer import adapters
+from lmloom.trainer import adapters, weight_files
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.job import Start
+from lmloom.trainer.rules import Rules
 from lmloom.trainer.settings import SCRATCH_SIZES, ModelSettings
 
 _EARLIER_BASE = "the base that it was trained on"
@@ -37,6 +39,14 @@ def pin_base(model: ModelSettings, workspace: Workspace) -> Pin | None:
         return base
     weights = pin_named("model.weights", model.weights, workspace)
     return {"reference": model.weights, "weights": weights, "in": base or architecture_of(model, workspace)}
+
+
+def check_weights(model: ModelSettings, workspace: Workspace) -> None:
+    """Names a local file of weights that would not load, without loading it."""
+    if model.weights and workspace.resolve(model.weights).is_file():
+        weight_files.check_file(workspace.resolve(model.weights), "model.weights")
+    elif model.base and not model.weights and workspace.resolve(model.base).is_dir():
+        weight_files.check_folder(workspace.resolve(model.base), "model.base")
 
 
 def architecture_of(model: ModelSettings, workspace: Workspace) -> dict[str, Any] | None:
@@ -82,7 +92,7 @@ def adapter_of(pinned: Pin, workspace: Workspace) -> Path | None:
     return adapters.beside(_exported(pinned, workspace, "model.base", True))
 
 
-def start_of(origin: dict[str, Any], workspace: Workspace) -> Start:
+def start_of(origin: dict[str, Any], rules: Rules, workspace: Workspace) -> Start:
     base, adapter = origin["base"], None
     if origin["adapter"]:
         adapter = adapter_of(base, workspace)
@@ -96,22 +106,29 @@ def start_of(origin: dict[str, Any], workspace: Workspace) -> Start:
         base_pin=base,
         architecture=origin["architecture"],
         adapter=adapter,
+        rules=rules,
     )
 
 
 def export_checkpoint(checkpoint: Checkpoint, workspace: Workspace, folder: Path) -> None:
-    """Writes `model/` and `adapter/` there, as the run would have."""
+    """Writes `model/` and `adapter/` there, in a type that keeps what was learnt."""
+    _export(checkpoint, workspace, folder, ships=True)
+
+
+def _export(checkpoint: Checkpoint, workspace: Workspace, folder: Path, *, ships: bool) -> None:
+    """A copy that does not ship follows the checkpoint's own rules, since one pin must always give the same weights."""
     from lmloom.trainer.export import export
 
     origin = checkpoint.index["origin"]
     if origin["base"]:
         _earlier_base(origin["base"], checkpoint.folder, workspace)
-    export(start_of(origin, workspace), checkpoint, folder)
+    rules = replace(checkpoint.rules, widen_export=True) if ships else checkpoint.rules
+    export(start_of(origin, rules, workspace), checkpoint, folder, ships=ships)
 
 
 def _exported(pinned: Pin, workspace: Workspace, key: str, weights: bool) -> Path:
     def make(folder: Path) -> None:
-        export_checkpoint(Checkpoint.named(models.locate(pinned, workspace, key), key), workspace, folder)
+        _export(Checkpoint.named(models.locate(pinned, workspace, key), key), workspace, folder, ships=False)
 
     if "checkpoint" in pinned:
         return models.made(pinned["checkpoint"], workspace, make) / "model"
@@ -133,6 +150,7 @@ def _earlier_base(pinned: Pin, needed_by: Path, workspace: Workspace) -> Path:
 def _from_state_dict(pinned: Pin, workspace: Workspace, folder: Path) -> None:
     from lmloom.data.tokenizer import load_tokenizer
     from lmloom.trainer.loading import load_config, new_config
+    from lmloom.trainer.portable import respell_config
     from lmloom.trainer.state_dicts import save_as_model
 
     base = fetch(pinned["in"], workspace, weights=False) if "reference" in pinned["in"] else None
@@ -142,3 +160,4 @@ def _from_state_dict(pinned: Pin, workspace: Workspace, folder: Path) -> None:
     if save_as_model(unchanged(pinned["weights"], workspace), config, folder / "model") == base_size and base:
         with suppress(UnusableTokenizer):
             load_tokenizer(base).save_pretrained(folder / "model")
+    respell_config(folder / "model", base, pinned["in"])

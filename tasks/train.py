@@ -1,6 +1,6 @@
 """Stage 4: launches the trainer, which resumes from a checkpoint if the same run was cut short."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from lmloom.tasks import checkpoint_store, models, starts
 from lmloom.tasks.resolving import resolved
 from lmloom.tasks.stage import Context
 from lmloom.tasks.summary import nearby
-from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.trainer.checkpoints import Checkpoint, latest
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import launch
+from lmloom.trainer.rules import Rules
 from lmloom.trainer.settings import ModelSettings, SampleSettings, TrainSettings
 from lmloom.trainer.shards import Tokens
 
@@ -33,7 +34,7 @@ def run(context: Context) -> str:
     job, key = job_of(context)
     _introduce(Tokens.open(job.tokens), context)
     with checkpoint_store.claimed(workspace, key, context.events) as (folder, run_id):
-        launch(replace(job, checkpoints=folder, run_id=run_id))
+        launch(_as_recorded(replace(job, checkpoints=folder, run_id=run_id)))
     if (keep := job.train.checkpoint.keep_runs) != "all":
         checkpoint_store.prune(workspace, keep)
     if folder.exists() and not workspace.restored:
@@ -59,7 +60,7 @@ def job_of(context: Context) -> tuple[Job, str]:
     tokens = Tokens.open(workspace.artifacts / "tokens")
     origin = _without_defaults({name: pinned[name] for name in ("base", "adapter", "architecture", "seed", "model")})
     origin |= {"tokens": hash_folder(tokens.folder), **{name: getattr(train, name) for name in _ORDER_KEYS}}
-    start = starts.start_of(origin, workspace)
+    start = starts.start_of(origin, Rules(**pinned["rules"]), workspace)
     start.model.trust_remote_code = params.model.trust_remote_code
     # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
     chosen = {"train": _ALWAYS_IN_KEY | shaping(train)}
@@ -80,6 +81,19 @@ def job_of(context: Context) -> tuple[Job, str]:
         scheduler=pinned["scheduler"],
     )
     return job, key
+
+
+def _as_recorded(job: Job) -> Job:
+    """A resumed run goes on under its checkpoint's rules. `reproduce` needs any that are not the snapshot's."""
+    rules = job.start.rules
+    if own := latest(job.checkpoints, lambda warning: None):
+        rules = own.rules
+    elif job.resume_from:  # This is a new run, but with that one's rows and model.
+        theirs = Checkpoint.named(job.resume_from, "train.resume_from").rules
+        rules = replace(rules, narrow_rows=theirs.narrow_rows, keep_stored_head=theirs.keep_stored_head)
+    if rules == job.start.rules:
+        return job
+    return replace(job, start=replace(job.start, rules=rules), figures={"rules": asdict(rules)})
 
 
 def _without_defaults(origin: dict[str, Any]) -> dict[str, Any]:
@@ -123,4 +137,4 @@ def _introduce(tokens: Tokens, context: Context) -> None:
 
     roles = ", ".join(f"{name.removesuffix('_token_id')} {spelt(token)}" for name, token in tokens.special_ids.items())
     context.events.info(f"Special tokens: {roles}; stops at {', '.join(map(spelt, tokens.stop_ids))}")
-    context.events.info(f"An example, with its [[trained]] tokens: {marked_example(tokens, backend)!r}")
+    context.events.emit("example", f"An example, with its [[trained]] tokens: {marked_example(tokens, backend)!r}")

@@ -3,6 +3,8 @@
 A checkpoint is the same under every strategy: `state-N.pt` files with each trained weight and its optimizer
 state whole, `progress.json`, the vocabulary, and `checkpoint.json`, which lists them. The data order, the
 learning rate and each rank's random state are functions of the step, so the step stands for all three.
+
+A `best-` folder is a checkpoint without the optimizer's state. It can be exported, and not resumed.
 """
 
 from collections.abc import Callable
@@ -13,8 +15,9 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import visible_files
+from lmloom.trainer.rules import VERSION_1, Rules
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, PROGRESS, VOCABULARY = "checkpoint.json", "progress.json", "vocabulary"
 
 
@@ -22,7 +25,7 @@ INDEX, PROGRESS, VOCABULARY = "checkpoint.json", "progress.json", "vocabulary"
 class Progress:
     steps: list[dict[str, float]] = field(default_factory=list)
     """The rows of `steps.csv`."""
-    validations: list[dict[str, float]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     """Of each step. They are not in `steps.csv`, so that the same run gives the same file."""
@@ -68,12 +71,26 @@ class Checkpoint:
         """The tokenize stage's output without its shards."""
         return self.folder / VOCABULARY
 
+    @property
+    def rules(self) -> Rules:
+        return VERSION_1 if self.index["format_version"] == 1 else Rules(**self.index["rules"])
+
     def progress(self) -> Progress:
-        return Progress(**atomic.read_json(self.folder / PROGRESS))
+        progress = Progress(**atomic.read_json(self.folder / PROGRESS))
+        if self.index["format_version"] == 1:
+            for figures in (*progress.steps, *progress.validations):
+                figures["token_accuracy"] = figures.pop("accuracy")
+            for figures in progress.validations:
+                figures["parts"] = []
+        return progress
 
 
-def folder_of(run: Path, step: int) -> Path:
-    return run / f"step-{step:09d}"
+def folder_of(run: Path, step: int, *, with_optimizer: bool = True) -> Path:
+    return run / f"{'step' if with_optimizer else 'best'}-{step:09d}"
+
+
+def weights_only(run: Path) -> list[Path]:
+    return sorted(run.glob("best-*"))
 
 
 def newest_first(run: Path) -> list[Path]:

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lmloom.trainer import devices, lora
 from lmloom.trainer.job import Job
+from lmloom.trainer.layout import layout_of
 from lmloom.trainer.loading import skeleton
 from lmloom.trainer.loss import CHUNK_ELEMENTS
 from lmloom.trainer.model import blocks, config_of
@@ -83,10 +84,16 @@ class Costs:
     train: TrainSettings
     max_length: int
     ranks: int
+    width: int | None = None
+    """Of all rows but a rare long one. Absent: `max_length`. Memory is counted for the longest."""
 
     @property
     def device(self) -> str:
         return "cuda" if torch.cuda.is_available() else "cpu"
+
+    @property
+    def row_length(self) -> int:
+        return self.width or self.max_length
 
     @property
     def micro_batch_size(self) -> int:
@@ -96,7 +103,8 @@ class Costs:
             return min(size, share)
         enough = _ENOUGH_TOKENS[self._kind]
         room = (_USABLE_SHARE * devices.memory() - self._fixed_bytes()) / self._token_bytes()
-        return math.ceil(share / math.ceil(share / max(1, int(min(enough, room)) // self.max_length)))
+        rows = min(enough // self.row_length, int(room) // self.max_length)
+        return math.ceil(share / math.ceil(share / max(1, rows)))
 
     def peak_bytes(self) -> float:
         """Of one process."""
@@ -104,9 +112,9 @@ class Costs:
 
     def tokens_per_second(self, peak: float, target_share: float = 1.0) -> float:
         """Of all ranks, where one device's matmuls run at `peak` FLOP/s. Ranks on CPU share one device."""
-        flops = self.shape.training_flops(target_share, self.max_length / 2)
+        flops = self.shape.training_flops(target_share, self.row_length / 2)
         if self.train.gradient_checkpointing:
-            flops += self.shape.forward_flops(0, self.max_length / 2)
+            flops += self.shape.forward_flops(0, self.row_length / 2)
         return _SHARE_OF_PEAK[self._kind] * peak * (self.ranks if self.device == "cuda" else 1) / flops
 
     @property
@@ -140,7 +148,8 @@ class Costs:
 def costs_of(job: Job, ranks: int) -> Costs:
     tokens = Tokens.open(job.tokens)
     shape = Shape.of(config_of(job.start, tokens), job.start.model)
-    return Costs(shape, job.start.model, job.train, tokens.max_length, ranks)
+    width = layout_of(tokens, narrow=job.start.rules.narrow_rows).width
+    return Costs(shape, job.start.model, job.train, tokens.max_length, ranks, width)
 
 
 def matmul_speed(device: str, dtype: torch.dtype, seconds: float) -> float:

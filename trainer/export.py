@@ -1,6 +1,7 @@
 """Writes `model/`, which plain transformers loads, and for LoRA `adapter/`, which PEFT loads."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,73 +12,99 @@ from transformers.pytorch_utils import Conv1D
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
-from lmloom.trainer import lora
+from lmloom.trainer import adapters, lora
 from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.job import Start
 from lmloom.trainer.loading import DTYPES, load_config, load_pretrained, save_pretrained
-from lmloom.trainer.model import assign, blocks, build
+from lmloom.trainer.model import assign, build
+from lmloom.trainer.portable import respell_config, respell_tokenizer
 from lmloom.trainer.saver import read_state
 from lmloom.trainer.shards import BASE_FILES, Tokens
 
-_SAMPLED_WEIGHTS = 1 << 16
+_SAMPLED_WEIGHTS = 1 << 14
+_MOST_LOST_TO_ROUNDING = 0.02
 
 
-def export(start: Start, checkpoint: Checkpoint, output: Path) -> float:
+def export(
+    start: Start, checkpoint: Checkpoint, output: Path, log: Callable[[str], None] | None = None, *, ships: bool = True
+) -> None:
     """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace in the files.
 
-    Returns the share of what training changed that is lost by rounding to the export's type.
+    A copy that only lmloom reads does not ship. Its tokenizer stays as it was saved, since runs pin those bytes.
     """
     tokens, settings = Tokens.open(checkpoint.vocabulary), start.model.lora
     model, adapter = build(start, tokens)
     dtype = DTYPES.get(start.model.dtype, torch.float32)
     if start.base_folder and start.model.dtype != "fp32":
         dtype = _dtype_of(model, start.base_folder)
-    before = _sample_of(model)
+    before = _sample_of(model, adapted=False)
     assign(model, read_state(checkpoint)["weight"])
-    lost = _share_lost(before, _sample_of(model), dtype)
+    lost = _share_lost(before, _sample_of(model, adapted=True), dtype)
+    if start.rules.widen_export and start.base_folder and dtype != torch.float32 and lost > _MOST_LOST_TO_ROUNDING:
+        if log:
+            log(f"Exporting in fp32, since the base's 16 bits would round away {lost:.0%} of what training changed.")
+        dtype = torch.float32
     model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
     with atomic.building(output / "model") as whole, atomic.building(output / "adapter") as apart:
         if settings is None:
             _save(model.to(dtype), tokens.tokenizer_folder, whole)
         else:
             assert start.base_folder and start.base_pin, "the settings allow no adapter without a base"
-            lora.save(adapter, start.base_pin, settings, apart)
+            in_fp32 = start.rules.widen_export and dtype == torch.float32
+            lora.save(
+                adapter, start.base_pin, settings, apart, in_fp32=in_fp32, keeps_head=start.rules.keep_stored_head
+            )
             model.generation_config.save_pretrained(apart)
             _add_tokenizer(tokens.tokenizer_folder, apart)
+            if settings.export != "adapter":
+                _merge(start.base_folder, apart, whole, dtype)
+            if ships:
+                respell_tokenizer(apart, None)
             if settings.export == "adapter":
                 shutil.copytree(apart, whole, dirs_exist_ok=True)
-            else:
-                merge(start.base_folder, apart, whole, dtype)
-        if (whole / "config.json").exists() and (tokens.folder / BASE_FILES).exists():
-            _add_tokenizer(tokens.folder / BASE_FILES, whole)
+        if (whole / "config.json").exists():
+            if (tokens.folder / BASE_FILES).exists():
+                _add_tokenizer(tokens.folder / BASE_FILES, whole)
+            respell_config(whole, start.base_folder, start.architecture)
+            if ships:
+                respell_tokenizer(whole, start.base_folder)
         if settings is None or settings.export == "merged":
             for path in apart.iterdir():
                 atomic.remove(path)
             (apart / "README.md").write_text("This run exported no adapter.\n")  # DVC warns of an empty output.
-    return lost
 
 
-def merge(base: Path, adapter: Path, folder: Path, dtype: torch.dtype | None = None) -> None:
-    model = load_pretrained(base)
-    _save(lora.merge(model, adapter, dtype or _dtype_of(model, base)), adapter, folder)
+def merge(base: Path, adapter: Path, folder: Path) -> None:
+    """The whole model of an adapter that was exported alone."""
+    _merge(base, adapter, folder)
+    respell_config(folder, base)
+
+
+def _merge(base: Path, adapter: Path, folder: Path, dtype: torch.dtype | None = None) -> None:
+    # Loaded in fp32, or modules that were trained whole would pass through the base's 16 bits.
+    wide = torch.float32 if adapters.read_note(adapter)["merge_in_fp32"] else None
+    model = load_pretrained(base, dtype=wide or "auto")
+    _save(lora.merge(model, adapter, wide or dtype or _dtype_of(model, base)), adapter, folder)
 
 
 @torch.no_grad()
-def _sample_of(model: Any) -> Tensor:
-    """Some weights of each matrix in the last block, with any adapter added."""
+def _sample_of(model: Any, *, adapted: bool) -> Tensor:
+    """Some weights of each matrix, with or without what an adapter adds."""
     parts = [torch.empty(0)]
-    for block in blocks(model)[-1:]:
-        for name, layer in block.named_modules():
-            if isinstance(layer, nn.Linear | Conv1D) and "lora_" not in name:
-                parts.append(layer.weight.flatten()[:_SAMPLED_WEIGHTS].float())
-            elif lora.is_linear(layer):
-                whole = layer.weight + layer.get_delta_weight(*layer.active_adapters).float()
-                parts.append(whole.flatten()[:_SAMPLED_WEIGHTS])
+    for name, layer in model.named_modules():
+        is_plain = isinstance(layer, nn.Linear | Conv1D) and "lora_" not in name
+        if is_plain or lora.is_linear(layer):
+            parts.append(layer.weight.flatten()[:_SAMPLED_WEIGHTS].float())
+            if adapted and not is_plain:
+                parts[-1] = parts[-1] + layer.get_delta_weight(*layer.active_adapters).flatten()[:_SAMPLED_WEIGHTS]
     return torch.cat(parts)
 
 
 def _share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float:
-    """A change of less than half the gap between two 16-bit numbers is rounded away."""
+    """The share of what training changed that rounding takes back.
+
+    A change of less than half the gap between two 16-bit numbers is rounded away.
+    """
     change, kept = after - before, after.to(dtype).float() - before.to(dtype).float()
     return 1 - float(kept @ change / (change @ change)) if change.any() else 0.0
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base.events import Events
+from lmloom.trainer.rules import Rules
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
 
@@ -21,6 +22,7 @@ class Start:
     """The config of a new model."""
     adapter: Path | None = None
     """One to go on training."""
+    rules: Rules = field(default_factory=Rules)
 
 
 @dataclass(kw_only=True)
@@ -43,6 +45,8 @@ class Job:
     """What the user's DeepSpeed JSON says beyond `train`."""
     scheduler: dict[str, Any] | None = None
     """Its `scheduler` section."""
+    figures: dict[str, Any] = field(default_factory=dict)
+    """Further entries for `metrics/train.json`."""
 
     @property
     def stop_file(self) -> Path:

@@ -17,7 +17,8 @@ from lmloom.trainer.trackers import TrackedRun, Trackers
 
 _PROGRESS_SECONDS = 0.5
 _RECENT_STEPS = 100
-_VALIDATION_COLUMNS = ["step", "loss", "perplexity", "accuracy"]
+VALIDATION_FIGURES = ("loss", "perplexity", "token_accuracy")
+_STEP_FIGURES = ("loss", "learning_rate", "grad_norm", "input_tokens", "target_tokens", "token_accuracy")
 
 
 class Journal:
@@ -46,7 +47,7 @@ class Journal:
         step, figures = progress.step, progress.steps[-1]
         self._send("log", {name: value for name, value in figures.items() if name != "step"}, step)
         self._write(
-            f"step {step}/{total}  loss {figures['loss']:.4f}  accuracy {figures['accuracy']:.1%}  "
+            f"step {step}/{total}  loss {figures['loss']:.4f}  token accuracy {figures['token_accuracy']:.1%}  "
             f"learning rate {figures['learning_rate']:.3g}  gradient norm {figures['grad_norm']:.3g}"
         )
         if self._is_main and (step == total or time.monotonic() - self._shown_at > _PROGRESS_SECONDS):
@@ -55,18 +56,19 @@ class Journal:
             averages = fmean(tokens), fmean(progress.seconds[-_RECENT_STEPS:])
             self._job.events.progress("step", step, total, figures["loss"], *averages)
 
-    def validation(self, figures: dict[str, float]) -> None:
-        self._send("log", {f"validation_{name}": figures[name] for name in _VALIDATION_COLUMNS[1:]}, figures["step"])
+    def validation(self, figures: dict[str, Any]) -> None:
+        self._send("log", {f"validation_{name}": figures[name] for name in VALIDATION_FIGURES}, figures["step"])
         self.info(
             f"step {figures['step']:,}: validation loss {figures['loss']:.4f}, perplexity "
-            f"{figures['perplexity']:,.6g}, accuracy {figures['accuracy']:.1%}"
+            f"{figures['perplexity']:,.6g}, token accuracy {figures['token_accuracy']:.1%}"
         )
 
     def samples(self, progress: Progress) -> None:
         self._send("samples", list(progress.samples), progress.step)
         for each in progress.samples:
             if each["step"] == progress.step:
-                self.info(f"step {progress.step:,}: {each['prompt']!r} -> {each['text']!r}")
+                # The model may write what it was trained on, and an `info` event reaches Prefect's server.
+                self._tell("example", f"step {progress.step:,}: {each['prompt']!r} -> {each['text']!r}")
         if self._is_main:
             lines = (json.dumps(each, ensure_ascii=False) + "\n" for each in progress.samples)
             atomic.write_text(self._job.output / "logs" / "samples.jsonl", "".join(lines))
@@ -88,12 +90,12 @@ class Journal:
         ]
         tables = {
             "throughput.csv": (list(speeds[0]), speeds),
-            "steps.csv": (list(progress.steps[0]), progress.steps),
-            "validation.csv": (_VALIDATION_COLUMNS, progress.validations),
+            "steps.csv": _table(_STEP_FIGURES, progress.steps),
+            "validation.csv": _table(VALIDATION_FIGURES, progress.validations),
         }
         for name, (columns, rows) in tables.items():
             table = io.StringIO()
-            writer = csv.DictWriter(table, columns, lineterminator="\n")
+            writer = csv.DictWriter(table, columns, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
             atomic.write_text(folder / name, table.getvalue())
@@ -107,7 +109,7 @@ class Journal:
     def _tell(self, kind: str, message: str) -> None:
         if self._is_main:
             self._job.events.emit(kind, message)
-            self._write(message if kind == "info" else f"{kind}: {message}")
+            self._write(f"{kind}: {message}" if kind == "warning" else message)
 
     def _send(self, method: str, *arguments: Any) -> None:
         if self._trackers:
@@ -120,3 +122,9 @@ class Journal:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a", encoding="utf-8") as file:
                     file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {redact(line)}\n")
+
+
+def _table(figures: tuple[str, ...], rows: list[dict[str, Any]]) -> tuple[list[str], list[dict[str, Any]]]:
+    """The token accuracy is also in the column `accuracy`, by which users' plots and scripts know it."""
+    columns = ["step", *figures[:-1], "accuracy", figures[-1]]
+    return columns, [row | {"accuracy": row["token_accuracy"]} for row in rows]

@@ -14,9 +14,12 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from lmloom.base import remote_code
 from lmloom.base.errors import LmloomError, UserError, first_line
+from lmloom.trainer import weight_files
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WHOLE_MODEL = "Use a whole model that AutoModelForCausalLM loads, such as distilbert/distilgpt2."
+# What DDP and torch.compile put into the names of a model's weights.
+_WRAPPERS = (r"^module\.", r"_orig_mod\.")
 
 
 def load_config(folder: Path) -> Any:
@@ -33,11 +36,13 @@ def new_config(architecture: dict[str, Any]) -> Any:
 
 def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> Any:
     """With `auto` the weights keep the files' own type, and are views of the mapped files."""
+    weight_files.check_folder(folder, "The model does not load")
     config = config or load_config(folder)
     config.dtype = None  # Or `auto` would believe the config, and round weights that are stored wider.
-    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL):
+    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL), _merged(folder) as source:
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
+            source,
+            key_mapping=dict.fromkeys(_WRAPPERS, ""),
             config=config,
             dtype=dtype,
             trust_remote_code=remote_code.is_trusted(),
@@ -46,7 +51,22 @@ def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> An
             output_loading_info=True,
         )
     require_every_weight(report, folder, "Use a complete causal language model.")
+    # Saving undoes each renaming that is listed here.
+    model._weight_conversions = [each for each in model._weight_conversions if each.source_patterns[0] not in _WRAPPERS]
     return model
+
+
+@contextmanager
+def _merged(folder: Path) -> Iterator[Path]:
+    """The folder without an adapter that was saved beside the merged weights, which transformers would apply again."""
+    if not (folder / weight_files.ADAPTER_CONFIG).exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(links, path.name).symlink_to(path.resolve())
+        yield Path(links)
 
 
 def save_pretrained(model: Any, folder: Path, **options: Any) -> None:

@@ -13,23 +13,23 @@ from lmloom.trainer import checkpoints, pulse
 from lmloom.trainer.checkpoints import Checkpoint, Progress
 from lmloom.trainer.export import export
 from lmloom.trainer.job import Job
-from lmloom.trainer.journal import Journal
+from lmloom.trainer.journal import VALIDATION_FIGURES, Journal
 from lmloom.trainer.plan import Feed, Plan, load
 from lmloom.trainer.sample import samples_of
 from lmloom.trainer.saver import Saver
+from lmloom.trainer.selection import candidates, named_checkpoint, to_export
 from lmloom.trainer.strategies import Strategy
 from lmloom.trainer.validation import is_out_of_patience
 from lmloom.trainer.world import World
 
 _LAST_WRITE_SECONDS = 5
-_MOST_LOST_TO_ROUNDING = 0.2
 
 
 def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
     """Runs on every rank."""
     world = World()
     journal = Journal(job, is_main=world.is_main)
-    resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, journal.warn) or _named(job))
+    resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, journal.warn) or named_checkpoint(job))
     strategy, paths = load(job, world, resumed, journal)
     plan = Plan(strategy, paths)
     plan.announce(journal)
@@ -62,11 +62,7 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
     if world.is_main:
         chosen = _to_export(job, progress, journal)
         strategy.release()
-        if (lost := export(job.start, chosen, job.output)) > _MOST_LOST_TO_ROUNDING:
-            journal.warn(
-                f"The weights have changed so little that rounding them to the base's 16 bits loses about {lost:.0%} "
-                "of the change. Train for longer, or set `model.dtype: fp32` to export in 32 bits."
-            )
+        export(job.start, chosen, job.output, journal.info)
         validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
         first = progress.validations[0] if progress.validations else {}
         if validation and first["step"] == 0 and validation["loss"] > first["loss"]:
@@ -75,7 +71,7 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
                 "Lower train.learning_rate."
             )
         figures = {
-            **{f"validation_{name}": validation.get(name) for name in ("loss", "perplexity", "accuracy")},
+            **{f"validation_{name}": validation.get(name) for name in VALIDATION_FIGURES},
             "exported_step": chosen.step,
             "resumed_from_step": resumed_from,
             "epochs": plan.epochs(progress.step),
@@ -85,10 +81,11 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
             "device": torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu",
             "precision": strategy.precision,
             "global_batch_size": job.train.global_batch_size,
+            "row_length": plan.row_length,
             "micro_batch_size": plan.micro_batch_size,
             **({"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if world.device.type == "cuda" else {}),
         }
-        journal.write_metrics(progress, figures)
+        journal.write_metrics(progress, figures | job.figures)
 
 
 def _run(
@@ -102,7 +99,7 @@ def _run(
 ) -> bool:
     """Trains to the end, or until it is asked to stop. Either way its last step is being saved."""
     settings, world = job.train, strategy.world
-    since = named.step if (named := _named(job)) else 0
+    since = named.step if (named := named_checkpoint(job)) else 0
     if progress.step == 0:
         _look(job, plan, strategy, progress, journal)
     is_finished = progress.step == plan.total_steps or is_out_of_patience(
@@ -122,10 +119,18 @@ def _run(
         # Summed over the ranks, so that none saves or leaves alone.
         is_overdue = world.is_main and time.monotonic() - saver.saved_at > 60 * settings.checkpoint.minutes
         overdue, stop = world.sum(is_overdue, was_signalled() or (world.is_main and job.stop_file.exists()))
-        is_best = has_validated and settings.validation.keeps_best and progress.ranking()[0] == progress.step
-        if is_finished or stop or overdue or is_best or plan.saves_at(progress.step):
+        is_best = has_validated and candidates(job, progress)[:1] == [progress.step]
+        if (
+            is_finished
+            or stop
+            or overdue
+            or (is_best and settings.validation.keeps_best)
+            or plan.saves_at(progress.step)
+        ):
             journal.checkpoint()
             saver.save(progress)
+        elif is_best:
+            saver.save(progress, with_optimizer=False)
         if stop:
             break
     return is_finished
@@ -160,7 +165,7 @@ def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress, saver: S
             "grad_norm": grad_norm if math.isfinite(grad_norm) else 0.0,
             "input_tokens": input_tokens,
             "target_tokens": target_tokens,
-            "accuracy": global_hits / global_weight,
+            "token_accuracy": global_hits / global_weight,
         }
     )
     progress.seconds.append(time.monotonic() - started)
@@ -186,20 +191,15 @@ def _look(job: Job, plan: Plan, strategy: Strategy, progress: Progress, journal:
     return validates
 
 
-def _named(job: Job) -> Checkpoint | None:
-    return Checkpoint.named(job.resume_from, "train.resume_from") if job.resume_from else None
-
-
 def _to_export(job: Job, progress: Progress, journal: Journal) -> Checkpoint:
-    """The last step's checkpoint, or the best one that is still there."""
-    wanted = [*(progress.ranking() if job.train.validation.keeps_best else []), progress.step]
-    own = (Checkpoint.whole(folder) for folder in checkpoints.newest_first(job.checkpoints))
-    kept = {each.step: each for each in (_named(job), *own) if each}
-    chosen = next(kept[step] for step in wanted if step in kept)
-    if chosen.step != wanted[0]:
-        journal.warn(f"Step {wanted[0]:,} had the lowest validation loss, but its checkpoint is gone.")
+    chosen, wanted = to_export(job, progress)
+    if chosen.step != wanted:
+        journal.warn(f"Step {wanted:,} had the lowest validation loss, but its checkpoint is gone.")
     if chosen.step != progress.step:
-        journal.info(f"Exporting step {chosen.step:,}, the best by validation loss.")
+        journal.info(
+            f"Exporting step {chosen.step:,}, whose validation loss is below the last step's. "
+            "`train.validation.keep_best: false` exports the last."
+        )
     return chosen
 
 

@@ -14,6 +14,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.trainer import adapters
 from lmloom.trainer.settings import LoraSettings
+from lmloom.trainer.vocabulary import keep_stored_head
 
 _PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
@@ -72,7 +73,9 @@ def size(model: Any, lora: LoraSettings) -> int:
     return adapted + sum(each.numel() for name in whole for each in model.get_submodule(name).parameters())
 
 
-def save(adapter: Any, base_pin: dict[str, Any], lora: LoraSettings, folder: Path) -> None:
+def save(
+    adapter: Any, base_pin: dict[str, Any], lora: LoraSettings, folder: Path, *, in_fp32: bool, keeps_head: bool
+) -> None:
     """The same bytes on any machine: PEFT would write the base's local path, and sets in hash order."""
     adapter.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
@@ -84,7 +87,9 @@ def save(adapter: Any, base_pin: dict[str, Any], lora: LoraSettings, folder: Pat
     atomic.write_json(folder / "adapter_config.json", config)
     text = adapter.get_base_model().config.get_text_config()
     vocabulary = {name: getattr(text, name, None) for name in ("vocab_size", *_SPECIAL_IDS)}
-    adapters.write_note(folder, base_pin, lora, vocabulary)
+    if keeps_head and not getattr(text, "tie_word_embeddings", True):
+        vocabulary["tie_word_embeddings"] = False
+    adapters.write_note(folder, base_pin, lora, vocabulary, in_fp32=in_fp32)
 
 
 @torch.no_grad()
@@ -126,6 +131,8 @@ def merge(model: Any, folder: Path, dtype: torch.dtype) -> Any:
 
 def _restore_vocabulary(model: Any, folder: Path) -> None:
     vocabulary = adapters.read_note(folder)["vocabulary"]
+    if not vocabulary.get("tie_word_embeddings", True):
+        keep_stored_head(model)
     if vocabulary["vocab_size"] != len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(vocabulary["vocab_size"], mean_resizing=False)
     for name in _SPECIAL_IDS:

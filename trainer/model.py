@@ -9,7 +9,7 @@ from lmloom.trainer import lora
 from lmloom.trainer.job import Start
 from lmloom.trainer.loading import from_config, load_config, load_pretrained, new_config
 from lmloom.trainer.shards import Tokens
-from lmloom.trainer.vocabulary import fit_vocabulary
+from lmloom.trainer.vocabulary import fit_vocabulary, keep_stored_head
 
 
 def config_of(start: Start, tokens: Tokens) -> Any:
@@ -38,6 +38,8 @@ def build(start: Start, tokens: Tokens, dropout: float | None = None) -> tuple[A
                 setattr(text, name, dropout)
     model = load_pretrained(start.base_folder, config) if start.base_folder else from_config(config)
     own_ids = lora.restore(model, start.adapter) if start.adapter else []
+    if start.rules.keep_stored_head:
+        keep_stored_head(model)
     new_ids = fit_vocabulary(model, tokens)
     if start.model.lora is None:
         return model, None

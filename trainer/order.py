@@ -6,7 +6,8 @@ from collections import Counter
 import numpy as np
 
 from lmloom.base.errors import UserError
-from lmloom.trainer.packing import Rows, cut
+from lmloom.trainer.layout import layout_of
+from lmloom.trainer.packing import Rows
 from lmloom.trainer.settings import TrainSettings
 from lmloom.trainer.shards import Tokens
 
@@ -76,14 +77,16 @@ class MixtureOrder:
         return taken, [(name, position) for _, name, position in due[skipped : skipped + self._size]]
 
 
-def order_of(tokens: Tokens, settings: TrainSettings, seed: int, *, packed: bool) -> StepOrder | MixtureOrder:
-    pieces, size = cut(tokens.split("train"), tokens.max_length), settings.global_batch_size
+def order_of(
+    tokens: Tokens, settings: TrainSettings, seed: int, *, packed: bool, narrow: bool = False
+) -> StepOrder | MixtureOrder:
+    (width, pieces), size = layout_of(tokens, narrow=narrow), settings.global_batch_size
     if not settings.mixture:
-        return StepOrder(Rows(pieces, tokens.max_length, packed=packed, seed=seed), size, seed)
+        return StepOrder(Rows(pieces, width, packed=packed, seed=seed), size, seed)
     rows = {}
     for name in (name for name, share in settings.mixture.items() if share):
         own = [number for number, shard in enumerate(tokens.shards["train"]) if shard["source"] == name]
         if not own:
             raise UserError(f"train.mixture.{name}: this source has no train records. Give it the share 0.")
-        rows[name] = Rows(pieces[np.isin(pieces["shard"], own)], tokens.max_length, packed=packed, seed=seed)
+        rows[name] = Rows(pieces[np.isin(pieces["shard"], own)], width, packed=packed, seed=seed)
     return MixtureOrder(rows, settings.mixture, size, seed)

@@ -36,7 +36,7 @@ def cut(shards: Sequence[Shard], window: int, stride: int | None = None, *, disj
 
 
 class Rows:
-    """Pieces grouped into rows of at most `width` tokens. `rows[i]` is the pieces of row i."""
+    """Pieces grouped into rows of at most `width` tokens, or alone if longer. `rows[i]` is the pieces of row i."""
 
     def __init__(self, pieces: np.ndarray, width: int, *, packed: bool, seed: int = 0) -> None:
         # Shuffled first, so that pieces of equal length are not packed in the order of the files.
@@ -71,7 +71,7 @@ def _best_fit(lengths: list[int], width: int) -> np.ndarray:
             if not rows_with_room[room]:
                 del rooms[at]
         row_of[piece] = row
-        if left := room - length:
+        if (left := room - length) > 0:
             if not rows_with_room[left]:
                 insort(rooms, left)
             rows_with_room[left].append(row)

@@ -70,10 +70,11 @@ class Plan:
         self._world, self._flat, packed = world, paths.flat, paths.packed and settings.packing
         self.tokens = tokens = Tokens.open(job.tokens)
         self.shards = tokens.split("train")
-        self.order = order_of(tokens, settings, job.start.seed, packed=packed)
+        self.order = order_of(tokens, settings, job.start.seed, packed=packed, narrow=job.start.rules.narrow_rows)
         self.total_steps = settings.max_steps or math.ceil(round(settings.epochs * self.order.steps_per_epoch, 6)) or 1
         self.learning_rate = schedule(settings, self.total_steps, job.scheduler)
-        self.micro_batch_size = world.from_main(lambda: costs_of(job, world.size).micro_batch_size)
+        costs = world.from_main(lambda: costs_of(job, world.size))
+        self.row_length, self.micro_batch_size = costs.row_length, world.from_main(lambda: costs.micro_batch_size)
         self.validator = Validator(tokens, settings.validation, packed=packed, flat=paths.flat)
         if not self.validator.rows and (settings.validation.patience or settings.validation.keeps_best):
             raise UserError(
@@ -118,9 +119,11 @@ class Plan:
         settings, steps = self._settings, self.total_steps
         epochs = ", ".join(f"{name} {count:.2f}" for name, count in self.epochs(steps).items())
         journal.info(
-            f"{steps:,} steps of {settings.global_batch_size} x {self.tokens.max_length} tokens, in micro-batches "
+            f"{steps:,} steps of {settings.global_batch_size} x {self.row_length} tokens, in micro-batches "
             f"of {self.micro_batch_size}. Epochs: {epochs}"
         )
+        if self.row_length < self.tokens.max_length:
+            journal.info(f"A rare longer document, of up to {self.tokens.max_length:,} tokens, has a row of its own.")
         if steps < _FEW_STEPS and not settings.max_steps:
             unpack = ", or set train.packing to false" if settings.packing else ""
             journal.warn(

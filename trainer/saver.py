@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from lmloom.trainer import checkpoints, pulse
 from lmloom.trainer.checkpoints import Checkpoint, Progress
 from lmloom.trainer.job import Job
 from lmloom.trainer.loading import explaining
+from lmloom.trainer.selection import candidates
 from lmloom.trainer.strategies import State, Strategy
 
 
@@ -44,21 +46,24 @@ class Saver:
             for leftover in job.checkpoints.glob(".*.partial"):
                 atomic.remove(leftover)
 
-    def save(self, progress: Progress) -> None:
-        """Every rank calls this."""
+    def save(self, progress: Progress, *, with_optimizer: bool = True) -> None:
+        """Every rank calls this. The weights alone are a third of the size."""
         self.wait()
         self._is_borrowing = self._strategy.has_plain_weights and self._world.device.type == "cpu"
         self._is_written.clear()
         share: State = defaultdict(dict, self._strategy.counters() if self._world.is_main else {})
-        for number, (part, name) in enumerate(self._strategy.entries()):
+        entries = [(part, name) for part, name in self._strategy.entries() if with_optimizer or part == "weight"]
+        for number, (part, name) in enumerate(entries):
             whole = self._strategy.gather(part, name)
             if number % self._world.size == self._world.rank:
                 share[part][name] = whole.detach().to("cpu", copy=not self._is_borrowing)
             pulse.beat()
         so_far = Progress(*map(list, vars(progress).values()))
-        self._thread = threading.Thread(target=self._write, args=(dict(share), so_far), daemon=True)
+        folder = checkpoints.folder_of(self._job.checkpoints, progress.step, with_optimizer=with_optimizer)
+        self._thread = threading.Thread(target=self._write, args=(folder, dict(share), so_far), daemon=True)
         self._thread.start()
-        self.saved_at = time.monotonic()
+        if with_optimizer:
+            self.saved_at = time.monotonic()
 
     def release(self) -> None:
         """Returns once the weights and moments may change."""
@@ -79,8 +84,7 @@ class Saver:
             pulse.beat()
         self.check()
 
-    def _write(self, share: State, progress: Progress) -> None:
-        folder = checkpoints.folder_of(self._job.checkpoints, progress.step)
+    def _write(self, folder: Path, share: State, progress: Progress) -> None:
         partial, name = atomic.aside(folder), f"state-{self._world.rank}.pt"
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -118,18 +122,27 @@ class Saver:
             "loss": progress.steps[-1]["loss"],
             "validation_loss": validation,
             "origin": job.origin,
+            "rules": asdict(job.start.rules),
             "sizes": checkpoints.sizes(partial),
         }
         atomic.write_json(partial / checkpoints.INDEX, index)
         atomic.commit(folder)
-        job.events.emit("checkpoint", step=progress.step)
+        if folder == checkpoints.folder_of(job.checkpoints, progress.step):
+            job.events.emit("checkpoint", step=progress.step)
+        self._prune(progress)
 
-        keep = job.train.checkpoint.keep
-        best = progress.ranking()[:1] if job.train.validation.keeps_best else []
-        if keep != "all":
-            for old in [each for each in checkpoints.newest_first(job.checkpoints) if each <= folder][keep:]:
-                if old not in [checkpoints.folder_of(job.checkpoints, step) for step in best]:
-                    atomic.remove(old)
+    def _prune(self, progress: Progress) -> None:
+        """The newest checkpoints stay, and the best step's."""
+        run, keep = self._job.checkpoints, self._job.train.checkpoint.keep
+        whole = [each for each in checkpoints.newest_first(run) if each <= checkpoints.folder_of(run, progress.step)]
+        best = [
+            checkpoints.folder_of(run, step, with_optimizer=with_optimizer)
+            for step in candidates(self._job, progress)[:1]
+            for with_optimizer in (True, False)
+        ]
+        for old in (*checkpoints.weights_only(run), *([] if keep == "all" else whole[keep:])):
+            if old not in best:
+                atomic.remove(old)
 
 
 def _copy(source: str, target: str) -> None:

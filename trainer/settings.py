@@ -41,16 +41,18 @@ class ModelSettings:
     max_length: int | Literal["auto"] = setting(
         "auto",
         "Tokens in a row. `auto` fits the longest conversation, or the longest text up to 2,048, "
-        "within the model's limit.",
+        "within the model's limit. A rare long one gets a row of its own, and does not widen the rest.",
         ge=8,
     )
     dtype: Literal["auto", "fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] = setting(
         "auto",
         "The type of frozen weights and of a new model's export, and the default of `train.precision`. "
-        "With `fp32`, a 16-bit base is exported in fp32 too.",
+        "With `fp32`, a 16-bit base is always exported in fp32.",
     )
     dropout: float | None = setting(None, "Replaces every dropout rate. Absent: the model's own.", ge=0, lt=1)
-    lora: LoraSettings | None = setting(None, "Train a LoRA adapter (`{}` for defaults). Absent: every weight.")
+    lora: LoraSettings | None = setting(
+        None, "Train a LoRA adapter (empty or `{}` for defaults). Absent: every weight."
+    )
     trust_remote_code: bool = setting(False, "Run the Python code that comes with the model.", operational=True)
 
     def __post_init__(self) -> None:
@@ -105,7 +107,9 @@ class ValidationSettings:
     patience: int | None = setting(None, "Stop once this many validations in a row bring no improvement.", ge=1)
     min_delta: float = setting(0.0, "How far the loss must fall to count as an improvement.", ge=0)
     keep_best: bool | None = setting(
-        None, "Export the step with the lowest validation loss, and not the last. Absent: with `patience`."
+        None,
+        "Export the step with the lowest validation loss, and not the last. Absent: with `patience`, or if the last "
+        "is clearly worse.",
     )
 
     @property

@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 
 from lmloom.base.errors import UserError
 from lmloom.trainer.loading import explaining, require_every_weight, save_pretrained, skeleton
+from lmloom.trainer.weight_files import check_file
 
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "module")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.")
 _FIX = "Give the architecture that they were trained in, as model.base, model.config or model.scratch."
 
 
@@ -43,6 +44,7 @@ def save_as_model(file: Path, config: Any, folder: Path) -> int:
 
 
 def _read(file: Path) -> dict[str, torch.Tensor]:
+    check_file(file, "model.weights")
     fix = "Give a .safetensors file, or one from torch.save(model.state_dict(), ...)."
     with explaining(f"model.weights: {file} does not load", fix):
         if file.suffix == ".safetensors":

@@ -1,16 +1,19 @@
-"""Loss and accuracy on the validation split, and when they say to stop."""
+"""Loss and token accuracy on the validation split, and when they say to stop."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
 from lmloom.trainer import pulse
-from lmloom.trainer.batches import local_batches
+from lmloom.trainer.batches import local_batches, targets_of
 from lmloom.trainer.packing import Rows, cut
 from lmloom.trainer.settings import ValidationSettings
 from lmloom.trainer.shards import Tokens
 from lmloom.trainer.strategies import Strategy
+
+_PARTS = 20
 
 
 class Validator:
@@ -20,19 +23,36 @@ class Validator:
         # Not the run's seed, so that runs compare.
         sample = np.sort(np.random.default_rng(0).permutation(len(rows))[: settings.max_rows])
         self.rows = [rows[number] for number in sample]
+        counts = [sum(len(targets_of(self._shards, piece)) for piece in row) for row in self.rows]
+        self._bounds = np.cumsum([0, *counts])
 
     @torch.no_grad()
-    def measure(self, strategy: Strategy, micro_batch_size: int) -> dict[str, float]:
-        """Every rank calls this."""
+    def measure(self, strategy: Strategy, micro_batch_size: int) -> dict[str, Any]:
+        """Every rank calls this. `parts` is the loss of equal runs of the targets, which tells a change from noise."""
         world = strategy.world
         local = torch.zeros(3, dtype=torch.float64, device=world.device)
+        local_parts = torch.zeros(2, _PARTS, dtype=torch.float64)
+        mine = np.arange(world.rank, len(self.rows), world.size)
         batches = local_batches(self._shards, self.rows, world.rank, world.size, micro_batch_size, flat=self._flat)
-        for batch, _ in batches:
+        for number, (batch, _) in enumerate(batches):
             losses, hits = strategy.run(**batch.inputs(world.device))
             local += torch.stack([losses, hits, torch.ones_like(losses)]).double().sum(1)
+            parts = self._parts_of(mine[number * micro_batch_size :][:micro_batch_size])
+            local_parts.index_add_(1, parts, torch.stack([losses, torch.ones_like(losses)]).double().cpu())
             pulse.beat()
         loss, hits, targets = world.sum(*local)
-        return {"loss": loss / targets, "perplexity": math.exp(min(loss / targets, 700)), "accuracy": hits / targets}
+        sums, counts = (world.sum(*each) for each in local_parts)
+        return {
+            "loss": loss / targets,
+            "perplexity": math.exp(min(loss / targets, 700)),
+            "token_accuracy": hits / targets,
+            "parts": [total / count for total, count in zip(sums, counts, strict=True) if count],
+        }
+
+    def _parts_of(self, rows: np.ndarray) -> torch.Tensor:
+        """The part that each target of these rows belongs to."""
+        targets = [np.empty(0, np.int64), *(np.arange(*self._bounds[row : row + 2]) for row in rows)]
+        return torch.from_numpy(np.concatenate(targets) * _PARTS // self._bounds[-1])
 
 
 def is_out_of_patience(validations: list[dict[str, float]], settings: ValidationSettings, since: int) -> bool:

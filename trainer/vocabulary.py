@@ -7,6 +7,18 @@ import torch
 from lmloom.trainer.shards import Tokens
 
 
+def keep_stored_head(model: Any) -> None:
+    """Corrects a config that says `tie_word_embeddings` of an output layer which differs from the embeddings.
+
+    transformers loads such a model untied, and then ties it when it is resized, which throws the output layer away.
+    """
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        for config in (model.config, model.config.get_text_config()):
+            if getattr(config, "tie_word_embeddings", False):
+                config.tie_word_embeddings = False
+
+
 @torch.no_grad()
 def fit_vocabulary(model: Any, tokens: Tokens) -> list[int]:
     """Returns the ids whose embeddings are new.

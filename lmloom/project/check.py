@@ -20,6 +20,7 @@ from lmloom.s3 import is_s3
 from lmloom.tasks import snapshot, starts, tokenizers
 from lmloom.tasks.resolving import resolved
 from lmloom.trainer.launch import check_installed
+from lmloom.trainer.weight_files import weight_files
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def _model(rehearsal: Rehearsal) -> str:
 
     from lmloom.trainer import loading, lora, optimizer
 
+    starts.check_weights(model, workspace)
     if base := starts.pin_base(model, workspace):
         folder = starts.fetch(base, workspace, weights=False)
         config = atomic.read_json(folder / "config.json")
@@ -104,6 +106,8 @@ def _model(rehearsal: Rehearsal) -> str:
         is_known = config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
         if not is_known or str(kind).endswith("ForMaskedLM"):
             raise UserError(f"model.base: {model.base} is a {kind}, and not a causal language model. Name one that is.")
+        if "sha256" in base and not weight_files(folder):
+            raise UserError(f"model.base: {folder} holds no weights. Copy or download the model again.")
         layers = loading.skeleton(loading.load_config(folder))
     else:
         layers = loading.skeleton(loading.new_config(starts.architecture_of(model, workspace) or {}))

@@ -10,6 +10,7 @@ from lmloom.tasks.resolving import resolved
 from lmloom.trainer import devices, strategies
 from lmloom.trainer.costs import Costs, Shape, matmul_speed
 from lmloom.trainer.job import Start
+from lmloom.trainer.layout import layout_of
 from lmloom.trainer.loading import DTYPES
 from lmloom.trainer.model import config_of
 from lmloom.trainer.shards import Tokens
@@ -38,7 +39,7 @@ def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
     speed = costs.tokens_per_second(peak, counts["target_tokens"] / counts["tokens"])
     tokens: float
     if train.max_steps:
-        row = costs.max_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
+        row = costs.row_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
         tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "of training"
     elif any(each["kind"] == "sampled" for each in EventReader(workspace.events_file, from_start=True).read()):
         tokens, what = 1e6, "for each million tokens"
@@ -61,7 +62,8 @@ def _costs(rehearsal: Rehearsal) -> Costs:
     train = params.train
     if train.strategy == "auto":
         train = strategies.settled(train, params.model, config, ranks)[0]
-    return Costs(Shape.of(config, params.model), params.model, train, tokens.max_length, ranks)
+    width = layout_of(tokens, narrow=params.model.max_length == "auto").width
+    return Costs(Shape.of(config, params.model), params.model, train, tokens.max_length, ranks, width)
 
 
 def _duration(seconds: float) -> str:

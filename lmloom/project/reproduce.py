@@ -16,7 +16,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
 from lmloom.project.registry import Registry, Version
-from lmloom.tasks import lineage, models
+from lmloom.tasks import lineage, models, pinned
 from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.stage import run_stage
 
@@ -57,6 +57,8 @@ def reproduce(
             "model.trust_remote_code": trust_remote_code,
         }
         _write_params(workspace, manifest, flatten(here), flatten(overrides))
+        if rules := manifest["metrics"]["train"].get("rules"):  # It went on from a checkpoint that had these.
+            pinned.write(workspace, "train", pinned.read(workspace, "train") | {"rules": rules})
         with following(workspace.events_file, on_event), _threads_of(manifest["metrics"]["train"]):
             for stage in ("tokenize", "train"):
                 run_stage(stage, workspace)
@@ -83,7 +85,8 @@ def reproduce(
 
 def _write_params(workspace: Workspace, manifest: dict[str, Any], here: dict[str, Any], given: dict[str, Any]) -> None:
     """The stored params, with the set-up that trained the version, since that decides the rounding."""
-    params, raw = load(workspace.params_file)
+    # An empty `lora:` once meant that every weight is trained.
+    params, raw = load(workspace.params_file, {} if manifest["params"]["model"]["lora"] else {"model.lora": None})
     trained = manifest["metrics"]["train"]
     strategy, _, stage = trained["strategy"].partition(" stage ")
     quiet = {

@@ -21,6 +21,7 @@ def changed_by(project, change):
         ({"train.learning_rate": 0.1}, {"train"}),
         ({"seed": 1, "model.lora": {}}, {"train"}),
         ({"model.max_length": 16}, {"tokenize"}),
+        ({"model.max_length": "auto"}, {"tokenize", "train"}),
         ({"tokenize.turns": "last"}, {"tokenize", "evaluate"}),
         ({"sources.notes.filters": [{"min_chars": 3}]}, {"ingest"}),
         ({"ingest.workers": 3, "tokenize.workers": 3, "sources.notes.s3.anonymous": True}, set()),
@@ -70,8 +71,7 @@ def test_an_edit_to_a_file_that_params_reach_reruns_its_stage(project, gpt2, nam
 
 
 def test_settings_that_would_be_ignored_or_fail_late_show_at_once(project):
-    project.set({"model.lora": None, "train.deepspeed.stage": 3}).stages("snapshot")
-    assert "lora: {}" in project.warnings()
+    project.set({"train.deepspeed.stage": 3}).stages("snapshot")
     assert "without `strategy: deepspeed`" in project.warnings()
     with pytest.raises(UserError, match=r"registry: .* is not a folder"):
         project.set({"registry": "data.jsonl/models"}).stages("snapshot")

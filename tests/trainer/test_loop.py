@@ -60,13 +60,14 @@ def test_the_start_is_described_and_the_log_file_has_every_step(project):
     samples.write_jsonl(project.root / "data.jsonl", [{"messages": samples.chat(f"{n}?", "A dyer")} for n in range(40)])
     said = project.set({"train.max_steps": None, "model.lora": {}}).stages("train").messages("info")
     assert "Special tokens: bos <s> (1), eos <|endoftext|> (0)" in said
-    assert r"?\n\nAssistant: \n[[A dyer<|endoftext|>]]" in said
+    assert r"?\n\nAssistant: \n[[A dyer<|endoftext|>]]" in project.messages("example")
+    assert "dyer" not in said
     assert "Training 8,192 of 48,512 parameters: single on 1 x cpu, fp32" in said
     assert "Strategy single: weights and optimizer take 0.0 GB" in said
     assert f"{len(project.steps())} steps of 5 x 32 tokens" in said
     assert "raise train.epochs or lower train.global_batch_size, or set train.packing to false" in project.warnings()
     log = (project.artifacts / "logs" / "training.log").read_text()
-    assert all(f"loss {row['loss']:.4f}  accuracy {row['accuracy']:.1%}" in log for row in project.steps())
+    assert all(f"loss {row['loss']:.4f}  token accuracy {row['accuracy']:.1%}" in log for row in project.steps())
 
     unpacked = project.set({"train.packing": False, "train.global_batch_size": 1}).stages("train").steps()
     assert len(unpacked) == project.metrics("tokenize")["train"]["documents"]
@@ -184,6 +185,8 @@ def test_trackers_continue_their_run_after_a_crash_and_get_the_test_figures(proj
     assert not project.warnings()
     last = json.loads((project.artifacts / "logs" / "samples.jsonl").read_text().splitlines()[-1])
     assert last == {"step": 60, "prompt": "Who is 77?", "text": "A dyer"}
+    assert "'Who is 77?' -> 'A dyer'" in project.messages("example")
+    assert "dyer" not in project.messages("info")
 
     (folder,) = project.artifacts.glob("tensorboard/*")
     board = EventAccumulator(str(folder)).Reload()
@@ -196,7 +199,9 @@ def test_trackers_continue_their_run_after_a_crash_and_get_the_test_figures(proj
     parts = sorted(project.artifacts.glob("wandb/offline-run-*/*.wandb"))
     assert {path.name for path in parts} == {f"run-{project.metrics('train')['run_id']}.wandb"}
     sent = b"".join(path.read_bytes() for path in parts)
-    assert all(word in sent for word in (b"my-run", b"my-group", b"max_grad_norm", b"accuracy", b"test_perplexity"))
+    assert all(
+        word in sent for word in (b"my-run", b"my-group", b"max_grad_norm", b"token_accuracy", b"test_perplexity")
+    )
     table = json.loads(sorted(project.artifacts.glob("wandb/offline-run-*/files/media/table/samples*"))[-1].read_text())
     assert table["data"][-1] == [60, "Who is 77?", "A dyer"]
 

@@ -38,26 +38,6 @@ def test_other_architectures_train_in_their_own_dtype(project, tmp_path, family,
     assert {name: each.dtype for name, each in ours.items()} == {name: each.dtype for name, each in theirs.items()}
 
 
-@pytest.mark.parametrize("adapter", [None, {}])
-def test_a_change_that_16_bits_would_lose_is_warned_of_and_fp32_keeps_it(project, tmp_path, adapter):
-    samples.model("llama").bfloat16().save_pretrained(tmp_path / "base")
-    samples.tokenizer().save_pretrained(tmp_path / "base")
-
-    def share_changed(**settings):
-        project.set({"model.base": str(tmp_path / "base"), "model.lora": adapter, **settings}).stages("train")
-        ours, base = (
-            load_file(each / "model.safetensors") for each in (project.artifacts / "model", tmp_path / "base")
-        )
-        name = "model.layers.1.mlp.up_proj.weight"
-        return (ours[name].float() != base[name].float()).float().mean()
-
-    assert share_changed() > 0.8
-    assert share_changed(**{"train.learning_rate": 1e-6, "model.dtype": "fp32"}) > 0.8
-    assert "rounding" not in project.warnings()
-    assert share_changed(**{"model.dtype": None}) < 0.3
-    assert "`model.dtype: fp32`" in project.warnings()
-
-
 def test_a_config_file_gives_a_new_model_of_that_architecture(project, llama):
     shutil.copy(llama / "config.json", project.root / "small.json")
     project.set({"model.base": None, "model.config": "small.json", "model.dtype": "bf16", "tokenize.vocab_size": 300})

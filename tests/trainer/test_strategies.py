@@ -110,8 +110,10 @@ def test_a_run_follows_the_reference(trained, request, family, lora, run):
     steps, metrics = project.steps(), project.metrics("train")
     assert [row["step"] for row in steps] == list(range(1, 21))
     assert [row[name] for row in steps for name in ("loss", "grad_norm")] == pytest.approx(reference.figures, rel=1e-4)
-    assert [row["accuracy"] for row in steps] == pytest.approx(reference.accuracies, rel=1e-4)
-    assert (metrics["validation_loss"], metrics["validation_accuracy"]) == pytest.approx(reference.validation, rel=1e-4)
+    assert [row["token_accuracy"] for row in steps] == pytest.approx(reference.accuracies, rel=1e-4)
+    assert (metrics["validation_loss"], metrics["validation_token_accuracy"]) == pytest.approx(
+        reference.validation, rel=1e-4
+    )
     assert [row["step"] for row in project.steps("validation")] == [0, 10, 20]
     assert "not compiled" not in project.messages("info")
     kind = run.strategy.partition("-")[0]
