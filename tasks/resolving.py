@@ -25,7 +25,7 @@ def continuing(lora: LoraSettings, raw: dict[str, Any], adapter: Path) -> LoraSe
     """The settings with the adapter's own shape, which the user need not repeat and cannot change."""
     shape = adapters.read_note(adapter)["lora"]
     for name, value in shape.items():
-        if raw["model"]["lora"].get(name) is not None and getattr(lora, name) != value:
+        if (raw["model"]["lora"] or {}).get(name) is not None and getattr(lora, name) != value:
             raise UserError(
                 f"model.lora.{name}: the base's adapter, which this run continues, has {value or 'none'}. Remove the "
                 "key, or set model.lora.fresh for a new adapter on the merged model."

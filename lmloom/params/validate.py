@@ -14,6 +14,7 @@ T = TypeVar("T")
 Key = tuple[Any, ...]
 _NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", Any: "any value"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_NOT_A_FILE = ("", "override", "params")
 # Other trainers' names that are too unlike ours for the nearest spelling to find.
 _ALIASES = {
     "lr": "learning_rate",
@@ -29,11 +30,25 @@ _ALIASES = {
 def validate(section: type[T], data: Any, place: Callable[[Key], str] = lambda key: "") -> T:
     """Builds the dataclass, or raises one error that lists every mistake. `place` locates a key."""
     problems: list[tuple[Key, str]] = []
-    built = _build(section, data, (), problems)
+    built = _build(section, _with_lora_settled(data, place), (), problems)
     if problems:
         lines = ([place(key), ".".join(map(str, key)), text] for key, text in problems)
         raise UserError("\n".join(": ".join(filter(None, line)) for line in lines))
     return built
+
+
+def _with_lora_settled(data: Any, place: Callable[[Key], str]) -> Any:
+    """In a file, an empty `lora:` means LoRA with its defaults.
+
+    A None from an override or from Python means no LoRA. Its key is removed, since those params are saved as a file.
+    """
+    model = data.get("model") if isinstance(data, dict) else None
+    if not isinstance(model, dict) or model.get("lora", ...) is not None:
+        return data
+    if place(("model", "lora")) in _NOT_A_FILE:
+        del model["lora"]
+        return data
+    return data | {"model": model | {"lora": {}}}
 
 
 def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:

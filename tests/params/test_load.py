@@ -104,3 +104,15 @@ def test_only_settings_that_shape_results_count_as_a_change(read):
 
 def test_the_reference_page_is_current():
     assert (CHECKOUT / "docs" / "params.md").read_text() == markdown()
+
+
+def test_an_empty_lora_is_lora_and_an_override_of_null_turns_it_off(tmp_path):
+    path = tmp_path / "params.yaml"
+    plain = "sources: {notes: {path: a.txt}}\nmodel:\n  base: some/model\n"
+    path.write_text(f"{plain}  lora:\n")
+    params, _ = load(path)
+    assert (params.model.lora and params.model.lora.r, params.train.learning_rate) == (8, 2e-4)
+    for text in (plain, f"{plain}  lora:\n", f"{plain}  lora: {{r: 4}}\n"):
+        path.write_text(text)
+        params, raw = load(path, parse_overrides(["model.lora=null"]))
+        assert (params.model.lora, raw["model"]) == (None, {"base": "some/model"})
