@@ -19,12 +19,13 @@ def variant(project, name, settings):
     """A project whose params have these changes, with the tokens of `project`, and the job of its train stage."""
     other = Project(project.root.with_name(f"{project.root.name}-{name}"))
     (other.artifacts).mkdir(parents=True)
-    for path in (*project.root.glob("*.*"), project.artifacts / "tokens"):
+    for path in project.root.glob("*.*"):
         if not path.name.startswith("."):
             (other.root / path.relative_to(project.root)).symlink_to(path)
     (other.root / "params.yaml").unlink()
     (other.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
     workspace = Workspace.at(other.set(settings).stages("snapshot").root)
+    (other.artifacts / "tokens").symlink_to(project.artifacts / "tokens")
     job, key = job_of(Context(workspace, Events(workspace.events_file, "train")))
     (folder := workspace.state / "checkpoints" / key).mkdir(parents=True)
     return other, replace(job, run_id=name, checkpoints=folder)
