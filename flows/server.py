@@ -103,7 +103,10 @@ def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
                 raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
             time.sleep(0.05)
         # Prefect stores a failed flow's error as a result, by default in the user's own Prefect folder.
-        results = {PREFECT_LOCAL_STORAGE_PATH: ready.parent / "storage", PREFECT_DEFAULT_RESULT_STORAGE_BLOCK: None}
+        results: dict[Any, Any] = {
+            PREFECT_LOCAL_STORAGE_PATH: ready.parent / "storage",
+            PREFECT_DEFAULT_RESULT_STORAGE_BLOCK: None,
+        }
         stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text(), **results}))
         stack.callback(_temporary.reset, _temporary.set(True))
         stack.callback(_drain)

@@ -53,10 +53,11 @@ def require_own(workspace: Workspace, stages: Iterable[str] = STAGES) -> None:
 
 def refusal(foreign: list[Path]) -> UserError:
     others = f", nor {len(foreign) - 1:,} more there" if foreign[1:] else ""
-    return UserError(
+    message = (
         f"{foreign[0]}: lmloom did not write this file{others}, and a run would replace it. Move it elsewhere, or "
         "give lmloom a folder of its own with `lmloom init DIR`. Nothing was deleted."
     )
+    return UserError(message, public=message)
 
 
 @contextmanager

@@ -51,8 +51,8 @@ class Events:
 
     def progress(self, unit: str, done: int, total: int, loss: float, tokens: float, seconds: float) -> None:
         """`tokens` and `seconds` are what one unit takes on average."""
-        figures = {"loss": loss, "tokens_per_second": tokens / seconds, "seconds_left": seconds * (total - done)}
-        self.emit("progress", "", unit=unit, done=done, total=total, **figures)
+        speed, left = tokens / seconds, seconds * (total - done)
+        self.emit("progress", unit=unit, done=done, total=total, loss=loss, tokens_per_second=speed, seconds_left=left)
 
     def error(self, kind: str, error: LmloomError) -> None:
         self.emit(kind, str(error), public=error.public, error=kind_of(error))

@@ -169,7 +169,8 @@ def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, 
     assert "Traceback" not in output
     assert [event["stage"] for event in project.events("started")].count("ingest") == 1
     assert webhook.titles() == ["stage retried"] * len(project.events("retrying")) + ["stage finished", "stage failed"]
-    assert "@\u200beveryone" in webhook.text("stage failed")
+    assert "@everyone" in output
+    assert "everyone" not in webhook.text("stage failed")
     assert not [path for path in project.artifacts.rglob("*") if path.is_file() and b"hook-token" in path.read_bytes()]
 
 

@@ -1,5 +1,6 @@
 """What a flow run leaves in a real Prefect server's database, and in the user's own Prefect folder."""
 
+import logging
 import sqlite3
 import subprocess
 import sys
@@ -7,7 +8,13 @@ from contextlib import closing
 
 import pytest
 
+import lmloom
+from lmloom.base.events import Events
 from lmloom.base.hashing import hash_files
+from lmloom.flows.notify import Audience, Notifier
+from lmloom.flows.stages import Stages
+from lmloom.flows.workspace import plan_run
+from lmloom.project.progress import Display
 from tests import samples
 from tests.flows.service import connect
 
@@ -66,3 +73,24 @@ def test_a_run_tells_prefect_no_record_and_leaves_the_users_database_alone(proje
         assert "8 records dropped" in told
         assert SECRET not in told
     assert "ingest: " in stored
+
+
+def test_a_held_version_is_announced_and_the_example_stays_here(project, webhook, monkeypatch, caplog, capsys):
+    lmloom.init(project.root)
+    plan, held = plan_run(project.root), "Version 2 waits for a person."
+    events = Events(plan.workspace.events_file, "publish")
+
+    def stage(*_arguments):
+        events.emit("example", SECRET)
+        events.emit("held", held)
+        return True
+
+    monkeypatch.setenv("LMLOOM_NOTIFY", webhook.url)
+    monkeypatch.setattr("lmloom.flows.dvc.reproduce", stage)
+    monkeypatch.setattr("lmloom.flows.ui.get_run_logger", logging.getLogger)
+    with caplog.at_level(logging.INFO), Notifier(Audience.of(plan.params), None, "", print) as notifier:
+        Stages(plan, notifier, None)._attempt(events, None)
+    assert [(each["type"], each["message"].strip()) for each in webhook.messages] == [("warning", held)]
+    assert (held in caplog.text, SECRET in caplog.text) == (True, False)
+    Display().show(project.events("example")[0])
+    assert SECRET in capsys.readouterr().err
