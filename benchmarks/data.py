@@ -66,7 +66,7 @@ def write_data(kind: str, sample: Path, path: Path, size: int, key_every: int) -
     lines = [line for line in sample.read_text(encoding="utf-8").split("\n") if len(line) > 100]
     with path.open("w", encoding="utf-8") as file:
         for number, line in zip(count(), cycle(lines)):
-            key = f" sk-{sha256(b'%d' % number).hexdigest()}" if key_every and number % key_every == 0 else ""
+            key = f" dapi{sha256(b'%d' % number).hexdigest()[:32]}" if key_every and number % key_every == 0 else ""
             if kind == "text":
                 row = {"text": f"{number}{line}{key}"}
             else:
@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("--ingest-repeats", type=int, default=5)
     parser.add_argument("--tokenize-repeats", type=int, default=1)
     parser.add_argument("--secrets-repeats", type=int, default=3)
-    parser.add_argument("--key-every", type=int, default=0, help="Plant an API key in one of this many records.")
+    parser.add_argument("--key-every", type=int, default=0, help="Plant a Databricks key in one of this many records.")
     options = parser.parse_args()
     if not (options.text or options.chats):
         parser.error("give --text, --chats or both")

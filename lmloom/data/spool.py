@@ -27,19 +27,19 @@ class Batch:
 
     def __init__(self, rows: list[Row], ids: dict[int, str]) -> None:
         self._rows, self._ids = rows, ids
-        self._arrange()
-
-    def _arrange(self) -> None:
-        *self._contents, self._digests, self._keys = zip(*self._rows, strict=True)
-        self._columns = list(map(string_array, self._contents))
+        *self._contents, digests, self._keys = zip(*rows, strict=True)
+        self._digests, self._columns = list(digests), list(map(string_array, self._contents))
 
     def replace_secrets(self, id_field: str) -> Counter[str]:
         """Returns how many there were of each kind. A record keeps its key, and so its split."""
         counts: Counter[str] = Counter()
-        for at in set().union(*map(secrets.suspects, self._columns, self._contents)):
-            self._rows[at] = _scrubbed(self._rows[at], counts)
-        if counts:
-            self._arrange()
+        suspects = sorted(set().union(*map(secrets.suspects, self._columns, self._contents)))
+        changed = {at: row for at in suspects if (row := _scrubbed(self._rows[at], counts)) != self._rows[at]}
+        for at, row in changed.items():
+            self._digests[at] = row[3]
+        if changed:
+            patches = zip(*changed.values(), strict=True)
+            self._columns = [_patched(*each, list(changed)) for each in zip(self._columns, patches, strict=False)]
         rows, ids = list(self._ids), [each.encode() for each in self._ids.values()]
         for at in secrets.suspects(string_array(ids), ids):
             given = self._ids[rows[at]]
@@ -66,6 +66,15 @@ class Batch:
 def read_spool(path: Path) -> list[dict[str, Any]]:
     with pa.memory_map(str(path)) as mapped:
         return pa.ipc.open_file(mapped).get_batch(0).to_pylist()
+
+
+def _patched(column: Any, values: tuple[bytes | None, ...], rows: list[int]) -> Any:
+    """With `values` in those rows. Building the whole column again would take several times as long."""
+    patch, pieces, start = string_array(values), [], 0
+    for number, row in enumerate(rows):
+        pieces += [column[start:row], patch[number : number + 1]]
+        start = row + 1
+    return pa.concat_arrays([*pieces, column[start:]])
 
 
 def _scrubbed(row: Row, counts: Counter[str]) -> Row:

@@ -32,7 +32,7 @@ def suspects(column: Any, values: Sequence[Any]) -> set[int]:
         return set()
     matches = pc.match_substring_regex(string_array(texts).view(pa.binary()), _OWN_SIGN)
     found = {texts[at] for at in pc.indices_nonzero(matches).to_pylist()}
-    texts = list(dict.fromkeys(values[at] for at in sorted(worded)))
+    texts = list(dict.fromkeys(values[at] for at in sorted(worded) if values[at] not in found))
     found.update(texts[at] for at, _ in catalog.keys_in(list(map(catalog.as_source_code, texts))))
     return {at for at in worded | shaped if values[at] in found} if found else set()
 
@@ -43,7 +43,8 @@ def scrubbed(value: Any, written: bytes, counts: Counter[str], name: str = "") -
     Keys are looked for in `written`, the value as text, where a tool's argument stands beside its name.
     """
     text = catalog.as_source_code(written)
-    keys = patterns.keys_in(text.decode()) | {key for _, key in catalog.keys_in([text])}
+    keys = patterns.keys_in(text.decode())
+    keys |= {key for _, key in catalog.keys_in([text], known=keys)}
     return _walk(value, name, sorted(keys, key=lambda key: (-len(key), key)), counts)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -23,9 +23,9 @@ def as_source_code(text: bytes) -> bytes:
     return _FULL_STOP.sub(b" ", _ESCAPE.sub(b"\n", text)).translate(_TO_SPACES) + b"\n"
 
 
-def keys_in(texts: Sequence[bytes]) -> Iterator[tuple[int, str]]:
-    """Each key, with the index of its text. The texts come from `as_source_code`."""
-    words = (word[0] for text in texts for word in _LONG_WORD.finditer(text.decode()))
+def keys_in(texts: Sequence[bytes], known: Container[str] = ()) -> Iterator[tuple[int, str]]:
+    """Each key, with the index of its text. The texts come from `as_source_code`. `known` keys may be left out."""
+    words = (word[0] for text in texts for word in _LONG_WORD.finditer(text.decode()) if word[0] not in known)
     if not any(map(may_be_key, words)):  # The rules take half a second to load.
         return
     ends = list(accumulate(map(len, texts)))
