@@ -84,6 +84,7 @@ def test_passwords_named_keys_and_broken_private_keys_are_replaced(project):
         "redis://:p@ss!@cache": "redis://:[PASSWORD]@cache",
         f"Authorization: Bearer {drawn(32)}": "Authorization: Bearer [SECRET]",
         f"aws_secret_access_key = {drawn(20)}/{drawn(19)}": "aws_secret_access_key = [SECRET]",
+        f"\x1b[32m{KEYS[7]}\x1b[0m, q=my%20{KEYS[1]}": "\x1b[32m[SECRET]\x1b[0m, q=my%20[SECRET]",
         f"My API key is {drawn(30)}.": "My API key is [SECRET].",
         f"https://example.com/?key={KEYS[4]}&q=1": "https://example.com/?key=[SECRET]&q=1",
         json.dumps({"private_key": pem(kind="") + "\n"}): '{"private_key": "[PRIVATE_KEY]\\n"}',

@@ -12,7 +12,11 @@ from lmloom.data.secrets.patterns import LONG_WORD, looks_random, may_be_key
 _LONG_WORD = re.compile(LONG_WORD)
 _PUNCTUATION = bytes([*b",()[]{}<>*?!&|#\\", *range(9), *range(128, 256)])
 _TO_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
-_ESCAPE, _FULL_STOP = re.compile(rb"\\(?:[nrt]|u[0-9a-f]{4})"), re.compile(rb"\.(?![\w-])")
+# These end in a letter or digit, which would hide the start of a key: JSON's escapes, colour codes, and a URL's.
+_ESCAPES = [
+    re.compile(each) for each in (rb"\\(?:[nrt]|u001b\[[0-9;]*m|u[0-9a-f]{4})", rb"\x1b\[[0-9;]*m", rb"%(?:2[02]|3D)")
+]
+_FULL_STOP = re.compile(rb"\.(?![\w-])")
 # Names of accounts, and what `patterns` replaces more exactly.
 _NOT_A_KEY = re.compile(r"-id\b|-pub-|-public-|credential-uri|mongodb-connection-string|\.private-key$")
 _HIDDEN_KEY = re.compile(r"-secret|-security-token|-passphrase")  # Kingfisher shows these only beside their id.
@@ -20,7 +24,9 @@ _HIDDEN_KEY = re.compile(r"-secret|-security-token|-passphrase")  # Kingfisher s
 
 def as_source_code(text: bytes) -> bytes:
     """Most rules want a space or a quote after a key, and would miss one before a comma or a full stop."""
-    return _FULL_STOP.sub(b" ", _ESCAPE.sub(b"\n", text)).translate(_TO_SPACES) + b"\n"
+    for escape in _ESCAPES:
+        text = escape.sub(b"\n", text)
+    return _FULL_STOP.sub(b" ", text).translate(_TO_SPACES) + b"\n"
 
 
 def keys_in(texts: Sequence[bytes], known: Container[str] = ()) -> Iterator[tuple[int, str]]:
