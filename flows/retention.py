@@ -2,27 +2,31 @@
 
 import math
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from lmloom.base import atomic
 from lmloom.base.locks import required
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
-from lmloom.flows import dvc, dvc_cache, ledger
+from lmloom.flows import dvc, dvc_cache, ledger, python_inputs, workspace_files
 from lmloom.params.load import load, load_environment
 from lmloom.params.schema import Params
 from lmloom.registry import deletion, open_store
 from lmloom.registry.versions import Versions
 from lmloom.s3 import is_s3
 from lmloom.tasks import checkpoint_store
+from lmloom.tasks.references import References
 
+_DISCARDED = ".discarded-"
 # Under `.lmloom/`: what can be made again, and what killed commands leave.
-_CACHES = ("models/*", "scores/*", "dumps/*", "datasets/*", "reproduce-*")
+_CACHES = ("models/*", "scores/*", "dumps/*", "datasets/*", "reproduce-*", f"{_DISCARDED}*")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
     quiet_libraries()
     root = Workspace.at(Path(project)).project
     load_environment(root)
+    python_inputs.release()
     return apply(load(root / "params.yaml")[0], root, dry_run=dry_run)
 
 
@@ -51,8 +56,17 @@ def apply(params: Params, root: Path, *, dry_run: bool = False) -> list[Removal]
             stack.enter_context(required(home.in_use, refusal))
             for lock in home.state.glob("locks/train-*"):
                 lock.unlink()
+        versions = Versions(open_store(params.registry, params.registry_s3, home), params.name)
+        ancestors = deletion.Ancestors(versions.store)
+        days = params.retention.days
+        stale = -math.inf if days == "forever" else time.time() - 86_400 * days
+        old, needed_since = _old_workspaces(home, params, stale)
+        references, old = _still_needed(home, params, old, ancestors)
         removals = []
-        for removal in (each for found in (_files, _versions) for each in found(home, params)):
+        for removal in chain(
+            _files(home, old, stale, needed_since, references),
+            _versions(versions, params, references, ancestors, dry_run=dry_run),
+        ):
             if not dry_run:
                 removal.remove()
             removals.append(removal)
@@ -66,21 +80,44 @@ def summary(removals: list[Removal]) -> str:
     return f"{sum(each.bytes or 0 for each in removals) / 1e6:,.1f} MB: {counts}"
 
 
-def _files(home: Workspace, params: Params) -> Iterator[Removal]:
-    days = params.retention.days
-    stale = -math.inf if days == "forever" else time.time() - 86_400 * days
-    old, needed_since = _old_workspaces(home, params, stale)
+def _files(
+    home: Workspace, old: list[Workspace], stale: float, needed_since: float, references: References
+) -> Iterator[Removal]:
     # The cache goes first, since only a workspace's dvc.lock says which entries were its own.
+    own = {each: workspace_files.written_in(each) for each in old}
     if paths := dvc.unused(home.project, old, stale):
         size = sum(_size(path, shared_too=True) for path in paths)
         yield Removal("cache", f"{len(paths):,} of DVC's files", size, partial(dvc_cache.remove, paths))
-    for folder in checkpoint_store.abandoned(home, {each.root.name for each in old}, stale):
-        yield _path("checkpoints", folder, home)
-    for each in old:
-        yield _path("workspace", each.root, home)
+    for folder in checkpoint_store.abandoned(home, {each.root.name for each in old}, stale, references):
+        yield _path("checkpoints", folder, home, checkpoint_store.discard)
+    for each, files in own.items():
+        size = sum(map(_size, files))
+        yield Removal("workspace", f"runs/{each.root.name}", size, partial(workspace_files.remove, each, files))
     for path in (path for pattern in _CACHES for path in sorted(home.state.glob(pattern))):
-        if path.suffix != ".lock" and path.stat().st_mtime < max(stale, needed_since):
-            yield _path("cache", path, home)
+        is_old = path.name.startswith(_DISCARDED) or path.lstat().st_mtime < max(stale, needed_since)
+        if path.suffix != ".lock" and is_old and not references.to_path(path):
+            yield _path("cache", path, home, _discard)
+    for path in python_inputs.unused(home.project, references, leaving=old):
+        yield _path("input from Python", path, home, python_inputs.remove)
+
+
+def _still_needed(
+    home: Workspace, params: Params, old: list[Workspace], ancestors: deletion.Ancestors
+) -> tuple[References, list[Workspace]]:
+    """What params, the workspaces that stay and the registry refer to, and the old workspaces that are not among it."""
+    references = References.of(home.project, [])
+    references.add(asdict(params), "the run's params")
+    for (name, number), manifest in ancestors.manifests.items():
+        paths = [pin["reference"] for pin in deletion.pins_in(manifest)]
+        references.add([each for each in paths if not deletion.versions_named(each)], f"{name}@{number}")
+    staying = [each for each in Workspace.all_of(home.project) if each not in old]
+    while staying:
+        for each in staying:
+            references.add_params(each.params_file)
+            references.add_snapshot(each)
+        staying = [each for each in old if references.to_path(each.root)]
+        old = [each for each in old if each not in staying]
+    return references, old
 
 
 def _old_workspaces(home: Workspace, params: Params, stale: float) -> tuple[list[Workspace], float]:
@@ -98,25 +135,45 @@ def _old_workspaces(home: Workspace, params: Params, stale: float) -> tuple[list
     needed_since = min(entry.started for _, entry in staying) if has_turned_over else -math.inf
     others = (each for each in Workspace.all_of(home.project)[1:] if each not in (*kept, *old))
     old += [each for each in others if _last_used(each) < stale]
-    named = home.params_file.read_text(encoding="utf-8")
-    return [each for each in old if f"runs/{each.root.name}/" not in named], needed_since
+    old += [
+        each for each in Workspace.all_of(home.project)[1:] if each not in old and workspace_files.is_half_removed(each)
+    ]
+    return old, needed_since
 
 
 def _last_used(workspace: Workspace) -> float:
     return (workspace.events_file if workspace.events_file.exists() else workspace.root).stat().st_mtime
 
 
-def _versions(home: Workspace, params: Params) -> Iterator[Removal]:
-    if params.retention.versions == "all":
-        return
-    versions = Versions(open_store(params.registry, params.registry_s3, home), params.name)
-    for number in deletion.expired(versions, params.retention.versions, [params.model.base, params.tokenize.tokenizer]):
+def _versions(
+    versions: Versions, params: Params, references: References, ancestors: deletion.Ancestors, *, dry_run: bool
+) -> Iterator[Removal]:
+    going, keep = versions.half_deleted(), params.retention.versions
+    if keep != "all":
+        named = [key for key in ancestors.manifests if references.to_version(Versions(versions.store, key[0]), key[1])]
+        expired, only_bases = deletion.expired(versions, keep, named, ancestors)
+        going += expired
+        if not dry_run and only_bases != versions.index()["only_bases"]:  # For the other models' cleaning.
+            versions.change_index(lambda index: index.update(only_bases=only_bases))
+    for number in going:
         size = None if is_s3(params.registry) else _size(Path(versions.uri(number)))
         yield Removal("version", f"{params.name}@{number}", size, partial(deletion.delete, versions, number))
+    # A publisher stores its records before its manifest, so one of the last few may not have finished.
+    index = versions.index()
+    is_publishing = set(sorted(index["numbers"].values())[-3:]) - {*versions.numbers(), *index["deleted"]}
+    if not is_publishing and (blobs := versions.unused_blobs()):
+        yield Removal(
+            "records", f"{len(blobs):,} stored files of no version", None, partial(versions.remove_blobs, blobs)
+        )
 
 
-def _path(kind: str, path: Path, home: Workspace) -> Removal:
-    return Removal(kind, str(path.relative_to(home.project)), _size(path), partial(atomic.remove, path))
+def _path(kind: str, path: Path, home: Workspace, remove: Callable[[Path], None]) -> Removal:
+    return Removal(kind, str(path.relative_to(home.project)), _size(path), partial(remove, path))
+
+
+def _discard(path: Path) -> None:
+    """It is renamed first, so that a half-removed cache is never used, and the next cleaning knows it."""
+    atomic.remove(path.rename(path.with_name(f"{_DISCARDED}{uuid.uuid4().hex}")))
 
 
 def _size(path: Path, *, shared_too: bool = False) -> int:

@@ -7,12 +7,14 @@ from itertools import count
 from pathlib import Path
 
 from lmloom.base import atomic
+from lmloom.base.errors import UserError
 from lmloom.base.events import Events
 from lmloom.base.locks import locked, tried
 from lmloom.base.workspace import Workspace
-from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.tasks.references import References
+from lmloom.trainer.checkpoints import INDEX, PROGRESS, VOCABULARY, Checkpoint
 
-_RUN_ID, _FINISHED, _NEEDED, _OWNER = "run-id", "finished", "needed", "workspace"
+_RUN_ID, _FINISHED, _NEEDED, _OWNER, _DISCARDED = "run-id", "finished", "needed", "workspace", "discarded"
 
 
 @contextmanager
@@ -21,9 +23,11 @@ def claimed(workspace: Workspace, key: str, events: Events) -> Iterator[tuple[Pa
     folders = (workspace.state / "checkpoints" / (f"{key}-{number}" if number else key) for number in count())
     waiting = "Another run is training this very model. Waiting for it."
     with locked(_lock_of(key, workspace), lambda: events.info(waiting)):
-        folder = next(each for each in folders if not (is_finished(each) and (each / _NEEDED).exists()))
-        if is_finished(folder):
-            _discard(folder)
+        for folder in folders:
+            if is_finished(folder) and not _is_needed(folder, _references(workspace)):
+                discard(folder)
+            if not is_finished(folder) and ((folder / _RUN_ID).exists() or not any(folder.glob("step-*"))):
+                break  # Steps without a run's id hold files of the user's.
         if not (folder / _RUN_ID).exists():
             atomic.write_text(folder / _RUN_ID, uuid.uuid4().hex[:12])
         atomic.write_text(folder / _OWNER, workspace.root.name if workspace.root != workspace.project else "")
@@ -32,7 +36,7 @@ def claimed(workspace: Workspace, key: str, events: Events) -> Iterator[tuple[Pa
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / _FINISHED).exists()
+    return (folder / _FINISHED).exists() or (folder / _DISCARDED).exists()
 
 
 def spare(checkpoint: Path, workspace: Workspace) -> None:
@@ -43,20 +47,23 @@ def spare(checkpoint: Path, workspace: Workspace) -> None:
 
 
 def prune(workspace: Workspace, keep: int) -> None:
-    """Removes the finished runs but the newest."""
+    """Removes the finished runs but the newest, and those that params name."""
     with locked(workspace.lock("prune")), suppress(FileNotFoundError):
         markers = sorted(workspace.state.glob(f"checkpoints/*/{_FINISHED}"), key=lambda path: -path.stat().st_mtime_ns)
+        references = _references(workspace) if markers[keep:] else References(workspace.project)
         for folder in (marker.parent for marker in markers[keep:]):
             with tried(_lock_of(folder.name.partition("-")[0], workspace)) as is_ours:
-                if is_ours and is_finished(folder) and not (folder / _NEEDED).exists():
-                    _discard(folder)
+                if is_ours and is_finished(folder) and not _is_needed(folder, references):
+                    discard(folder)
 
 
-def abandoned(workspace: Workspace, owners: Collection[str], stale: float) -> Iterator[Path]:
-    """Unfinished runs of those workspaces, and any that last saved before that time."""
-    for folder in sorted(workspace.state.glob("checkpoints/*")):
+def abandoned(workspace: Workspace, owners: Collection[str], stale: float, references: References) -> Iterator[Path]:
+    """Unfinished runs of those workspaces, any that last saved before that time, and any that is half removed."""
+    for folder in sorted(workspace.state.glob("checkpoints/*/")):
+        is_ours = any((folder / name).exists() for name in (_RUN_ID, _OWNER, _FINISHED, _DISCARDED))
         is_orphan = not is_finished(folder) and (folder / _OWNER).exists() and (folder / _OWNER).read_text() in owners
-        if (is_orphan or folder.stat().st_mtime < stale) and not (folder / _NEEDED).exists():
+        is_over = is_orphan or (folder / _DISCARDED).exists() or folder.stat().st_mtime < stale
+        if is_ours and is_over and not _is_needed(folder, references):
             yield folder
 
 
@@ -66,12 +73,39 @@ def listed(workspace: Workspace) -> list[Checkpoint]:
     return [each for run in runs for folder in sorted(run.glob("step-*")) if (each := Checkpoint.whole(folder))]
 
 
+def discard(folder: Path) -> None:
+    """Files that a user has put there stay. The marker keeps a half-removed run from being resumed or forgotten."""
+    (folder / _DISCARDED).touch()
+    for step in folder.glob("step-*"):
+        if not step.is_symlink():
+            _remove_step(step)
+    for path in (*folder.glob(".*"), *(folder / name for name in ("stop", _RUN_ID, _OWNER, _FINISHED, _DISCARDED))):
+        atomic.remove(path)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_step(step: Path) -> None:
+    """Its index goes last, since that says which files are its own."""
+    try:
+        own = [step / name for name in atomic.read_json(step / INDEX)["sizes"]]
+    except (OSError, UserError, LookupError):
+        own = [*step.glob("state-*.pt"), step / PROGRESS, *step.glob(f"{VOCABULARY}/**/*")]
+    for path in (*own, step / INDEX):
+        if path.is_file():
+            path.unlink()
+    for folder in sorted(step.glob("**"), reverse=True):
+        with suppress(OSError):  # It holds a file of the user's.
+            folder.rmdir()
+
+
+def _is_needed(folder: Path, references: References) -> bool:
+    return (folder / _NEEDED).exists() or bool(references.to_path(folder))
+
+
+def _references(workspace: Workspace) -> References:
+    return References.of(workspace.project, Workspace.all_of(workspace.project))
+
+
 def _lock_of(key: str, workspace: Workspace) -> Path:
     return workspace.lock(f"train-{key}")
-
-
-def _discard(folder: Path) -> None:
-    """The marker goes last, or a kill would leave what looks like a run to resume."""
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == _FINISHED):
-        atomic.remove(path)
-    folder.rmdir()

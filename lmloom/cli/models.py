@@ -1,5 +1,6 @@
 """`lmloom models`: the registry."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,7 +73,9 @@ def rollback(name: Name = None, reason: Reason = "rolled back", location: Locati
         from lmloom.project.registry import waiting
 
         number = registry.rollback(name, reason)
-        print(f"Version {number} is in production again. {waiting(number)}")
+        version = f"{name}@{number}" if name else str(number)
+        arguments = shlex.join([version, *(["--registry", location] if location else [])])
+        print(f"Version {number} is in production again. {waiting(arguments)}")
 
 
 @app.command()
@@ -87,10 +90,16 @@ def pin(
 
 
 @app.command()
-def delete(version: Version, location: Location = None) -> None:
+def delete(
+    version: Version,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also if params name it, or another version needs it for `reproduce`.")
+    ] = False,
+    location: Location = None,
+) -> None:
     """Delete a version, with the records and files that no other version has."""
     with _opened(location) as registry:
-        print(f"Version {registry.delete(version)} is deleted.")
+        print(f"Version {registry.delete(version, force)} is deleted.")
 
 
 @app.command()
@@ -98,7 +107,7 @@ def verify(
     version: Annotated[str | None, typer.Argument(metavar="[VERSION]", help=f"{_FORMS} Default: all.")] = None,
     location: Location = None,
 ) -> None:
-    """Check every stored file against its checksum. The exit status is 1 if one differs."""
+    """Check every stored file against its checksum, and mend production.json. The exit status is 1 on a fault."""
     with _opened(location) as registry:
         from lmloom.cli import tables
 

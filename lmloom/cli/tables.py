@@ -112,7 +112,9 @@ def _loss(value: float | None) -> str:
 
 
 def _state(found: dict[str, Any]) -> str:
-    return ", ".join(name.replace("_", " ") for name in ("production", "rolled_back", "pinned") if found[name])
+    return ", ".join(
+        name.replace("_", " ") for name in ("production", "rolled_back", "held", "pinned") if found.get(name)
+    )
 
 
 def _time(stamp: str) -> str:

@@ -76,5 +76,8 @@ class RetentionSettings:
     runs: int | Literal["all"] = setting(3, "How many retrainings keep their workspaces and cached outputs.", ge=1)
     days: float | Literal["forever"] = setting(30.0, "How long other workspaces and caches stay unused.", ge=0)
     versions: int | Literal["all"] = setting(
-        10, "How many of the newest versions stay, beside production, its predecessor and pinned ones.", ge=1
+        10,
+        "How many of the newest versions stay. As many of those that were in production stay too, and as many of those "
+        "that wait for a person, beside pinned and named ones and their bases.",
+        ge=1,
     )

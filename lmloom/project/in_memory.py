@@ -1,15 +1,13 @@
 """Params and data from a Python program. They become files, so that DVC and the stages see nothing unusual."""
 
 import json
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lmloom.base import atomic
 from lmloom.base.errors import UserError, first_line
-from lmloom.base.hashing import hash_file, hash_value
-from lmloom.base.workspace import Workspace
+from lmloom.flows import python_inputs
 from lmloom.params.load import dump, validated
 from lmloom.params.overrides import apply, flatten
 from lmloom.project.init import set_up
@@ -29,26 +27,16 @@ def params_file(project: Path, params: Mapping[str, Any], data: Iterable[Any] | 
         raw["sources"] = sources(project, raw, data)
     text = dump(raw)
     set_up(project, {"params.yaml": text})
-    path = Workspace.home(project).state / "params" / hash_value(text)[:16] / "python.yaml"
-    atomic.write_text(path, text)
-    return path.relative_to(project)
+    return python_inputs.keep_params(project, text).relative_to(project)
 
 
 def sources(project: Path, raw: dict[str, Any], data: Iterable[Any]) -> dict[str, Any]:
     """One source in place of all. Its file is named by its content, so the same data is a cached run."""
-    folder = Workspace.home(project).state / "data"
-    lines, draft = _lines(data), folder / f".{uuid.uuid4().hex}"
+    lines = _lines(data)
     first = next(lines, None)
     if first is None:
         raise UserError(f"data: it is empty. Give {_KINDS}.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("w", encoding="ascii") as file:
-            file.write(first)
-            file.writelines(lines)
-        path = draft.replace(folder / f"{hash_file(draft)[:16]}.jsonl")
-    finally:
-        draft.unlink(missing_ok=True)
+    path = python_inputs.keep_data(project, chain([first], lines))
     return _with_path(raw, str(path.relative_to(project)))
 
 

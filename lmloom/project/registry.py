@@ -2,21 +2,24 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
+from lmloom.base.gitignore import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
 from lmloom.flows.notify import Audience, Notifier
 from lmloom.params.load import load, load_environment
-from lmloom.params.schema import Params, check_registry_name
+from lmloom.params.schema import NAME, Params, check_registry_name
 from lmloom.params.sources import S3Settings
 from lmloom.registry import deletion, hub, open_store, pointer
-from lmloom.registry.versions import Damaged, Versions, every_version
+from lmloom.registry.versions import Damaged, Versions
 from lmloom.s3 import is_s3
 from lmloom.tasks.models import version_in
+from lmloom.tasks.references import References
 
 Version = int | str | None
 _log = logging.getLogger(__name__)
@@ -56,7 +59,8 @@ class Registry:
         """Of this model, or of all, the oldest first."""
         rows = []
         for versions in self._models(name):
-            current, pinned = pointer.production(versions), versions.index()["pinned"]
+            self._refresh_if_own(versions)
+            current, pinned = _production(versions), versions.index()["pinned"]
             for number in versions.numbers():
                 row = {"name": versions.name, "version": number, "pinned": number in pinned}
                 rows.append({**row, **_facts(versions, number, current)})
@@ -65,7 +69,8 @@ class Registry:
     def show(self, version: Version = None) -> dict[str, Any]:
         """The manifest, with the latest verdict and what has happened to the version since."""
         versions, number = self.find(version)
-        manifest, current = versions.manifest(number), pointer.production(versions)
+        self._refresh_if_own(versions)
+        manifest, current = versions.manifest(number), _production(versions)
         return {
             **manifest,
             **_standing(versions, manifest, current),
@@ -79,6 +84,7 @@ class Registry:
         (versions, number), target = self.find(version), Path(folder).resolve()
         with atomic.building(atomic.require_new(target, "DIR")) as partial:
             versions.pull(number, partial)
+            ignore_all_in(partial)
         if (target / "model" / "adapter_config.json").exists():
             base = versions.manifest(number)["adapter_base"]
             _log.warning("warning: this version is only an adapter. It needs its base, %s, which is not copied.", base)
@@ -104,37 +110,64 @@ class Registry:
 
     def pin(self, version: Version, pinned: bool = True) -> int:
         """A pinned version cannot be deleted."""
-        versions, number = self.find(version)
-        wanted = {number} if pinned else set()
-        versions.change_index(lambda index: index.update(pinned=sorted(set(index["pinned"]) - {number} | wanted)))
+        versions, number = self.find(version) if pinned else self._find_even_if_gone(version)
+
+        def change(index: dict[str, Any]) -> None:
+            if pinned and number in index["deleted"]:
+                raise UserError(f"Version {number} of `{versions.name}` has just been deleted. Choose another.")
+            index["pinned"] = sorted(set(index["pinned"]) - {number} | ({number} if pinned else set()))
+
+        versions.change_index(change)
         return number
 
-    def delete(self, version: Version) -> int:
-        """With the records and files that no other version has. Its number is never used again."""
-        name, _, wanted = self._spelt_out(version).partition("@")
-        versions = Versions(self.store, name)
-        is_gone = wanted.isdecimal() and int(wanted) in versions.index()["deleted"]
-        number = int(wanted) if is_gone else self.find(version)[1]
+    def delete(self, version: Version, force: bool = False) -> int:
+        """With the records and files that no other version has. Its number is never used again.
+
+        With `force`, also a version that params name, or that another version needs only for `reproduce`.
+        """
+        versions, number = self._find_even_if_gone(version)
+        if number not in versions.index()["deleted"]:
+            deletion.require_unneeded(versions, number, force=force)
+            references = References.of(self.workspace.project, Workspace.all_of(self.workspace.project))
+            if self._is_own and not force and (place := references.to_version(versions, number)):
+                raise UserError(
+                    f"Version {number} of `{versions.name}` is named in {place}. Name another version there, or delete "
+                    "this version all the same with --force."
+                )
         deletion.delete(versions, number)
-        for other, child, manifest in every_version(self.store):
-            if (manifest.get("base") or {}).get("reference") == f"registry:{name}@{number}":
-                _log.warning("warning: %s@%s was trained from it, and can no longer be reproduced.", other.name, child)
         return number
 
     def verify(self, version: Version = None) -> dict[str, list[str]]:
-        """Reads every file of a version, or by default of all. For each `NAME@VERSION`, what is wrong with it."""
-        known: dict[str, str] = {}
-        if version is not None:
-            chosen = [self.find(version)]
+        """Reads every file of a version, or by default of all. For each `NAME@VERSION`, what is wrong with it.
+
+        It first mends `production.json` and the index, where it can write.
+        """
+        if version is None:
+            chosen = [(each, each.expected()) for each in self._models(None)]
         else:
-            chosen = []
-            for versions in self._models(None):
-                current = pointer.production(versions)
-                chosen += [
-                    (versions, each)
-                    for each in sorted({*versions.numbers(), *([current["version"]] if current else [])})
-                ]
-        return {f"{versions.name}@{number}": list(versions.faults(number, known)) for versions, number in chosen}
+            versions, number = self._find_even_if_gone(version)
+            if number in versions.index()["deleted"]:
+                raise UserError(f"VERSION: version {number} of `{versions.name}` has been deleted. Choose another.")
+            chosen = [(versions, [number])]
+        known: dict[str, str] = {}
+        found: dict[str, list[str]] = {}
+        for versions, numbers in chosen:
+            found |= {f"{versions.name}@{number}": list(versions.faults(number, known)) for number in numbers}
+            if fault := _pointer_fault(versions):
+                found[f"{versions.name}@production"] = [fault]
+        return found
+
+    def _find_even_if_gone(self, version: Version) -> tuple[Versions, int]:
+        """Also one whose files are missing, or whose deletion was cut short."""
+        name, _, wanted = self._spelt_out(version).partition("@")
+        versions = Versions(self.store, name)
+        if (
+            wanted.isdecimal()
+            and NAME.fullmatch(name)
+            and int(wanted) in (*versions.expected(), *versions.index()["deleted"])
+        ):
+            return versions, int(wanted)
+        return self.find(version)
 
     def _spelt_out(self, version: Version) -> str:
         text = str("" if version is None else version).removeprefix("registry:")
@@ -155,7 +188,14 @@ class Registry:
             raise UserError(f"--registry: {self.store.uri()} is one model's folder. Give the folder above it.")
         if not self._is_own and not is_s3(self.location) and not Path(self.store.uri()).is_dir():
             raise UserError(f"--registry: there is no folder {self.store.uri()}. Check the path.")
+        if self.params and self._is_own:
+            Versions(self.store, self.params.name).index()  # It names a link that leads nowhere.
         return [Versions(self.store, each) for each in self.store.names()]
+
+    def _refresh_if_own(self, versions: Versions) -> None:
+        """Through --registry, the folder may be mounted under another path than the model server's."""
+        if self._is_own:
+            _refresh(versions)
 
     def _is_projects(self, versions: Versions) -> bool:
         return self.params is not None and self._is_own and versions.name == self.params.name
@@ -166,11 +206,38 @@ class Registry:
         return number
 
 
-def waiting(version: int) -> str:
-    """What a rollback means for later runs."""
+def waiting(arguments: object) -> str:
+    """What a rollback means for later runs. The arguments name the version that is in production again."""
     return (
         "Runs now promote nothing: a version that passes the gate waits until a person promotes a version. "
-        f"To end the wait and keep this version, run `lmloom models promote {version}`."
+        f"To end the wait and keep this version, run `lmloom models promote {arguments}`."
+    )
+
+
+def _production(versions: Versions) -> pointer.Pointer | None:
+    """A person must be able to look at the versions in order to choose one, when the pointer is lost."""
+    try:
+        return pointer.production(versions)
+    except pointer.Lost as error:
+        _log.warning("warning: %s", error)
+        return None
+
+
+def _refresh(versions: Versions) -> None:
+    with suppress(OSError, UserError):  # The registry may be one that can only be read.
+        pointer.refresh(versions)
+
+
+def _pointer_fault(versions: Versions) -> str | None:
+    _refresh(versions)
+    try:
+        if not pointer.is_stale(versions):
+            return None
+    except pointer.Lost as error:
+        return str(error)
+    return (
+        f"{versions.store.uri(f'{versions.name}/production.json')} does not lead to the version in production, and "
+        "cannot be written. Run `lmloom models verify` again with the right to write there, which mends it."
     )
 
 
@@ -178,12 +245,14 @@ def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Poi
     """Where a person has overruled the last run, the reason is theirs."""
     verdict = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
     is_current = bool(current and current["version"] == manifest["version"])
+    was_promoted = any(entry["version"] == manifest["version"] for entry in (current or {}).get("history", []))
     if current and is_current:
-        verdict |= {"promoted": True, "reason": current["reason"]}
+        verdict |= {"promoted": True, "reason": current["reason"], **({"held": False} if "held" in verdict else {})}
     return {
         "verdict": verdict,
         "production": is_current,
         "rolled_back": pointer.was_withdrawn(current, manifest["identity"]),
+        "held": bool(verdict.get("held")) and not was_promoted,
     }
 
 

@@ -1,57 +1,139 @@
 """Which versions may go, and how one does."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import logging
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_value
 from lmloom.registry import pointer
-from lmloom.registry.versions import Damaged, Versions, every_version
+from lmloom.registry.store import Damaged, Store
+from lmloom.registry.versions import Versions, every_version
+
+Key = tuple[str, int]
+"""A model's name and a version's number."""
+_LEAST_IN_LINE = 3  # Production, and the targets of two rollbacks.
+_SPELLINGS = re.compile(r"^registry:([^@/]+)@(\d+)$|(?:^|/)([^/]+)/versions/(\d+)(?:/|$)")
+_log = logging.getLogger(__name__)
+
+
+class Ancestors:
+    """What the versions of every model in a registry were made from."""
+
+    def __init__(self, store: Store) -> None:
+        self.manifests = {(versions.name, number): manifest for versions, number, manifest in every_version(store)}
+        self._by_files: dict[str, set[Key]] = {}
+        for key, manifest in self.manifests.items():
+            for part in ("model/", "adapter/"):
+                files = {name[len(part) :]: each for name, each in manifest["files"].items() if name.startswith(part)}
+                self._by_files.setdefault(hash_value(files), set()).add(key)
+
+    def to_reproduce(self, key: Key) -> set[Key]:
+        """Its base, its tokenizer and the base of its adapter, where those are versions."""
+        manifest = self.manifests.get(key, {})
+        return {each for pin in pins_in(manifest) for each in self._named_by(pin)} - {key}
+
+    def under_adapter(self, key: Key) -> set[Key]:
+        manifest = self.manifests.get(key, {})
+        pins = (pin for pin in pins_in(manifest) if pin["reference"] == manifest.get("adapter_base"))
+        return {each for pin in pins for each in self._named_by(pin)} - {key}
+
+    def to_load(self, keys: Collection[Key]) -> set[Key]:
+        """Those, and down the chain the base of each that is only an adapter."""
+        found, pending = set(), list(keys)
+        while pending:
+            if (key := pending.pop()) not in found:
+                found.add(key)
+                if "model/adapter_config.json" in self.manifests.get(key, {}).get("files", ()):
+                    pending += self.under_adapter(key)
+        return found
+
+    def _named_by(self, pin: dict[str, Any]) -> set[Key]:
+        """Another project's path may lead here through a link, so a folder is also known by its files."""
+        return versions_named(pin["reference"]) | self._by_files.get(pin.get("sha256", ""), set())
+
+
+def pins_in(made_from: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The models that a manifest, a snapshot, a checkpoint's origin or an adapter's note names."""
+    base, tokenizer = made_from.get("base") or {}, made_from.get("tokenizer") or {}
+    resumed = ((made_from.get("params") or {}).get("train") or {}).get("resume_from")
+    paths = [made_from.get("adapter_base"), resumed, tokenizer.get("file", {}).get("path")]
+    pins = [base, base.get("in"), tokenizer.get("model"), *({"reference": each} for each in paths)]
+    yield from (pin for pin in pins if pin and pin.get("reference"))
+
+
+def versions_named(reference: str) -> set[Key]:
+    """By `registry:NAME@NUMBER`, or by a path or URL that goes through a version's folder."""
+    return {(a or c, int(b or d)) for a, b, c, d in _SPELLINGS.findall(reference)}
+
+
+def require_unneeded(versions: Versions, number: int, *, force: bool) -> None:
+    """Before a person's deletion. With `force`, a version may lose what only `reproduce` needs."""
+    ancestors, key = Ancestors(versions.store), (versions.name, number)
+    label = f"Version {number} of `{versions.name}`"
+    _require_unprotected(versions, number, versions.index())
+    for other in ancestors.manifests:
+        if key in ancestors.under_adapter(other) and (not force or key in ancestors.to_load([other])):
+            raise UserError(f"{label} is the base of the adapter of {other[0]}@{other[1]}. Delete that first.")
 
 
 def delete(versions: Versions, number: int) -> None:
     """Also what is left of one whose deletion was cut short."""
-    name, label = versions.name, f"Version {number} of `{versions.name}`"
 
     def mark(index: dict[str, Any]) -> None:
-        if (pointer.of_index(versions, index) or {}).get("version") == number:
-            raise UserError(f"{label} is in production. Promote another, or roll back, first.")
-        if number in index["pinned"]:
-            raise UserError(f"{label} is pinned. First run: lmloom models pin {name}@{number} --remove")
+        _require_unprotected(versions, number, index)
         index["deleted"] = sorted({*index["deleted"], number})
 
     if number not in versions.index()["deleted"]:
-        if other := _adapters_on(versions).get(number):
-            raise UserError(f"{label} is the base of the adapter of {other}. Delete that first.")
         versions.change_index(mark)
-    pointer.refresh(versions)
+    pointer.refresh(versions)  # If a promotion was cut short, `production.json` may still name this version.
     versions.remove(number)
 
 
-def expired(versions: Versions, keep: int, named: Iterable[str | None]) -> list[int]:
-    """All but the newest and the protected. What a protected one was trained from stays too, for `reproduce`."""
-    numbers, current = versions.numbers(), pointer.production(versions)
-    if not numbers[:-keep]:
-        return []
-    protected = {(current or {}).get("version"), pointer.predecessor(versions, current), *versions.index()["pinned"]}
-    references = list(named)
-    for number in (each for each in numbers if each in protected):
-        with suppress(Damaged, UserError):
-            references.append((versions.manifest(number).get("base") or {}).get("reference"))
-    protected |= {*_numbers_in(references, versions), *_adapters_on(versions)}
-    return [number for number in numbers[:-keep] if number not in protected]
+def expired(versions: Versions, keep: int, named: Collection[Key], ancestors: Ancestors) -> tuple[list[int], list[int]]:
+    """The versions that may go, and those that stay only because another was made from them.
+
+    A version of the second kind need only load, so its own base may go. That is what bounds a chain of retrainings.
+    """
+    try:
+        wanted = {*named, *((versions.name, number) for number in _wanted(versions, keep))}
+        others = [Versions(versions.store, name) for name in versions.store.names() if name != versions.name]
+        for other in others:
+            own = set(other.numbers()) - set(other.index()["only_bases"]) | _protected(other, _LEAST_IN_LINE)
+            wanted |= {(other.name, number) for number in own}
+        for name, number in wanted - ancestors.manifests.keys():
+            if number in Versions(versions.store, name).numbers():
+                Versions(versions.store, name).manifest(number)  # It is damaged, so what it needs is unknown.
+    except (Damaged, pointer.Lost) as error:
+        _log.warning("warning: no version is deleted until this is mended. %s", error)
+        return [], versions.index()["only_bases"]
+    theirs = [key for key in ancestors.manifests if key[0] != versions.name]
+    needed = ancestors.to_load([*wanted, *theirs, *(each for key in wanted for each in ancestors.to_reproduce(key))])
+    rest = [number for number in versions.numbers() if (versions.name, number) not in wanted]
+    bases = [number for number in rest if (versions.name, number) in needed]
+    return [number for number in rest if number not in bases and not versions.is_linked(number)], bases
 
 
-def _adapters_on(versions: Versions) -> dict[int, str]:
-    """For each version that is the base of an adapter, one such adapter's version."""
-    return {
-        base: f"{other.name}@{number}"
-        for other, number, manifest in every_version(versions.store)
-        for base in _numbers_in([manifest.get("adapter_base")], versions)
-    }
+def _wanted(versions: Versions, keep: int) -> set[int]:
+    """Each kind counts apart, so experiments push out neither what was in production nor what waits for a person."""
+    numbers, history = versions.numbers(), (pointer.production(versions) or {}).get("history", [])
+    never_promoted = sorted(set(numbers) - {entry["version"] for entry in history})
+    held = [number for number in never_promoted if (versions.verdict(number) or {}).get("held")]
+    return {*numbers[-keep:], *held[-keep:], *_protected(versions, max(keep, _LEAST_IN_LINE))}
 
 
-def _numbers_in(references: Iterable[str | None], versions: Versions) -> Iterator[int]:
-    for name, _, number in (each.partition("@") for each in references if each):
-        if name == f"registry:{versions.name}" and number.isdecimal():
-            yield int(number)
+def _protected(versions: Versions, count: int) -> set[int]:
+    """The pinned versions, those that were in production last, and those that the next rollbacks would go to."""
+    current, stored = pointer.production(versions), versions.numbers()
+    latest = dict.fromkeys(entry["version"] for entry in reversed((current or {}).get("history", [])))
+    targets = pointer.rollback_targets(versions, current)
+    return {*versions.index()["pinned"], *[each for each in latest if each in stored][:count], *targets[: count - 1]}
+
+
+def _require_unprotected(versions: Versions, number: int, index: dict[str, Any]) -> None:
+    label = f"Version {number} of `{versions.name}`"
+    if (pointer.of_index(versions, index) or {}).get("version") == number:
+        raise UserError(f"{label} is in production. Promote another, or roll back, first.")
+    if number in index["pinned"]:
+        raise UserError(f"{label} is pinned. First run: lmloom models pin {versions.name}@{number} --remove")

@@ -21,11 +21,12 @@ from lmloom.registry.store import MANIFEST, Damaged, Store, read_json, write_jso
 
 FORMAT_VERSION = 1
 _MODEL = ("model/", "adapter/")
-# What lmloom writes into a version, for one that has no manifest to say so.
-_OWN_FILES = (
-    *("README.md", "report.html", "trained.npy", "*/model*.safetensors*", "*/adapter_model.safetensors", "*/base.json"),
-    *("*/*config.json", "*/tokenizer.*", "*/*tokens*.json", "*/vocab.*", "*/merges.txt", "*/chat_template.jinja"),
+MODEL_FILES = (
+    *("model*.safetensors*", "adapter_model.safetensors", "base.json", "*config.json", "README.md"),
+    *("tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.jinja"),
 )
+"""What lmloom writes into `model/` and `adapter/`, for where no manifest says so."""
+_OWN_FILES = ("README.md", "report.html", "trained.npy", *(part + each for part in _MODEL for each in MODEL_FILES))
 
 
 def now() -> str:
@@ -190,11 +191,15 @@ class Versions:
         folder, manifest = self._folder(version), self._whole_manifest(version)[0]
         self.remove_blobs(self.unused_blobs() & {*(manifest or {}).get("inputs", {}).values()})
         self.store.remove(self._verdict_key(version))
-        if self.store.is_link(folder):
+        if self.is_linked(version):
             return self.store.remove(folder)
         for name in self._own_files(version):
             self.store.remove(f"{folder}/{name}")
         return self.store.remove(f"{folder}/{MANIFEST}")
+
+    def is_linked(self, version: int) -> bool:
+        """Whether a user has moved its folder, and left a link."""
+        return self.store.is_link(self._folder(version))
 
     def half_deleted(self) -> list[int]:
         """Those whose deletion was cut short."""

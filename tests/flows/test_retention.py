@@ -1,30 +1,234 @@
 """What `lmloom clean` removes and what it spares, on a real DVC cache."""
 
+import itertools
+import json
 import os
+import shutil
 import time
+from contextlib import suppress
 
 import pytest
 
 import lmloom
+from lmloom.base import atomic
+from lmloom.base.events import Events
+from lmloom.base.hashing import hash_value
 from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
-from lmloom.flows import dvc, ledger, retention
+from lmloom.flows import dvc, dvc_cache, ledger, retention
 from lmloom.flows.workspace import plan_run
 from lmloom.params.load import load
-from lmloom.registry import deletion
+from lmloom.tasks import checkpoint_store
 from tests import samples
-from tests.registry.test_registry import opened, publish
+from tests.projects import Project
+from tests.registry.test_registry import publish
+
+DECLINED = {"promoted": False}
 
 
-def test_production_its_predecessor_and_pinned_or_named_versions_never_expire(tmp_path):
-    location = str(tmp_path / "registry")
-    for number in range(9):
-        publish(location, tmp_path, str(number))
-    registry = opened(location)
-    registry.pin(1)
-    registry.promote(3)
-    registry.promote(5)
-    assert deletion.expired(registry.find(1)[0], 2, ["registry:loom@6", "registry:other@2", None]) == [2, 4, 7]
+@pytest.fixture
+def shelf(project, tmp_path, monkeypatch):
+    """Stores stand-in versions in the project's registry. DVC's cache is left out."""
+    monkeypatch.setattr(dvc, "unused", lambda *arguments: [])
+    contents = map(str, itertools.count())
+    return lambda *name, **more: publish(str(project.root / "registry"), tmp_path, next(contents), *name, **more)
+
+
+def kept(project, name="loom"):
+    lmloom.clean(project.root)
+    assert lmloom.clean(project.root) == []
+    return [row["version"] for row in lmloom.Registry(project.root).versions(name)]
+
+
+def made_from(reference):
+    return {"base": {"reference": reference}}
+
+
+def write(path, text="mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def aged(folder):
+    for path in (folder, *folder.rglob("*")):
+        os.utime(path, (0, time.time() - 31 * 86_400), follow_symlinks=False)
+
+
+def workspace(project, name, params="{}"):
+    root = project.root / "runs" / name
+    for file, text in {"workspace.json": "", "params.yaml": params, "artifacts/model/model.safetensors": "w"}.items():
+        write(root / file, text)
+    return root
+
+
+def checkpoint(project, name, base=None):
+    step = project.root / ".lmloom" / "checkpoints" / name / "step-000000001"
+    write(step / "state-0.pt", "w")
+    index = {"format_version": 1, "origin": {"base": base}, "sizes": {"state-0.pt": 1}}
+    write(step / "checkpoint.json", json.dumps(index))
+    for file in ("run-id", "finished"):
+        write(step.parent / file, "")
+    return step
+
+
+def test_experiments_push_out_neither_rollback_targets_nor_what_waits_for_a_person(project, shelf):
+    for verdict in [None] * 4 + [DECLINED, {**DECLINED, "held": True}] + [DECLINED] * 12:
+        shelf(verdict=verdict)
+    assert kept(project) == [1, 2, 3, 4, 6, *range(9, 19)]
+    assert kept(project.set({"retention.versions": 1})) == [2, 3, 4, 6, 18]
+    registry = lmloom.Registry(project.root)
+    assert [row["held"] for row in registry.versions()] == [False, False, False, True, False]
+    assert (registry.rollback(), registry.rollback()) == (3, 2)
+
+
+def test_a_version_stays_however_it_is_named(project, shelf):
+    for _ in range(14):
+        shelf(verdict=DECLINED)
+    versions = project.root / "registry" / "loom" / "versions"
+    (project.root / "current").symlink_to(versions / "3" / "model")
+    (project.root / "links").mkdir()
+    (project.root / "links" / "weights").symlink_to(versions / "4" / "model" / "weights")
+    lmloom.Registry(project.root).pin(5)
+    workspace(project, "a", "model: {base: current}\ntokenize: {tokenizer: 'registry:loom@6'}")
+    workspace(project, "b", "model: {base: links")
+    write(workspace(project, "c") / "artifacts/snapshot/publish.json", json.dumps(made_from("registry:loom@7")))
+    write(project.root / "other.yaml", f"model: {{weights: {versions}/8/model/weights}}")
+    step = checkpoint(project, "a", {"reference": "registry:loom@9"})
+    aged(workspace(project, "gone", "model: {base: 'registry:loom@10'}"))
+    project.set({"model.base": "./runs/../registry/loom/versions/2/model/", "train.resume_from": str(step)})
+    assert kept(project.set({"retention.versions": 1})) == [*range(2, 10), 14]
+
+
+def test_what_another_models_versions_were_made_from_stays(project, shelf):
+    for more in ({}, {}, {"is_adapter": True, "adapter_base": "registry:loom@2"}, {}, {}, {}, {}, {}):
+        shelf(verdict=DECLINED, **more)
+    files = lmloom.Registry(project.root).show(6)["files"]
+    by_content = hash_value({name.removeprefix("model/"): files[name] for name in files if name.startswith("model/")})
+    shelf("other", **made_from("registry:loom@3"))
+    shelf("other", tokenizer={"model": {"reference": "registry:loom@4"}})
+    shelf("other", **made_from("../shared/registry/loom/versions/5/model"))
+    shelf("other", base={"reference": "a-link-in-its-project", "sha256": by_content})
+    assert kept(project.set({"retention.versions": 1})) == [2, 3, 4, 5, 6, 8]
+    registry = lmloom.Registry(project.root)
+    for number, message in {2: "base of the adapter of loom@3"}.items():
+        with pytest.raises(lmloom.UserError, match=message):
+            registry.delete(number)
+    with pytest.raises(lmloom.UserError, match="base of the adapter"):
+        registry.delete(2, force=True)
+    project.set({"tokenize.tokenizer": "registry:loom@8"})
+    with pytest.raises(lmloom.UserError, match=r"is named in params\.yaml"):
+        registry.delete(8)
+    assert (registry.delete(4, force=True), registry.delete(8, force=True)) == (4, 8)
+
+
+@pytest.mark.parametrize("names", [["loom"], ["loom", "other"]])
+def test_a_chain_of_retrainings_stays_bounded(project, shelf, names):
+    """Each night starts from the last night's model, which with two models is the other's."""
+    start, counts = {}, []
+    project.set({"retention.versions": 3})
+    for night in range(10 * len(names)):
+        name = names[night % len(names)]
+        start = made_from(f"registry:{name}@{shelf(name, **start)}")
+        lmloom.clean(project.set({"name": name}).root)
+        counts.append(len(list(project.root.glob("registry/*/versions/*"))))
+    assert counts[-1] == max(counts) <= 4 * len(names)
+    assert len(list(project.root.glob("registry/*/blobs/*"))) == counts[-1] + len(names)
+    assert kept(project.set({"name": "loom"}))[-3:] == [8, 9, 10]
+
+
+def test_a_users_own_files_stay_and_lmlooms_go(project, shelf, tmp_path):
+    for _ in range(3):
+        shelf(verdict=DECLINED)
+    versions, run, step = project.root / "registry/loom/versions", workspace(project, "old"), checkpoint(project, "a")
+    shutil.move(versions / "2", tmp_path / "archive")
+    (versions / "2").symlink_to(tmp_path / "archive")
+    mine = [versions / "1/notes.md", versions / "1/model/model.gguf", step / "notes.md", step.parent / "notes.md"]
+    mine += [run / each for each in ("notes.md", "artifacts/plot.png", "artifacts/model/model.gguf")]
+    mine = set(map(write, mine))
+    aged(run)
+    aged(step.parent)
+    assert kept(project.set({"retention.versions": 1})) == [2, 3]
+    assert {path for top in (run, versions / "1", step.parent) for path in top.rglob("*") if path.is_file()} == mine
+    lmloom.Registry(project.root).delete(2)
+    assert (tmp_path / "archive" / "model" / "weights").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process", "shelf")
+def test_every_file_that_a_run_writes_is_known_as_lmlooms(project):
+    run = project.root / "runs" / "old"
+    write(run / "workspace.json", json.dumps({"format_version": 1, "project": "../.."}))
+    shutil.copy(project.root / "params.yaml", run)
+    Project(run).set({"model.lora.r": 2, "train.max_steps": 1}).stages()
+    aged(project.root)
+    lmloom.clean(project.root)
+    assert [*project.root.glob("runs/**/*"), *project.root.glob(".lmloom/checkpoints/**/*")] == []
+
+
+def test_checkpoints_and_workspaces_stay_while_something_names_them(project, shelf):
+    steps = {name: checkpoint(project, name) for name in ("resumed", "of-a-run", "unnamed")}
+    (project.root / "link").symlink_to(workspace(project, "linked") / "artifacts" / "model")
+    workspace(project, "chained", f"train: {{resume_from: {steps['of-a-run']}}}")
+    write(project.root / "runs/linked/params.yaml", "model: {base: runs/./chained/artifacts/model}")
+    shelf(is_adapter=True, adapter_base=str(workspace(project, "under-an-adapter") / "artifacts" / "model"))
+    workspace(project, "unnamed")
+    aged(project.root)
+    project.set({"train.resume_from": str(steps["resumed"].relative_to(project.root)), "model.base": "link"})
+    assert [each.name for each in lmloom.clean(project.root)] == [".lmloom/checkpoints/unnamed", "runs/unnamed"]
+
+    home = Workspace.home(project.root)
+    checkpoint(project, "unnamed")
+    checkpoint_store.prune(home, 0)
+    with checkpoint_store.claimed(home, "resumed", Events(home.events_file, "train")) as (folder, _):
+        assert folder.name == "resumed-1"
+    assert [each.exists() for each in steps.values()] == [True, True, False]
+
+
+def test_the_next_cleaning_finishes_one_that_was_killed_at_any_point(project, shelf, monkeypatch, tmp_path):
+    class Killed(BaseException):
+        pass
+
+    def files(root):
+        return {path.relative_to(root) for path in root.rglob("*") if path.is_file() and path.stat().st_size}
+
+    def unlink(*arguments, **options):
+        if next(calls) >= moment:
+            raise Killed
+        return really(*arguments, **options)
+
+    for _ in range(2):
+        shelf(verdict=DECLINED)
+    write(workspace(project, "old") / "artifacts" / "events.jsonl")
+    checkpoint(project, "a")
+    for name in ("config.json", "model.safetensors"):
+        write(project.root / ".lmloom" / "models" / "a" / name)
+    aged(project.set({"retention.versions": 1}).root)
+    whole, really = shutil.copytree(project.root, tmp_path / "whole"), os.unlink
+    assert len(lmloom.clean(whole)) == 4
+    for moment in itertools.count():
+        root, calls = shutil.copytree(project.root, tmp_path / f"cut{moment}"), itertools.count()
+        with monkeypatch.context() as patch, suppress(Killed):
+            patch.setattr(os, "unlink", unlink)
+            lmloom.clean(root)
+            break
+        lmloom.clean(root)
+        assert {each for each in files(root) if each.name[0] != "."} <= files(whole), moment
+    assert moment > 15
+
+
+def test_objects_of_dvcs_cache_are_found_again_after_their_entry_has_gone(tmp_path, monkeypatch):
+    weights = write(tmp_path / "files" / "md5" / "ab" / "cdef")
+    aged(write(tmp_path / "runs/a/b/c", "{cmd: lmloom stage train, outs: [{md5: abcdef}]}"))
+
+    def unused():
+        cache = dvc_cache.Cache(tmp_path)
+        return cache.files_of(cache.made_before(time.time() - 60))
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(atomic, "remove", lambda path: 1 / 0 if path == weights else path.unlink())
+        dvc_cache.remove(unused())
+    assert unused() == [weights]
 
 
 def test_each_series_keeps_its_newest_runs_and_the_last_that_finished(project, monkeypatch):

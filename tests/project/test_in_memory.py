@@ -1,5 +1,9 @@
 import datetime
 import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,6 +25,31 @@ def test_strings_chats_and_records_become_records_with_the_sources_own_filters(t
     records = Project(tmp_path).stages("ingest").all_records()
     assert {each["text"] for each in records} == {data[0], "Kept.", None}
     assert [json.loads(each["messages"]) for each in records if each["messages"]] == [CHAT]
+
+
+def test_only_its_owner_reads_the_data_and_it_goes_when_nothing_refers_to_it(tmp_path, gpt2):
+    def given(text):
+        return tmp_path / in_memory.params_file(tmp_path, {"model.base": gpt2}, [text])
+
+    def stored():
+        return {json.loads(path.read_text())["text"] for path in tmp_path.glob(".lmloom/data/*")}
+
+    given("In params.yaml.")
+    of_a_run, run = given("Of a run."), tmp_path / "runs" / "a"
+    run.mkdir(parents=True)
+    (run / "workspace.json").touch()
+    shutil.copy(of_a_run, run / "params.yaml")
+    given("Of a call that failed.")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(given, "Of a run that is starting.").result()
+        given("The last.")
+        assert stored() == {"In params.yaml.", "Of a run.", "Of a run that is starting.", "The last."}
+        for kind in ("data", "params"):
+            paths = [tmp_path / ".lmloom" / kind, *filter(Path.is_file, tmp_path.glob(f".lmloom/{kind}/**/*"))]
+            assert {path.stat().st_mode & 0o077 for path in paths} == {0}
+    os.utime(run, (0, 0))
+    lmloom.clean(tmp_path)
+    assert (stored(), list(tmp_path.glob(".lmloom/params/*"))) == ({"In params.yaml."}, [])
 
 
 def test_a_table_gives_its_rows(tmp_path):

@@ -46,9 +46,8 @@ def opened(location):
     return lmloom.Registry(Path(__file__).parent, location)
 
 
-def publish(location, folder, content, name="loom", store=None):
-    """What the publish stage does to the registry, with two small files for a model."""
-    versions = Versions(store or opened(location).store, name)
+def stand_ins(folder, content, *, is_adapter=False):
+    """A few small files for a model, and two for its records."""
     folder = Path(folder) / uuid.uuid4().hex
     folder.mkdir()
     for file, text in {
@@ -60,12 +59,27 @@ def publish(location, folder, content, name="loom", store=None):
     }.items():
         (folder / file).write_text(text)
     files = {f"model/{each}": (folder / each, hash_file(folder / each)) for each in ("weights", "config", "empty")}
+    if is_adapter:
+        files["model/adapter_config.json"] = files["model/config"]
+    return files, {each: folder / each for each in ("records", "own")}
+
+
+def publish(location, folder, content, name="loom", store=None, *, verdict=None, is_adapter=False, **lineage):
+    """What the publish stage does to the registry."""
+    versions = Versions(store or opened(location).store, name)
+    files, inputs = stand_ins(folder, content, is_adapter=is_adapter)
+    verdict = {"reason": "because", "promoted": True, **(verdict or {})}
     number = versions.reserve(identity_of({key: checksum for key, (_, checksum) in files.items()}))
     if number not in versions.numbers():
-        inputs = {each: folder / each for each in ("records", "own")}
-        versions.add(number, files, {"report.html": folder.name.encode()}, inputs, FIGURES)
-    versions.set_verdict(number, {"reason": "because"})
-    while not pointer.publish(versions, number, "because", pointer.production(versions)):
+        versions.add(
+            number,
+            files,
+            {"report.html": uuid.uuid4().hex.encode()},
+            inputs,
+            {**FIGURES, **lineage, "verdict": verdict},
+        )
+    versions.set_verdict(number, verdict)
+    while verdict["promoted"] and not pointer.publish(versions, number, "because", pointer.production(versions)):
         pass
     return number
 
@@ -211,14 +225,14 @@ def test_a_run_publishes_and_every_command_works(location, project, tmp_path):
     def models(*arguments, status=0, folder=project):
         return folder.call("lmloom", "models", *arguments, status=status)
 
-    project.set({"registry": location, "train.max_steps": 3})
+    project.set({"registry": location, "train.max_steps": 3, "publish.promote": "always"})
     assert not [finding for finding in lmloom.check(project.root) if finding.error]
     project.stages().set({"model.base": "registry:loom"}).stages()
     assert [(row["version"], row["production"]) for row in json.loads(models("list", "--json"))] == [
         (1, False),
         (2, True),
     ]
-    assert "Version 1 is in production again" in models("rollback", "--reason", "it rambles")
+    assert "Version 1 is in production again. Runs now promote nothing" in models("rollback", "--reason", "it rambles")
     assert "rollback 1: it rambles" in models("show", "2")
     elsewhere = Project(tmp_path)
     models("pull", "latest", "copy", "--registry", location, folder=elsewhere)
