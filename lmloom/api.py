@@ -13,6 +13,7 @@ from lmloom.base.events import Event
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
+from lmloom.flows import python_inputs
 from lmloom.flows.server import prefect_api, project_settings
 from lmloom.flows.workspace import plan_run
 from lmloom.params import environment
@@ -72,6 +73,7 @@ def run(
 
     log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
     with ExitStack() as stack:
+        stack.callback(python_inputs.release)  # By then the run's workspace names the files that it needs.
         stack.enter_context(project_settings(root))
         stack.enter_context(prefect_api(log, partial(import_module, "lmloom.flows.pipeline")))
         from lmloom.flows.pipeline import listener, pipeline
