@@ -8,6 +8,7 @@ import numpy as np
 
 _SUBSETS = 4096
 _MOST_GROUPS = 500  # More are summed into this many at random, which hardly changes the interval.
+_UNSEEN_SKEW = 1.0  # Real losses are skewed, and a small sample often lacks the outliers that would show it.
 _TINY = 1e-12
 
 
@@ -75,8 +76,10 @@ def _subsets(size: int) -> np.ndarray:
 def _by_skew(ours: np.ndarray, theirs: np.ndarray, confidence: float) -> tuple[float, float]:
     """A score interval, like Wilson's for a rate: it reaches further on the side where the outliers are."""
     middle, z = saving(ours, theirs), NormalDist().inv_cdf((1 + confidence) / 2)
-    residuals = ((1 - middle) * theirs - ours) / max(theirs.sum(), _TINY)
-    variance = (residuals**2).sum()
-    shift = z**2 / 2 * (residuals**3).sum() / variance if variance else 0.0
-    reach = math.sqrt(z**2 * variance + shift**2)
-    return middle + shift - reach, middle + shift + reach
+    # How far each group moves the saving, as the jackknife measures it.
+    pulls = ((1 - middle) * theirs - ours) / np.maximum(theirs.sum() - theirs, _TINY)
+    if not (variance := (pulls**2).sum()):
+        return middle, middle
+    seen, unseen = (pulls**3).sum() / variance, _UNSEEN_SKEW * math.sqrt(variance / len(pulls))
+    down, up = z**2 / 2 * (seen - unseen), z**2 / 2 * (seen + unseen)
+    return middle + down - math.sqrt(z**2 * variance + down**2), middle + up + math.sqrt(z**2 * variance + up**2)

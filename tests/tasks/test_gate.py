@@ -129,8 +129,8 @@ def test_small_losses_cannot_add_up_under_a_negative_margin():
     assert decide(tables(a=(300, 0.998)), margin=-0.01, carried=0.05)["outcome"] == "passed"
 
 
-@pytest.mark.parametrize("count", [300, 20_000])
-def test_the_interval_is_that_of_the_delta_method(count):
+@pytest.mark.parametrize("count", [2000, 20_000])
+def test_on_many_documents_the_interval_is_that_of_the_delta_method(count):
     ours, theirs = (each["loss"].to_numpy() for each in tables(noise=0.1, a=(count, 0.97)))
     ratio = ours.sum() / theirs.sum()
     error = np.sqrt(((ours - ratio * theirs) ** 2).sum()) / theirs.sum()
@@ -138,7 +138,7 @@ def test_the_interval_is_that_of_the_delta_method(count):
     assert intervals.interval(ours, theirs, 0.95) == pytest.approx(expected, abs=0.15 * error)
 
 
-def test_on_few_documents_the_interval_is_that_of_a_permutation_test():
+def test_on_few_documents_the_interval_holds_that_of_a_permutation_test():
     ours, theirs = (each["loss"].to_numpy() for each in tables(noise=0.05, a=(8, 0.9)))
     signs = np.array(np.meshgrid(*[[1, -1]] * 8)).reshape(8, -1).T
 
@@ -146,8 +146,9 @@ def test_on_few_documents_the_interval_is_that_of_a_permutation_test():
         gains = (1 - saving) * theirs - ours
         return np.mean(signs @ gains >= gains.sum() - 1e-9)
 
-    low = intervals.interval(ours, theirs, 0.95)[0]
+    low = intervals._by_sign_flips(ours, theirs, 0.95)[0]
     assert chance(low - 1e-6) <= 0.025 < chance(low + 1e-6)
+    assert intervals.interval(ours, theirs, 0.95)[0] <= low
 
 
 @pytest.mark.parametrize(
@@ -170,8 +171,11 @@ def test_a_model_that_is_much_worse_on_one_document_in_twenty_is_seldom_promoted
     assert promoted / TRIALS <= 0.035
 
 
-def test_a_model_that_is_three_percent_better_on_real_scores_is_promoted():
-    ours, theirs = np.loadtxt(Path(__file__).with_name("real_scores.csv"), delimiter=",", usecols=(0, 1)).T
-    ours *= 0.97 * theirs.sum() / ours.sum()
-    draws = np.random.default_rng(3).integers(len(ours), size=(1000, 300))
-    assert np.mean([passes(ours[each], theirs[each]) for each in draws]) >= 0.8
+@pytest.mark.parametrize(
+    ("documents", "gain", "trials", "least", "most"), [(10, 0, TRIALS, 0, 0.035), (300, 0.03, 500, 0.8, 1)]
+)
+def test_on_real_scores_only_the_better_model_is_promoted(documents, gain, trials, least, most):
+    ours, theirs = np.loadtxt(Path(__file__).with_name("real_scores.csv"), delimiter=",").T
+    ours *= (1 - gain) * theirs.sum() / ours.sum()
+    draws = np.random.default_rng(3).integers(len(ours), size=(trials, documents))
+    assert least < np.mean([passes(ours[each], theirs[each]) for each in draws]) <= most
