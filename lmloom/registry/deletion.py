@@ -76,6 +76,12 @@ def require_unneeded(versions: Versions, number: int, *, force: bool) -> None:
     for other in ancestors.manifests:
         if key in ancestors.under_adapter(other) and (not force or key in ancestors.to_load([other])):
             raise UserError(f"{label} is the base of the adapter of {other[0]}@{other[1]}. Delete that first.")
+    for other in ancestors.manifests:
+        if not force and key in ancestors.to_reproduce(other):
+            raise UserError(
+                f"{label} is what {other[0]}@{other[1]} was made from. Delete {other[0]}@{other[1]} first, or add "
+                "--force, after which it may no longer be reproduced."
+            )
 
 
 def delete(versions: Versions, number: int) -> None:

@@ -111,7 +111,7 @@ def test_what_another_models_versions_were_made_from_stays(project, shelf):
     shelf("other", base={"reference": "a-link-in-its-project", "sha256": by_content})
     assert kept(project.set({"retention.versions": 1})) == [2, 3, 4, 5, 6, 8]
     registry = lmloom.Registry(project.root)
-    for number, message in {2: "base of the adapter of loom@3"}.items():
+    for number, message in {2: "base of the adapter of loom@3", 3: "what other@1 was made from", 4: "other@2"}.items():
         with pytest.raises(lmloom.UserError, match=message):
             registry.delete(number)
     with pytest.raises(lmloom.UserError, match="base of the adapter"):
