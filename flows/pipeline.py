@@ -17,6 +17,7 @@ from lmloom.base.events import Event, Events, following
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import tried
 from lmloom.base.workspace import STAGES, Workspace
+from lmloom.data.copies import remove_run_copies
 from lmloom.flows import ledger, recovery, retention, serve, ui
 from lmloom.flows.notify import Audience, Notifier
 from lmloom.flows.retrain import Retraining, settings_hash
@@ -131,7 +132,10 @@ def _run_stages(plan: Plan, entry: ledger.Entry, notifier: Notifier) -> str | No
     try:
         for stage in plan.stages:
             stages.run(stage)
-            if retraining and (reason := retraining.reason_to_skip(stage)):
+            reason = retraining.reason_to_skip(stage) if retraining else None
+            if reason or stage == "ingest":
+                remove_run_copies(plan.workspace)
+            if reason:
                 return reason
     except Exception as error:
         remember(str(explain(error)), finished=False)

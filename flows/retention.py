@@ -15,8 +15,10 @@ from lmloom.base import atomic
 from lmloom.base.locks import required
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
+from lmloom.data.copies import run_copies_in
 from lmloom.flows import dvc, dvc_cache, ledger, python_inputs, workspace_files
-from lmloom.params.load import load, load_environment
+from lmloom.params import environment
+from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.registry import deletion, open_store
 from lmloom.registry.versions import Versions
@@ -42,9 +44,9 @@ def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
     """Removes what `retention` in params.yaml does not keep, and returns that. No run may be going on."""
     quiet_libraries()
     root = Workspace.at(Path(project)).project
-    load_environment(root)
     python_inputs.release()
-    return apply(load(root / "params.yaml")[0], root, dry_run=dry_run)
+    with environment.of(root):
+        return apply(load(root / "params.yaml")[0], root, dry_run=dry_run)
 
 
 def apply(params: Params, root: Path, *, dry_run: bool = False) -> list[Removal]:
@@ -97,6 +99,10 @@ def _files(
         is_old = path.name.startswith(_DISCARDED) or path.lstat().st_mtime < max(stale, needed_since)
         if path.suffix != ".lock" and is_old and not references.to_path(path):
             yield _path("cache", path, home, _discard)
+    for each in Workspace.all_of(home.project):
+        will_go_on = (entry := ledger.read(each)) and entry.state in ("running", "crashed")
+        if run_copies_in(each).exists() and not will_go_on and each not in old:
+            yield _path("copy of a source", run_copies_in(each), home, atomic.remove)
     for path in python_inputs.unused(home.project, references, leaving=old):
         yield _path("input from Python", path, home, python_inputs.remove)
 

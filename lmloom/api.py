@@ -73,6 +73,7 @@ def run(
 
     log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
     with ExitStack() as stack:
+        stack.callback(python_inputs.sweep, root)
         stack.callback(python_inputs.release)  # By then the run's workspace names the files that it needs.
         stack.enter_context(project_settings(root))
         stack.enter_context(prefect_api(log, partial(import_module, "lmloom.flows.pipeline")))

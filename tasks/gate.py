@@ -62,8 +62,7 @@ def _lack(gate: dict[str, Any], settings: PublishSettings) -> str | None:
         seen = gate["left_out"]["trained_on"]
         aside = f", beside {seen:,} that a model was trained on" if seen else ""
         return f"the gate needs {settings.min_documents} test documents and has {gate['documents']}{aside}"
-    if gate["interval"] is None:
-        needed = intervals.least_groups(settings.confidence)
+    if gate["groups"] < (needed := min(intervals.least_groups(settings.confidence), settings.min_documents)):
         return f"the gate needs {needed} independent {_units(gate)} in the test split and has {gate['groups']}"
     return None
 

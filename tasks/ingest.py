@@ -27,9 +27,10 @@ from lmloom.data.reading import CHUNK_BYTES, Chunk
 from lmloom.data.sources import source_for
 from lmloom.data.tally import Tally
 from lmloom.params.load import load
-from lmloom.params.schema import IngestSettings, SplitSettings
+from lmloom.params.schema import IngestSettings, PublishSettings, SplitSettings
 from lmloom.params.sources import SourceSettings
 from lmloom.params.validate import validate
+from lmloom.tasks import guards
 from lmloom.tasks.stage import Context
 
 _FILE_BYTES = 16 << 20
@@ -57,6 +58,8 @@ def run(context: Context) -> str:
     finally:
         atomic.remove(folder / ".spool")
     remove_run_copies(workspace)
+    if current.publish.promote == "gate":
+        _require_guards(tallies, current.publish, context)
     return _report(tallies, context)
 
 
@@ -137,7 +140,8 @@ def _count(results: Iterable[Converted], tallies: dict[str, Tally], listing: Pat
             if is_hopeless:
                 raise UserError(
                     f"{tally.rejections('the first ')} The rest is not read. Correct them, or raise "
-                    "ingest.max_rejected to more than their share."
+                    "ingest.max_rejected to more than their share.",
+                    public=tally.rejection_count("the first "),
                 )
 
 
@@ -146,14 +150,14 @@ def _review(tally: Tally, context: Context) -> None:
     if tally.rejected:
         message = tally.rejections() + context.listed_in("records/rejected.jsonl")
         if tally.rejected == tally.read:
-            raise UserError(message)
+            raise UserError(message, public=tally.rejection_count())
         if tally.has_too_many_rejected():
-            context.refuse(f"{message} Correct them, or raise ingest.max_rejected.")
+            context.refuse(f"{message} Correct them, or raise ingest.max_rejected.", public=tally.rejection_count())
         else:
-            events.warn(message)
+            events.warn(message, public=tally.rejection_count())
     for doubt in tally.doubts():
         if tally.is_whole:
-            context.refuse(doubt)
+            context.refuse(doubt, public=f"sources.{name}: its records do not fit its `fields` or `filters`.")
         else:
             events.warn(f"If all records are like the first {tally.read:,}, a run will stop: {doubt}")
     for note, number in tally.notes.items():
@@ -167,7 +171,17 @@ def _review(tally: Tally, context: Context) -> None:
     if not tally.read:
         is_mongo = tally.settings.mongo
         fix = 'Check its query, in which a date is {$date: "2026-01-31"}' if is_mongo else "Check its files"
-        events.warn(f"sources.{name} has no records. {fix}.")
+        events.warn(f"sources.{name} has no records. {fix}.", public=f"sources.{name} has no records.")
+
+
+def _require_guards(tallies: dict[str, Tally], settings: PublishSettings, context: Context) -> None:
+    """Now, and not after hours of training."""
+    sizes = {name: each.figures()["kept"] for name, each in tallies.items() if each.settings.evaluate_only}
+    for fault in guards.too_small(sizes, settings):
+        message = (
+            f"sources: {fault}. Give it more records or, to only report its figures, name it in publish.ignore_sources."
+        )
+        context.refuse(message, public=message)
 
 
 def _cut_guard(tally: Tally, context: Context) -> list[Converted]:
@@ -225,11 +239,13 @@ def _report(tallies: dict[str, Tally], context: Context) -> str:
             fix = "Give train records that are not in the test or validation data"
         else:
             fix = "Add train records, or lower split.test and split.validation"
-        raise NoRecords(f"sources: no record is left to train on ({counts}). {fix}.")
+        public = f"sources: no record is left to train on ({counts})."
+        raise NoRecords(f"{public} {fix}.", public=public)
     if not totals["test"] and not context.sample:
         context.events.warn(
             "The test split is empty, so the model will be trained but neither measured nor promoted by "
-            "the gate. Add records, or raise split.test."
+            "the gate. Add records, or raise split.test.",
+            public="The test split is empty.",
         )
     context.write_metrics({**totals, "sources": sources})
     return counts

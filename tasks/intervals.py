@@ -18,14 +18,18 @@ def saving(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def interval(ours: np.ndarray, theirs: np.ndarray, confidence: float) -> list[float] | None:
-    """Of the saving, from the two losses on each independent group of documents. None if the groups are too few.
+    """Of the saving, from the two losses on each independent group of documents. None for a single group.
 
     It spans two intervals. The first is exact for any number and size of groups, if neither model is the one with
     the rare large losses. The second allows for a model that is.
     """
-    if len(ours) < least_groups(confidence):
+    if len(ours) < 2:
         return None
-    ends = [*_by_sign_flips(ours, theirs, confidence), *_by_skew(ours, theirs, confidence)]
+    tail = (1 + confidence) / 2
+    if len(ours) < least_groups(confidence):  # Too few for the exact interval, so Student's t has to do.
+        ends = _by_skew(ours, theirs, np.quantile(np.random.default_rng(0).standard_t(len(ours) - 1, 100_000), tail))
+    else:
+        ends = [*_by_sign_flips(ours, theirs, confidence), *_by_skew(ours, theirs, NormalDist().inv_cdf(tail))]
     return [float(min(ends)), float(max(ends))]
 
 
@@ -73,13 +77,13 @@ def _subsets(size: int) -> np.ndarray:
     return drawn[drawn.any(axis=1)].astype(float)
 
 
-def _by_skew(ours: np.ndarray, theirs: np.ndarray, confidence: float) -> tuple[float, float]:
+def _by_skew(ours: np.ndarray, theirs: np.ndarray, z: float) -> list[float]:
     """A score interval, like Wilson's for a rate: it reaches further on the side where the outliers are."""
-    middle, z = saving(ours, theirs), NormalDist().inv_cdf((1 + confidence) / 2)
+    middle = saving(ours, theirs)
     # How far each group moves the saving, as the jackknife measures it.
     pulls = ((1 - middle) * theirs - ours) / np.maximum(theirs.sum() - theirs, _TINY)
     if not (variance := (pulls**2).sum()):
-        return middle, middle
+        return [middle, middle]
     seen, unseen = (pulls**3).sum() / variance, _UNSEEN_SKEW * math.sqrt(variance / len(pulls))
     down, up = z**2 / 2 * (seen - unseen), z**2 / 2 * (seen + unseen)
-    return middle + down - math.sqrt(z**2 * variance + down**2), middle + up + math.sqrt(z**2 * variance + up**2)
+    return [middle + down - math.sqrt(z**2 * variance + down**2), middle + up + math.sqrt(z**2 * variance + up**2)]

@@ -98,13 +98,14 @@ def limit_in(config: dict[str, Any]) -> int | None:
 
 
 def _download(repository: str, revision: str, key: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import get_token, snapshot_download
+
+    # Its threads would not see a token in the project's `.env`.
+    options: dict[str, Any] = {"revision": revision, "ignore_patterns": "*/*", "token": get_token()}
 
     def download(patterns: list[str]) -> Path:
         with reaching_hub(key, repository):
-            return Path(
-                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-            )
+            return Path(snapshot_download(repository, allow_patterns=patterns, **options))
 
     code = ["*.py"] if remote_code.is_trusted() else []
     folder = download(_SMALL_FILES + code + (["model*.safetensors"] if weights else []))

@@ -14,6 +14,7 @@ from lmloom.base.locks import shared
 from lmloom.base.remote_code import trusting
 from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
+from lmloom.data.copies import remove_run_copies
 from lmloom.data.reading import Reading
 from lmloom.params import environment
 from lmloom.params.load import load
@@ -36,7 +37,8 @@ class Context:
         atomic.write_json(self.workspace.metrics(self.events.stage), metrics)
 
     def reading(self, name: str, settings: SourceSettings, limits: IngestSettings) -> Reading:
-        return Reading(name, settings, self.workspace, limits.max_record_bytes, self.events.warn, self.sample)
+        events = self.events
+        return Reading(name, settings, self.workspace, limits.max_record_bytes, events.warn, self.sample, events.info)
 
     def refuse(self, message: str, *, public: str | None = None) -> None:
         """Stops the run. A rehearsal goes on, since seeing the result is how the user finds the cause."""
@@ -81,6 +83,8 @@ def run_stage(stage: str, workspace: Workspace) -> None:
 def _run(context: Context) -> str:
     workspace, stage = context.workspace, context.events.stage
     ignore_all_in(workspace.state)
+    if stage not in STAGES[:2]:  # DVC may have had the records already, and then ingest has not removed these.
+        remove_run_copies(workspace)
     folders = [each for each in outputs.OUTPUTS[stage] if "." not in each]
     trusted = load(workspace.params_file)[0].model.trust_remote_code
     try:

@@ -30,9 +30,9 @@ from lmloom.params.validate import validate
 from lmloom.tasks import models, starts
 from lmloom.tasks.stage import Context
 from lmloom.tasks.tokenizers import starting_tokenizer
+from lmloom.trainer.layout import AUTO_TEXT_LENGTH
 from lmloom.trainer.shards import BASE_FILES, TARGET, Index, Shard
 
-_AUTO_TEXT_LENGTH = 2048  # Long text continues in the next row, so longer rows would only cost memory.
 _FEW_TASKS = 6  # Fewer are done before a process has started.
 _UNKNOWN_SHARE = 0.01
 _SPLITS = ("train", "validation")
@@ -137,7 +137,7 @@ def _write_shards(groups: dict[Path, int], results: Iterator[Piece], folder: Pat
             counts["dropped"] += len(dropped_ids)
             totals.omitted += encoded.omitted
             totals.has_dialogues |= encoded.has_dialogues
-            totals.longest = max(totals.longest, encoded.longest_chat, min(encoded.longest_text, _AUTO_TEXT_LENGTH))
+            totals.longest = max(totals.longest, encoded.longest_chat, min(encoded.longest_text, AUTO_TEXT_LENGTH))
             for identity, (_, reason) in zip(dropped_ids, encoded.dropped, strict=True):
                 totals.first_drop = totals.first_drop or f"{identity} of sources.{source}: {reason}"
                 totals.too_long |= "max_length" in reason

@@ -49,16 +49,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
-@pytest.fixture(autouse=True)
-def own_environment():
-    """What a test reads from its project's .env must not reach the next one."""
-    before = set(os.environ)
-    yield
-    for name in set(os.environ) - before:
-        if name.startswith(("LMLOOM_", "MONGO_", "AWS_")):
-            del os.environ[name]
-
-
 @pytest.fixture
 def in_process(monkeypatch, request):
     """The train stage runs its loop here, which saves each run the start of a process.

@@ -8,7 +8,7 @@ import numpy as np
 from lmloom.trainer.packing import cut
 from lmloom.trainer.shards import TARGET, Shard, Tokens
 
-_TEXT_LENGTH = 2048  # As in the tokenize stage: a longer text continues in the next row.
+AUTO_TEXT_LENGTH = 2048  # Long text continues in the next row, so longer rows would only cost memory.
 _MULTIPLE = 64
 _GROWTH = 1.1
 
@@ -23,9 +23,9 @@ def layout_of(tokens: Tokens, *, narrow: bool) -> Layout:
     """No conversation is cut. Without `narrow`, or with no rare long document, the width is `max_length`."""
     shards, longest = tokens.split("train"), tokens.max_length
     if narrow:
-        lengths = _pieces([*shards, *tokens.split("validation")], longest, _TEXT_LENGTH)["length"]
+        lengths = _pieces([*shards, *tokens.split("validation")], longest, AUTO_TEXT_LENGTH)["length"]
         if (width := _common_width(lengths)) < longest:
-            return Layout(width, _pieces(shards, longest, max(width, _TEXT_LENGTH)))
+            return Layout(width, _pieces(shards, longest, max(width, AUTO_TEXT_LENGTH)))
     return Layout(longest, cut(shards, longest))
 
 

@@ -8,7 +8,7 @@ from lmloom.base.workspace import Workspace
 
 def run_copies(workspace: Workspace) -> Path:
     """The folder for the copies that only this run's ingest needs."""
-    return private_folder(_run_folder(workspace))
+    return private_folder(run_copies_in(workspace))
 
 
 def kept_copy(workspace: Workspace, kind: str, name: str) -> Path:
@@ -19,7 +19,7 @@ def kept_copy(workspace: Workspace, kind: str, name: str) -> Path:
 
 def remove_run_copies(workspace: Workspace) -> None:
     """Safe once ingest has ended. If it runs again, it reads the source anew and checks that against the pin."""
-    atomic.remove(_run_folder(workspace))
+    atomic.remove(run_copies_in(workspace))
 
 
 def private_folder(path: Path) -> Path:
@@ -28,5 +28,5 @@ def private_folder(path: Path) -> Path:
     return path
 
 
-def _run_folder(workspace: Workspace) -> Path:
+def run_copies_in(workspace: Workspace) -> Path:
     return workspace.artifacts / "snapshot" / "dumps"

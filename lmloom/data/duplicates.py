@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lmloom.base.errors import writing
 from lmloom.data.records import SCHEMA, boolean_array
 from lmloom.data.split import BUCKETS, Bucket
 
@@ -43,7 +44,7 @@ class RecordFile(NamedTuple):
 
 def write_records(file: RecordFile) -> None:
     """An empty split gets its file too, so that readers find the columns and DVC keeps the folder."""
-    with ExitStack() as stack:
+    with writing(file.folder / "*" / file.name), ExitStack() as stack:
         options = {"compression": "zstd", "use_dictionary": ["source", "tools"], "write_statistics": False}
         writers = {
             split: stack.enter_context(pq.ParquetWriter(file.folder / split / file.name, SCHEMA, **options))

@@ -1,5 +1,6 @@
 """Explains what went wrong on the way to the Hugging Face Hub."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,11 @@ def reaching_hub(key: str, repository: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
     from huggingface_hub.utils import httpx
 
+    if os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/") != constants.ENDPOINT:
+        raise UserError(  # Or this project's token would go to another project's server.
+            f"{key}: this program has already used another HF_ENDPOINT than this project's, and the Hub's client keeps "
+            "the first. Use this project from a process of its own."
+        )
     try:
         yield
     except errors.HFValidationError:

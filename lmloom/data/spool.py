@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from lmloom.base.errors import writing
 from lmloom.data import secrets
 from lmloom.data.records import SCHEMA, Chat, even_string_array, stored, string_array
 from lmloom.data.split import key_of
@@ -58,7 +59,7 @@ class Batch:
             groups = even_string_array(b"".join(self._keys).hex().encode(), count)
         sources = even_string_array(source.encode() * count, count)
         batch = pa.RecordBatch.from_arrays([ids, hashes, sources, *self._columns, groups], schema=SCHEMA)
-        with pa.ipc.new_file(path, SCHEMA) as file:
+        with writing(path), pa.ipc.new_file(path, SCHEMA) as file:
             file.write(batch)
         return Spooled(batch.nbytes, np.frombuffer(joined, np.uint64).reshape(-1, 2), self._keys)
 

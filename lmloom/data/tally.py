@@ -64,10 +64,11 @@ class Tally:
         return {"read": sum(outcomes.values()), **outcomes, **splits, "secrets": self.secrets.total()}
 
     def rejections(self, which: str = "") -> str:
-        return (
-            f"sources.{self.name}: {self.rejected:,} of {which}{self.read:,} records were rejected. The first is "
-            f"{self._first_rejection}."
-        )
+        return f"{self.rejection_count(which)} The first is {self._first_rejection}."
+
+    def rejection_count(self, which: str = "") -> str:
+        """It quotes no record."""
+        return f"sources.{self.name}: {self.rejected:,} of {which}{self.read:,} records were rejected."
 
     def has_too_many_rejected(self) -> bool:
         share = self.limits.max_rejected

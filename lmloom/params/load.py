@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dotenv import load_dotenv
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -39,14 +38,6 @@ def validated(raw: dict[str, Any], place: Callable[[Key], str]) -> Params:
     """`place` says, in an error, where a key came from."""
     _refuse_unstorable(raw, (), place)
     return validate(Params, raw, place)
-
-
-def load_environment(project: Path) -> None:
-    """Reads `.env`. A variable that is already set wins, and a `$` in a password stays a `$`."""
-    try:
-        load_dotenv(project / ".env", interpolate=False, encoding="utf-8-sig")
-    except ValueError:
-        raise UserError(f"{project / '.env'} is not UTF-8. Save it as UTF-8.") from None
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from lmloom.base.gitignore import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
 from lmloom.flows.notify import Audience, Notifier
-from lmloom.params.load import load, load_environment
+from lmloom.params import environment
+from lmloom.params.load import load
 from lmloom.params.schema import NAME, Params, check_registry_name
 from lmloom.params.sources import S3Settings
 from lmloom.registry import deletion, hub, open_store, pointer
@@ -34,7 +35,6 @@ class Registry:
     def __init__(self, project: str | Path = ".", location: str | Path | None = None) -> None:
         quiet_libraries()
         self.workspace = Workspace.at(Path(project))
-        load_environment(self.workspace.project)
         self.params: Params | None = None
         if location is None and not self.workspace.params_file.exists():
             raise UserError(
@@ -50,11 +50,14 @@ class Registry:
             raise UserError(f"--registry: {error.args[0]}.") from None
         self._is_own = self.params is not None and self.location == self.params.registry
         self.s3 = self.params.registry_s3 if self.params else S3Settings()
-        self.store = open_store(self.location, self.s3, self.workspace)
+        with environment.of(self.workspace.project):
+            self.store = open_store(self.location, self.s3, self.workspace)
 
+    @environment.of_own_project
     def find(self, version: Version) -> tuple[Versions, int]:
         return version_in(self.store, self._spelt_out(version), "VERSION")
 
+    @environment.of_own_project
     def versions(self, name: str | None = None) -> list[dict[str, Any]]:
         """Of this model, or of all, the oldest first."""
         rows = []
@@ -66,6 +69,7 @@ class Registry:
                 rows.append({**row, **_facts(versions, number, current)})
         return rows
 
+    @environment.of_own_project
     def show(self, version: Version = None) -> dict[str, Any]:
         """The manifest, with the latest verdict and what has happened to the version since."""
         versions, number = self.find(version)
@@ -79,6 +83,7 @@ class Registry:
             "history": (current or {}).get("history", []),
         }
 
+    @environment.of_own_project
     def pull(self, version: Version, folder: str | Path) -> Path:
         """Copies a version into a new folder, checks each file, and returns the path of its `model/`."""
         (versions, number), target = self.find(version), Path(folder).resolve()
@@ -90,11 +95,13 @@ class Registry:
             _log.warning("warning: this version is only an adapter. It needs its base, %s, which is not copied.", base)
         return target / "model"
 
+    @environment.of_own_project
     def promote(self, version: Version, reason: str = "promoted by hand") -> int:
         """Without the gate, and only if its files are whole."""
         versions, number = self.find(version)
         return self._uploaded(versions, pointer.promote(versions, number, reason)["version"])
 
+    @environment.of_own_project
     def rollback(self, name: str | None = None, reason: str = "rolled back") -> int:
         """Returns the version that is in production again."""
         if name and (name.isdecimal() or "@" in name):
@@ -108,6 +115,7 @@ class Registry:
                 notifier.send("rolled_back", f"{change}\n{waiting(after['version'])}")
         return self._uploaded(versions, after["version"])
 
+    @environment.of_own_project
     def pin(self, version: Version, pinned: bool = True) -> int:
         """A pinned version cannot be deleted."""
         versions, number = self.find(version) if pinned else self._find_even_if_gone(version)
@@ -120,6 +128,7 @@ class Registry:
         versions.change_index(change)
         return number
 
+    @environment.of_own_project
     def delete(self, version: Version, force: bool = False) -> int:
         """With the records and files that no other version has. Its number is never used again.
 
@@ -137,6 +146,7 @@ class Registry:
         deletion.delete(versions, number)
         return number
 
+    @environment.of_own_project
     def verify(self, version: Version = None) -> dict[str, list[str]]:
         """Reads every file of a version, or by default of all. For each `NAME@VERSION`, what is wrong with it.
 
@@ -247,7 +257,9 @@ def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Poi
     is_current = bool(current and current["version"] == manifest["version"])
     was_promoted = any(entry["version"] == manifest["version"] for entry in (current or {}).get("history", []))
     if current and is_current:
-        verdict |= {"promoted": True, "reason": current["reason"], **({"held": False} if "held" in verdict else {})}
+        verdict |= {"promoted": True, "held": False, "reason": current["reason"]}
+        if current["history"][-1]["action"] != pointer.PUBLISH:  # The run's comparison is not why it is there.
+            verdict |= {"gate": None, "production": None}
     return {
         "verdict": verdict,
         "production": is_current,

@@ -13,6 +13,7 @@ from lmloom.base.events import Event, following
 from lmloom.base.hashing import hash_file, hash_folder
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import Workspace
+from lmloom.params import environment
 from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
 from lmloom.project.registry import Registry, Version
@@ -34,6 +35,17 @@ def reproduce(
 ) -> dict[str, Any]:
     """It reads no source, cache or checkpoint, and changes nothing. `overrides` may set operational keys."""
     opened = Registry(project, registry)
+    with environment.of(opened.workspace.project):
+        return _reproduce(opened, version, overrides, trust_remote_code, on_event)
+
+
+def _reproduce(
+    opened: Registry,
+    version: Version,
+    overrides: Mapping[str, Any] | None,
+    trust_remote_code: bool,
+    on_event: Callable[[Event], None],
+) -> dict[str, Any]:
     versions, number = opened.find(version)
     manifest = versions.manifest(number)
     if not manifest["inputs"]:

@@ -173,5 +173,5 @@ def test_disk_use_levels_off_over_twenty_cycles(project, webhook, tmp_path):
     print("kB after each cycle:", sizes)
     assert max(sizes[14:]) - sizes[13] < 0.2 * (sizes[1] - sizes[0])
     registry = lmloom.Registry(project.root)
-    assert [each["version"] for each in registry.versions()] == [1, *range(11, 21)]
+    assert [each["version"] for each in registry.versions()] == [1, *range(10, 21)]
     assert not any(registry.verify().values())

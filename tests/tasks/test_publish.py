@@ -131,7 +131,7 @@ def test_what_production_or_an_ancestor_trained_on_is_left_out(project):
     assert run(range(10), range(100, 110)) == 0, "ids that both splits have identify nothing"
     assert run(range(10, 20), [1, 2, 103, 50, 51], **{"model.base": "registry:loom"}) == 3, "103 is record 3, edited"
     lmloom.Registry(project.root).pull(2, project.root / "copy")
-    lmloom.Registry(project.root).delete(1)
+    lmloom.Registry(project.root).delete(1, force=True)
     assert run(range(20, 30), [1, 11, 50], **{"model.base": "copy/model", "name": "other"}) == 2
 
 
@@ -191,9 +191,9 @@ def test_a_version_is_reproduced_after_its_data_and_files_have_gone(project, gpt
     with pytest.raises(UserError, match="is in production"):
         registry.delete(production(project)["version"])
     registry.promote(3)
-    registry.delete(2)
+    registry.delete(2, force=True)
     assert set(hash_files(project.root / "registry/loom/blobs")) == blobs
-    registry.delete(1)
+    registry.delete(1, force=True)
     assert not hash_files(project.root / "registry/loom/blobs")
 
 

@@ -73,12 +73,13 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
 def _from_hub(dataset: str, revision: str, reading: Reading) -> Any:
     """When the Hub fails, `datasets` serves the newest copy in its cache. This cache holds only the pinned one."""
     import datasets
+    from huggingface_hub import get_token
 
     subset = reading.settings.subset
     cache = kept_copy(reading.workspace, "datasets", hash_value([dataset, subset, revision])[:16])
     with _downloading_to(cache / "downloads"):
         return datasets.load_dataset(
-            dataset, subset, revision=revision, streaming=bool(reading.sample), cache_dir=str(cache)
+            dataset, subset, revision=revision, streaming=bool(reading.sample), cache_dir=str(cache), token=get_token()
         )
 
 

@@ -56,4 +56,5 @@ def explained(key: str, mongo: MongoSettings) -> Iterator[None]:
             if code in _ACCESS_CODES
             else f"Check `{'pipeline' if mongo.pipeline else 'query'}` and `database`."
         )
-        raise UserError(f"{key}: MongoDB refused: {masked(cause)} {fix}") from None
+        public = f"{key}: MongoDB refused, with code {code}. {fix}"  # Its own message can quote a document.
+        raise UserError(f"{key}: MongoDB refused: {masked(cause)} {fix}", public=public) from None
