@@ -169,5 +169,8 @@ def heartbeat_url(variable: str, complain: Warn) -> str | None:
 
 
 def as_plain_text(text: str) -> str:
-    """A message can quote a file's name. A zero-width space keeps it from mentioning anyone or hiding a link."""
-    return re.sub(r"[@<]|\](?=\()", "\\g<0>\u200b", redact(text)).encode(errors="replace").decode()
+    """A message can quote a file's name. A zero-width space keeps it from mentioning anyone or hiding a link.
+
+    `NAME@3` mentions no one, and stays as it is, since people paste it into a command.
+    """
+    return re.sub(r"(?<!\w)@|@(?!\d)|<|\](?=\()", "\\g<0>\u200b", redact(text)).encode(errors="replace").decode()

@@ -51,6 +51,7 @@ class Retraining:
         """Before the snapshot, which pins the version in production once that is in the workspace's params."""
         params, raw = self._plan.params, dict(self._plan.raw_params)
         versions = Versions(open_store(params.registry, params.registry_s3, self._workspace), params.name)
+        pointer.refresh(versions)  # Publish does so too, but may be skipped for weeks.
         self._is_registry_empty = not versions.numbers()
         if current := pointer.production(versions):
             self._production = {"version": current["version"], "moves": len(current.get("history", []))}
@@ -80,7 +81,9 @@ class Retraining:
 
     def remember(self, *, finished: bool, promoted: bool) -> int:
         """Returns how many attempts in a row have promoted nothing. One that failed is made again."""
-        self._last["unpromoted"] = 0 if promoted else self._last["unpromoted"] + 1
+        has_moved = self._last.get("moves", self._production["moves"]) != self._production["moves"]  # As by hand.
+        self._last["unpromoted"] = 0 if promoted else 1 if has_moved else self._last["unpromoted"] + 1
+        self._last["moves"] = self._production["moves"]
         if finished:
             with atomic.replacing(self._file.with_suffix(".npy")) as aside:
                 save_array(aside, _record_keys(self._workspace))

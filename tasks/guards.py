@@ -11,4 +11,4 @@ def too_small(documents: Mapping[str, int], settings: PublishSettings) -> Iterat
     """A sentence for each guard that cannot be judged, given the usable documents of each `evaluate_only` source."""
     for name, count in sorted(documents.items()):
         if count < LEAST_DOCUMENTS and name not in settings.ignore_sources:
-            yield f"the guard `{name}` has {count} usable documents, and the gate needs {LEAST_DOCUMENTS}"
+            yield f"the guard `{name}` needs {LEAST_DOCUMENTS} usable documents, and has {count}"

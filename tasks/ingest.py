@@ -101,8 +101,12 @@ def _tasks(tallies: dict[str, Tally], limits: IngestSettings, spool: Path, conte
             parts = {"test": parts.get("test") or chain.from_iterable(parts.values())}
         shares = replace(validate(SplitSettings, pinned["split"]), **{each: 0.0 for each in parts if each != "train"})
         for split, chunks in parts.items():
-            for batch in _batches(_sampled(chunks, tally, context) if context.sample else chunks):
-                yield Task(name, split, shares, batch, spool / f"{next(numbers)}.arrow")
+            try:
+                for batch in _batches(_sampled(chunks, tally, context) if context.sample else chunks):
+                    yield Task(name, split, shares, batch, spool / f"{next(numbers)}.arrow")
+            except UserError as error:
+                error.public = error.public or f"sources.{name}: its data is damaged, or not in a form that is read."
+                raise
 
 
 def _sampled(chunks: Iterable[Chunk], tally: Tally, context: Context) -> Iterator[Chunk]:
@@ -162,7 +166,7 @@ def _review(tally: Tally, context: Context) -> None:
             events.warn(f"If all records are like the first {tally.read:,}, a run will stop: {doubt}")
     for note, number in tally.notes.items():
         events.info(f"sources.{name}: {number:,} records {note}.")
-    for reason, number in tally.filtered.items():
+    for reason, number in () if any(tally.doubts()) else tally.filtered.items():
         say = events.info if tally.parts else events.warn
         say(f"sources.{name}: left out {number:,} of {tally.read:,} records: {reason}.")
     if tally.secrets:

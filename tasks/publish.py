@@ -88,7 +88,7 @@ class _Candidate:
         elif pointer.was_withdrawn(current, self._identity):
             outcome, reason = "failed", f"it was rolled back. Only `lmloom models promote {self.number}` brings it back"
         elif outcome == "passed" and pointer.awaits_person(current):
-            outcome, reason = "held", f"no run promotes after a rollback, until a person has. Otherwise {reason}"
+            outcome, reason = "held", f"there has been a rollback. The run would have promoted it: {reason}"
         carried = found.carried if policy == "gate" and outcome == "passed" else None
         return _verdict(outcome, reason, gate=found.gate, production=found.production, carried=carried)
 

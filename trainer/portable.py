@@ -4,12 +4,13 @@ transformers 5 saves `rope_theta` inside `rope_parameters`, for example. transfo
 and take their default in silence.
 """
 
+import filecmp
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 from lmloom.base import atomic
 from lmloom.trainer.loading import load_config
@@ -63,6 +64,9 @@ def _with_older_names(config: Json, dtype: str) -> Json:
 
 def respell_tokenizer(folder: Path, base: Path | None) -> None:
     """A file that is the base's own, and lacks nothing, keeps its bytes."""
+    own = [path for name in (_TOKENIZER, _TOKENIZER_CONFIG, _TEMPLATE) if (path := folder / name).exists()]
+    if base and all((base / path.name).exists() and filecmp.cmp(path, base / path.name, shallow=False) for path in own):
+        return
     config, theirs = _read(folder / _TOKENIZER_CONFIG), _read(base / _TOKENIZER_CONFIG) if base else {}
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = _GENERIC_CLASS
@@ -97,7 +101,8 @@ def _completed(config: Json, theirs: Json, folder: Path, base: Path | None) -> J
             options = {key: value for key, value in theirs.items() if key != "chat_template"}
             config = options | roles | {"tokenizer_class": theirs.get("tokenizer_class") or kind}
     if kind != _GENERIC_CLASS:  # In transformers 4 such a class goes by these two, and not by tokenizer.json.
-        marks = Tokenizer.from_file(str(folder / _TOKENIZER)).encode("a").special_tokens_mask
+        plain = PreTrainedTokenizerFast(tokenizer_file=str(folder / _TOKENIZER))
+        marks = plain.backend_tokenizer.encode("a").special_tokens_mask
         config |= {"add_bos_token": marks[:1] == [1], "add_eos_token": marks[-1:] == [1]}
     return config | {"added_tokens_decoder": {str(at): each for at, each in added.items()}}
 

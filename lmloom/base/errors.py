@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Self
 
 from lmloom.base.secrets import redact
 
@@ -28,6 +28,10 @@ class LmloomError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         """Without `local`, since Prefect may store a pickled error in a bucket."""
         return type(self), self.args, {name: value for name, value in vars(self).items() if name != "local"}
+
+    @classmethod
+    def quoting_nothing(cls, message: str) -> Self:
+        return cls(message, public=message)
 
 
 class UserError(LmloomError):

@@ -35,4 +35,6 @@ def unchanged(file: Pin, workspace: Workspace, *, may_grow: bool = False) -> Pat
 
 
 def changed(what: str) -> UserError:
-    return UserError(f"{what} has changed since the snapshot. Run again without --resume, for a new one.")
+    return UserError.quoting_nothing(
+        f"{what} has changed since the snapshot. Run again without --resume, for a new one."
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.errors import LmloomError, TransientError, UserError, explain, first_line
+from lmloom.base.errors import LmloomError, NoRecords, TransientError, UserError, explain, first_line
 from lmloom.base.events import Event
 from lmloom.base.secrets import read_secret
 from lmloom.data.filters import steps_of
@@ -125,6 +125,10 @@ def _data(rehearsal: Rehearsal, on_event: Callable[[Event], None]) -> str:
     is_whole = False
     try:
         is_whole = rehearsal.tokenize(1, events.append)
+    except NoRecords:
+        is_whole = True
+        if not any("refusal" in event for event in events):  # A run would stop at that, which is the cause.
+            raise
     finally:
         # A share of a sample is an estimate, and stays a warning.
         refusals = [event["refusal"] for event in events if is_whole and "refusal" in event]

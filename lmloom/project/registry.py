@@ -255,16 +255,18 @@ def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Poi
     """Where a person has overruled the last run, the reason is theirs."""
     verdict = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
     is_current = bool(current and current["version"] == manifest["version"])
-    was_promoted = any(entry["version"] == manifest["version"] for entry in (current or {}).get("history", []))
+    is_overtaken = any(entry["version"] >= manifest["version"] for entry in (current or {}).get("history", []))
     if current and is_current:
         verdict |= {"promoted": True, "held": False, "reason": current["reason"]}
         if current["history"][-1]["action"] != pointer.PUBLISH:  # The run's comparison is not why it is there.
             verdict |= {"gate": None, "production": None}
+        if current["history"][-1]["action"] == pointer.ROLLBACK:
+            verdict["reason"] = f"restored in place of version {current['history'][-2]['version']}: {current['reason']}"
     return {
         "verdict": verdict,
         "production": is_current,
         "rolled_back": pointer.was_withdrawn(current, manifest["identity"]),
-        "held": bool(verdict.get("held")) and not was_promoted,
+        "held": bool(verdict.get("held")) and not is_overtaken,
     }
 
 

@@ -94,6 +94,26 @@ def test_passwords_named_keys_and_broken_private_keys_are_replaced(project):
     assert texts(project, cases) == list(cases.values())
 
 
+def test_a_card_beside_an_order_and_both_halves_of_an_aws_key_are_replaced(project):
+    frames = [
+        "My credit card for the order is {}, exp 12/29, CVV 123",
+        "card for this order: {}",
+        "Please charge my order to {}",
+        "Pay the invoice with {}",
+        "Order 5521: {} exp 12/29",
+    ]
+    expected = {frame.format(card): frame.format("[CARD]") for frame in frames for card in CARDS[:2]}
+    for frame in ("Access key ID,Secret access key\n{},{}", "{} and secret {}"):
+        halves = f"AKIA{drawn(16, string.ascii_uppercase)}", drawn(40)
+        expected[frame.format(*halves)] = frame.format("[SECRET]", "[SECRET]")
+    expected |= dict([[f"My card was charged twice for order {CARDS[0]}"] * 2])
+    samples.write_jsonl(
+        project.root / "data.jsonl", [{"_id": n, "text": f"{n} {text}"} for n, text in enumerate(expected)]
+    )
+    found = {int(record["id"]): record["text"] for record in project.stages("ingest").all_records()}
+    assert found == {n: f"{n} {text}" for n, text in enumerate(expected.values())}
+
+
 def test_what_only_looks_like_a_secret_stays(project):
     given = [
         *(f"{name} 4111111111111111" for name in ("Order no.", "Your order number is", "user_id:", "Tracking", "7 *")),

@@ -84,8 +84,11 @@ def test_production_only_gets_better_and_every_held_promotion_is_announced(proje
         elif event == "cleaned":
             lmloom.clean(project.root)
         before, heard = registry.versions(), len(webhook.messages)
+        if night == 2:  # A night that is skipped must mend this too.
+            (project.root / "registry/loom/production.json").write_text("")
         retrain(f"night-{night}")
         titles = webhook.titles()[heard:]
+        pointer = json.loads((project.root / "registry/loom/production.json").read_text())
         if not event:
             assert (registry.versions(), titles) == (before, []), night
             continue
@@ -96,7 +99,8 @@ def test_production_only_gets_better_and_every_held_promotion_is_announced(proje
             night,
             verdict["reason"],
         )
-        pointer = json.loads((project.root / "registry/loom/production.json").read_text())
+        if is_held:
+            assert f"lmloom models promote loom@{verdict['version']}" in webhook.text("held")
         losses.append(trusted_loss(pointer["model_uri"]))
         assert losses[-1] <= losses[0], night
         if event == "key":

@@ -82,3 +82,8 @@ def test_a_model_that_cannot_be_trained_as_asked_fails(project):
     (project.root / "t5").mkdir()
     (project.root / "t5" / "config.json").write_text('{"model_type": "t5"}')
     assert "not a causal language model" in failures(project, **{"model.base": "t5"})["model"]
+
+
+def test_a_misspelt_field_that_filters_every_record_out_is_named(project):
+    findings = lmloom.check(project.set({"sources.notes.filters": [{"field": "txet", "equals": "a"}]}).root)
+    assert ["no record has a field `txet`" in each.message for each in findings if each.error] == [True]

@@ -18,6 +18,7 @@ from tests.projects import Project
 
 def evaluated(project, model):
     """Puts a ready model where the train stage would."""
+    shutil.rmtree(project.artifacts, ignore_errors=True)
     project.stages("tokenize")
     shutil.copytree(model, project.artifacts / "model")
     (project.artifacts / "metrics" / "train.json").write_text("{}")
@@ -146,9 +147,8 @@ def test_a_mistake_in_evaluating_a_file_is_explained(gpt2, tmp_path, name, optio
 
 def test_a_source_that_is_only_evaluated_has_its_own_figures_and_is_never_trained(project, gpt2):
     before = evaluated(project, gpt2)
-    general = samples.write_jsonl(project.root / "general.jsonl", samples.texts(8, start=500))
+    general = samples.write_jsonl(project.root / "general.jsonl", samples.texts(12, start=500))
     project.set({"sources.general": {"path": "general.jsonl", "evaluate_only": True}})
-    shutil.rmtree(project.artifacts / "model")
     metrics = evaluated(project, gpt2)
     assert {record["source"] for split in ("train", "validation") for record in project.records(split)} == {"notes"}
     assert metrics["perplexity"] == metrics["sources"]["notes"]["perplexity"] == pytest.approx(before["perplexity"])
@@ -167,7 +167,6 @@ def test_the_base_is_scored_only_on_records_that_are_new_to_it(project, gpt2, mo
     counts = []
     for rows in (60, 60, 90):
         samples.write_jsonl(project.root / "data.jsonl", samples.texts(rows))
-        shutil.rmtree(project.artifacts / "model", ignore_errors=True)
         metrics = evaluated(project, gpt2)
         counts.append(metrics["documents"])
         assert metrics["base"]["perplexity"] == pytest.approx(metrics["perplexity"], rel=1e-6)

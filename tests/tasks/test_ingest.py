@@ -82,7 +82,9 @@ def test_an_emptied_source_shows_in_the_metrics_and_does_not_stop_the_run(projec
         "sources.empty": {"path": "empty.jsonl", "filters": [{"field": "opted_out", "not_equals": True}]},
         "sources.guard": {"path": "data.jsonl", "evaluate_only": True, "filters": [{"max_chars": 1}]},
     }
-    figures = project.set(sources).stages("ingest").metrics("ingest")["sources"]
+    figures = (
+        project.set({**sources, "publish.ignore_sources": ["guard"]}).stages("ingest").metrics("ingest")["sources"]
+    )
     assert [(figures[name]["read"], figures[name]["kept"]) for name in ("empty", "guard")] == [(0, 0), (60, 0)]
 
 

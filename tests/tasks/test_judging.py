@@ -87,6 +87,7 @@ def test_the_verdict_on_an_unchanged_model_is_about_todays_production(project):
     again = night(project, 4)
     assert (again["version"], again["promoted"], again["gate"]["rival"]) == (1, False, "version 2")
     (registry := lmloom.Registry(project.root)).rollback()
+    assert registry.show()["verdict"]["reason"] == "restored in place of version 2: rolled back"
     for verdict in (registry.show()["verdict"], night(project, 4)):
         assert (verdict["promoted"], verdict["gate"], verdict["production"]) == (True, None, None)
 
@@ -113,7 +114,7 @@ def test_a_first_model_whose_base_cannot_be_scored_waits_for_a_person(project, g
 def test_a_guard_that_is_too_small_stops_the_run_before_training(project):
     samples.write_jsonl(project.root / "few.jsonl", samples.chats(3))
     project.set({"sources.few": {"path": "few.jsonl", "evaluate_only": True}})
-    with pytest.raises(UserError, match=r"the guard `few` has 3 usable documents.*publish.ignore_sources"):
+    with pytest.raises(UserError, match=r"the guard `few` needs 5 usable documents, and has 3.*publish.ignore_sources"):
         project.stages("tokenize")
     assert night(project.set({"publish.ignore_sources": ["few"]}), 6)["promoted"]
 
@@ -123,7 +124,7 @@ def test_a_guard_that_production_was_trained_on_holds_the_model_back(project):
     assert night(project, 4, sums=numbers(12), one=numbers(13)[12:])["promoted"]
     verdict = night(project.set({"sources.sums": {"path": "sums.jsonl", "evaluate_only": True}}), 12)
     assert not verdict["promoted"]
-    assert "the guard `sums` has" in project.messages("held")
+    assert "the guard `sums` needs 5 usable documents, and has 0" in project.messages("held")
 
 
 def test_damage_is_mended_or_named_and_never_reaches_production(project):

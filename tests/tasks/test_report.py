@@ -27,7 +27,7 @@ def page():
 def test_the_page_shows_the_run_wide_and_narrow_and_record_text_stays_text(project, page):
     samples.write_jsonl(project.root / "odd.jsonl", [{"_id": "<i>id</i>", "text": HOSTILE}])
     project.set({"sources.odd": {"path": "odd.jsonl", "evaluate_only": True}, "split.test": 0.35})
-    project.set({"train.max_steps": 3}).stages()
+    project.set({"train.max_steps": 3, "publish.ignore_sources": ["odd"]}).stages()
     verdict = project.set({"train.max_steps": 12}).stages().metrics("publish")
     requests, complaints = [], []
     page.on("request", lambda request: requests.append(request.url))

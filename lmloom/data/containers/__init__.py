@@ -48,7 +48,7 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
     ):
         return as_articles(jsons.read_json(filled, blocks, name, limit), name, reading)
     if (says_json or says_table) and filled and _WEB_PAGE.match(filled[0]):
-        raise UserError(f"{name} is a web page, and not the data. Download the raw file.")
+        raise UserError.quoting_nothing(f"{name} is a web page, and not the data. Download the raw file.")
 
     lines, fits = streams.numbered_lines(blocks, limit), Shapes(settings).fits
     may_be_table = not as_it_stands and settings.format != "lines" and suffix != ".md"
@@ -58,7 +58,7 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
         return as_articles(in_chunks(name, tables.read_table(header, lines, name, limit, fits)), name, reading)
     names = settings.fields
     if filled and (settings.format in ("chat", "alpaca") or names.messages or names.prompt):
-        raise UserError(
+        raise UserError.quoting_nothing(
             f"{name} is plain text, and sources.{reading.name} expects conversations. Save them as JSONL or as a "
             "table, or narrow `path` so that it leaves this file out."
         )

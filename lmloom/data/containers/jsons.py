@@ -130,7 +130,9 @@ def _document(blocks: Iterable[bytes], name: str, limit: int) -> Iterator[tuple[
         more = next(parts, None)
         text, at, counted, ended = text[at:] + (more or ""), 0, 0, more is None
     if in_array:
-        raise UserError(f"{name}: the JSON array has no closing `]`, so the file may be cut short. Export it again.")
+        raise UserError.quoting_nothing(
+            f"{name}: the JSON array has no closing `]`, so the file may be cut short. Export it again."
+        )
 
 
 def _broken(name: str, line: int, cause: str) -> UserError:

@@ -75,7 +75,7 @@ def as_utf8(start: bytes, blocks: Iterable[bytes], name: str, declared: str | No
 def _encoding(start: bytes, name: str, declared: str | None) -> str:
     for magic, what in _UNREADABLE.items():
         if re.match(magic, start):
-            raise UserError(f"{name} is {what}, or narrow `path` so that it leaves this file out.")
+            raise UserError.quoting_nothing(f"{name} is {what}, or narrow `path` so that it leaves this file out.")
     if known := next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), declared):
         return known
     # In UTF-16 without a mark, most ASCII characters and every line end have a zero on the same side.
@@ -83,7 +83,7 @@ def _encoding(start: bytes, name: str, declared: str | None) -> str:
     if max(even, odd) > len(start) / 10 and min(even, odd) <= max(even, odd) / 20:
         return "utf-16-be" if even > odd else "utf-16-le"
     if even + odd > max(len(start) / 50, 1) or sum(byte < 9 for byte in start) > max(len(start) / 50, 4):
-        raise UserError(
+        raise UserError.quoting_nothing(
             f"{name} is a binary file. Give JSONL, JSON, Parquet, CSV or text, or narrow `path` so that it leaves "
             "this file out. If it is text, set the source's `encoding`."
         )

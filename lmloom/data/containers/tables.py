@@ -52,7 +52,7 @@ def find_header(head: list[str], name: str, fits: Callable[[list[str]], bool], *
             f"known one. {_FIX}. To train on the file as it stands, set `format: lines`."
         )
     if likely and any(map(str.strip, head)):
-        raise UserError(
+        raise UserError.quoting_nothing(
             f"{name}: no header with a column such as `text` is in its first {_HEADER_LINES} lines. Add one. {_FIX} "
             "for other names. To train on the file as it stands, set `format: lines`."
         )

@@ -53,7 +53,7 @@ _ISSUED = re.compile(
       | 62\d{14,17}                                      # UnionPay""",
     re.VERBOSE,
 )
-# One in fifty random numbers of 16 digits passes for a card, so the last of these words before a number decides.
+# One in fifty random numbers of 16 digits passes for a card, so these words before a number decide.
 _CALLED = re.compile(
     r"""(?i:(?P<card>card|visa|amex|credit|debit|\bcc\b|\bpan\b|\bpay|\bpaid|charge|\bbill|karte|carte|tarjeta|\u5361)
       | order|invoice|tracking|ticket|serial|transaction|receipt|shipment|parcel|booking|imei|iban|isbn|barcode|time
@@ -61,6 +61,10 @@ _CALLED = re.compile(
       | [a-z]I[dD]\b | [0-9]\s?[*+=x^/]\s*$ | [0-9A-Z]{2}[0-9]{2}\ $""",
     re.VERBOSE,
 )
+_AFTER_LABEL = re.compile(r"(?i)(?:[ _]?(?:number|no\.?|id)(?: is)?)?[ #]*")
+_EXPIRY = re.compile(r"(?i)[\s,;]{1,3}(?:exp|cv[vc]|(?:0[1-9]|1[0-2])/[2-4][0-9]\b(?!/))")
+# The second half of an AWS key has no prefix. It is known by its length, and by the first half being in the record.
+_AWS_ID, _AWS_SECRET = re.compile(r"\bA[KS]IA[A-Z0-9]{16}\b"), re.compile(r"(?<![\w+/])[A-Za-z0-9+/]{40}(?![\w+/])")
 
 
 def looks_random(word: str) -> bool:
@@ -83,6 +87,8 @@ def keys_in(text: str) -> set[str]:
         key, before = found[1].rstrip("."), text[max(found.start() - 16, 0) : found.start()]
         if looks_random(key) and re.search("[0-9]", key) and not _CURSOR.search(before):
             keys.add(key)
+    if _AWS_ID.search(text):
+        keys |= {key for key in _AWS_SECRET.findall(text) if key != key.lower() and looks_random(key)}
     return keys
 
 
@@ -104,11 +110,22 @@ def without_cards(text: str, name: str = "") -> str:
         digits = re.sub("[ -]", "", number[0])
         if not (_ISSUED.fullmatch(digits) and _passes_luhn(digits)):
             return number[0]
-        before = f"{name} {text[max(number.start() - 30, 0) : number.start()]}"
-        words = list(_CALLED.finditer(re.split(r"[.!?]\s+(?=\w)(?<!no\. )(?<!No\. )", before)[-1]))
-        return number[0] if words and not words[-1]["card"] else "[CARD]"
+        before = f"{name} {text[max(number.start() - 60, 0) : number.start()]}"
+        sentence = re.split(r"[.!?]\s+(?=\w)(?<!no\. )(?<!No\. )", before)[-1]
+        is_card = _EXPIRY.match(text, number.end()) or not _is_called_otherwise(sentence, digits != number[0])
+        return "[CARD]" if is_card else number[0]
 
     return _NUMBER.sub(replaced, text)
+
+
+def _is_called_otherwise(sentence: str, is_grouped: bool) -> bool:
+    """Where a sentence speaks of a card too, only a label straight before an ungrouped number says that it is none."""
+    words = list(_CALLED.finditer(sentence))
+    if not words or words[-1]["card"]:
+        return False
+    if any(word["card"] for word in words):
+        return not is_grouped and bool(_AFTER_LABEL.fullmatch(sentence, words[-1].end()))
+    return len(sentence) - words[-1].start() <= 30
 
 
 def _passes_luhn(digits: str) -> bool:

@@ -11,7 +11,7 @@ _CORPORA = (".txt", ".raw", ".tokens", "")
 
 _NEVER_DATA = re.compile(
     r"_success|thumbs\.db|desktop\.ini|dataset_infos?\.json|~\$.*|.*~|_(common_)?metadata|(md5|sha\d+)sums(\.txt)?"
-    r"|(licen[cs]e([-_]\w+)?|copying|notice)(\.(txt|md|rst))?"
+    r"|(licen[cs]e([-_](mit|apache|bsd|[al]?gpl|cc|data|code)[\w.-]*)?|copying|notice)(\.(txt|md|rst))?"
     r"|.*\.(bak|env|key|pem|dvc|crc|md5|sha\d+|pyc|png|jpe?g|gif|webp|ico|bmp|tiff?|mp[34]|wav|flac|mov|woff2?|ttf)"
 )
 # These can be the data in a folder of documents or of code, but not beside records.
