@@ -57,7 +57,7 @@ def refusal(foreign: list[Path]) -> UserError:
         f"{foreign[0]}: lmloom did not write this file{others}, and a run would replace it. Move it elsewhere, or "
         "give lmloom a folder of its own with `lmloom init DIR`. Nothing was deleted."
     )
-    return UserError(message, public=message)
+    return UserError.quoting_nothing(message)
 
 
 @contextmanager

@@ -118,7 +118,7 @@ def explain(error: BaseException, log: object = None) -> LmloomError:
     if isinstance(error, OSError) and error.errno in _FIXES:
         place = f"{error.filename}: " if error.filename else ""
         message = f"{place}{os.strerror(error.errno)}. {_FIXES[error.errno]}"
-        return UserError(message, public=message)
+        return UserError.quoting_nothing(message)
     where = f" The traceback is in {log}." if log else ""
     message = f"{type(error).__name__}: {first_line(error)}{where}"
     if isinstance(error, ConnectionError | TimeoutError):
