@@ -12,7 +12,7 @@ from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
 from lmloom.data.records import BadRecord, Record, read_file, record_files, row_groups
-from lmloom.tasks.fingerprint import code_hash
+from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks.models import length_limit
 from lmloom.trainer.settings import SampleSettings
 
@@ -63,7 +63,7 @@ def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings) -> list[
 def draw_once(
     identity: Any, find: Callable[[], Path], prompts: list[Prompt], settings: SampleSettings, workspace: Workspace
 ) -> list[str | None]:
-    key = hash_value([identity, prompts, vars(settings), code_hash("sampling")])
+    key = hash_value([identity, prompts, vars(settings), STAGE_VERSIONS["evaluate"]])
     path = workspace.cached("scores", f"{key[:32]}.json")
     with suppress(OSError, UserError):  # A damaged file counts as missing.
         return atomic.read_json(path)

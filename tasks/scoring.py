@@ -19,8 +19,8 @@ from lmloom.base.hashing import hash_value
 from lmloom.data.conversations import answer_text, trained_turns
 from lmloom.data.records import Record, read_file, record_files
 from lmloom.params.load import load
+from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks.figures import SCHEMA, read_scores
-from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.models import length_limit
 from lmloom.tasks.stage import Context
 
@@ -192,5 +192,5 @@ def scored_texts(record: Record, turns: str) -> list[str]:
 
 
 def _cache_file(identity: Any, protocol: Protocol, context: Context) -> Path:
-    key = hash_value([identity, protocol, code_hash("scoring")])
+    key = hash_value([identity, protocol, STAGE_VERSIONS["evaluate"]])
     return context.workspace.cached("scores", f"{key[:32]}.parquet")

@@ -21,8 +21,8 @@ from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.registry import open_store
 from lmloom.s3 import is_s3
+from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks import checkpoint_store, models, pinned, starts, tokenizers
-from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.resolving import continuing, resolved
 from lmloom.tasks.stage import Context
 from lmloom.trainer.checkpoints import Checkpoint, weights_only
@@ -94,7 +94,7 @@ def run(context: Context) -> str:
         "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},
     }
     for stage, content in inputs.items():
-        pinned.write(workspace, stage, {"code": code_hash(stage), **content})
+        pinned.write(workspace, stage, {"code": STAGE_VERSIONS.get(stage), **content})
     return f"pinned {', '.join([*pins, *([base['reference']] if base else [])])}"
 
 

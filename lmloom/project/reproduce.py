@@ -17,8 +17,8 @@ from lmloom.params import environment
 from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
 from lmloom.project.registry import Registry, Version
+from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks import lineage, models, pinned
-from lmloom.tasks.fingerprint import code_hash
 from lmloom.tasks.stage import run_stage
 
 _SET_UP = ("strategy", "processes", "micro_batch_size", "precision", "threads", "device")
@@ -91,7 +91,9 @@ def _reproduce(
             "validation_loss": [before["validation_loss"], after["validation_loss"]],
             "libraries": _changed(manifest["libraries"], lineage.libraries()),
             "set_up": _changed({name: before.get(name) for name in _SET_UP}, after),
-            "changed_code": [stage for stage in ("tokenize", "train") if manifest["code"][stage] != code_hash(stage)],
+            "changed_code": [
+                stage for stage in ("tokenize", "train") if manifest["code"][stage] != STAGE_VERSIONS[stage]
+            ],
         }
 
 

@@ -9,6 +9,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.flows.retrain import Retraining, settings_hash
 from lmloom.flows.workspace import Plan
 from lmloom.params.load import load
+from lmloom.stored.stages import STAGE_VERSIONS
 from tests import samples
 from tests.projects import Project
 
@@ -58,7 +59,7 @@ def test_only_what_shapes_the_result_is_a_reason_to_train(project, monkeypatch):
         assert attempt(project.set(change)) is None
     (project.root / "keep.py").write_text("def keep(record): return 1 == 1")
     assert attempt(project) is None
-    monkeypatch.setattr("lmloom.tasks.snapshot.code_hash", lambda stage: "upgraded")
+    monkeypatch.setitem(STAGE_VERSIONS, "train", 1000)
     assert attempt(project) is None
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_files
-from lmloom.tasks.fingerprint import modules_of
+from lmloom.stored.stages import STAGE_VERSIONS
 from tests import samples
 
 
@@ -77,14 +77,9 @@ def test_settings_that_would_be_ignored_or_fail_late_show_at_once(project):
         project.set({"registry": "data.jsonl/models"}).stages("snapshot")
 
 
-def test_a_stages_code_is_what_it_can_reach():
-    assert {"data.sources.mongo", "data.split", "data.containers.prose", "data.filters.redaction"} <= modules_of(
-        "ingest"
-    ).keys()
-    assert {"data.chat", "trainer.shards"} <= modules_of("tokenize").keys()
-    assert {"trainer.loop", "trainer.loss", "trainer.strategies.zero"} <= modules_of("train").keys()
-    assert "trainer.loss" in modules_of("evaluate")
-    assert "trainer.loop" not in modules_of("tokenize") | modules_of("ingest") | modules_of("evaluate")
+@pytest.mark.parametrize("stage", STAGE_VERSIONS)
+def test_a_new_version_of_a_stage_reruns_that_stage(project, monkeypatch, stage):
+    assert changed_by(project, lambda: monkeypatch.setitem(STAGE_VERSIONS, stage, 1000)) == {stage}
 
 
 @pytest.mark.parametrize(
