@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from lmloom.api.sample_data import python_reference
 from lmloom.params.schema import PublishSettings
-from lmloom.project.sample_data import python_reference
 from lmloom.tasks import gate
 from lmloom.tasks.figures import SCHEMA
 

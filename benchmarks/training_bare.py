@@ -8,17 +8,18 @@ It reads the params that the benchmark wrote in the current folder, and launches
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmloom.base import atomic
-from lmloom.base.events import Events
+from lmloom.base.events import Events, append
+from lmloom.trainer.data.shards import TARGET, Index, Shard
 from lmloom.trainer.job import Job, Start
-from lmloom.trainer.launch import launch
+from lmloom.trainer.launch.training import launch
 from lmloom.trainer.settings import LoraSettings, ModelSettings, TrainSettings, ValidationSettings
-from lmloom.trainer.shards import TARGET, Index, Shard
 
 ARTIFACTS = Path("artifacts").resolve()
 
@@ -56,7 +57,7 @@ def train(params: dict[str, Any]) -> None:
     settings = TrainSettings(**params["train"] | {"validation": ValidationSettings(**params["train"]["validation"])})
     start = Start(seed=42, model=model, base_folder=Path(str(model.base)), base_pin={"reference": model.base})
     places = {"tokens": ARTIFACTS / "tokens", "output": ARTIFACTS, "checkpoints": Path("checkpoints").resolve()}
-    events = Events(ARTIFACTS / "events.jsonl", "train")
+    events = Events("train", partial(append, ARTIFACTS / "events.jsonl"))
     launch(Job(name="benchmark", run_id="benchmark", start=start, train=settings, origin={}, events=events, **places))
 
 

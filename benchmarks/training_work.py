@@ -17,12 +17,12 @@ from turns import GPU, Runner
 
 from lmloom.base.events import EventReader
 from lmloom.base.processes import child_environment
-from lmloom.trainer import devices
 from lmloom.trainer.costs import Costs, Shape
-from lmloom.trainer.order import order_of
-from lmloom.trainer.packing import cut
+from lmloom.trainer.data.order import order_of
+from lmloom.trainer.data.packing import cut
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.launch import devices
 from lmloom.trainer.settings import LoraSettings, ModelSettings, TrainSettings
-from lmloom.trainer.shards import Tokens
 
 HERE = Path(__file__).resolve().parent
 PEERS = [sys.executable, str(HERE / "training_peers.py")]

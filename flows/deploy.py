@@ -5,7 +5,7 @@ from typing import Any
 
 from lmloom.base.errors import UserError
 from lmloom.params.load import load
-from lmloom.params.service import RetrainSettings
+from lmloom.params.operations import RetrainSettings
 
 
 def describe_project() -> dict[str, Any]:

@@ -18,13 +18,15 @@ from lmloom.base.hashing import hash_value
 from lmloom.base.locks import tried
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.data.copies import remove_run_copies
-from lmloom.flows import ledger, recovery, retention, serve, ui
-from lmloom.flows.notify import Audience, Notifier
+from lmloom.flows import retention, ui
 from lmloom.flows.retrain import Retraining, settings_hash
+from lmloom.flows.service import recovery, up
 from lmloom.flows.stages import Stages
 from lmloom.flows.workspace import Plan, plan_run
+from lmloom.operations.notify import Audience, Notifier
 from lmloom.params import environment
 from lmloom.params.overrides import flatten
+from lmloom.stored import run_state
 from lmloom.tasks.outputs import has_finished
 from lmloom.tasks.summary import RunResult
 
@@ -55,7 +57,7 @@ def pipeline(
     """
     root, flow_run = Workspace.at(Path(project)).project, str(runtime.flow_run.id)
     if runtime.deployment.id:
-        serve.stop_with_worker(root)
+        up.stop_with_worker(root)
     if name is None and runtime.deployment.id:
         name = "".join(each if each.isalnum() else "-" for each in str(runtime.flow_run.name)).strip("-")[:100]
     elif name is None and retrain:
@@ -68,7 +70,9 @@ def pipeline(
             plan = planned(name=name, resume=resume)
         series = hash_value([plan.params.name, params_file, flatten(overrides)])[:16] if retrain else None
         deployment, attempt = runtime.deployment.id, runtime.flow_run.run_count
-        entry = ledger.Entry(flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params))
+        entry = run_state.RunState(
+            flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params)
+        )
         # A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts.
         if retrain and not stack.enter_context(tried(plan.workspace.lock(f"retrain-{plan.params.name}"))):
             return _skip_for_overlap(plan)
@@ -81,16 +85,16 @@ def pipeline(
         return _run(plan, entry, until, is_trial=bool(overrides) and plan.params.publish.promote == "never")
 
 
-def _run(plan: Plan, entry: ledger.Entry, until: str, *, is_trial: bool) -> Any:
+def _run(plan: Plan, entry: run_state.RunState, until: str, *, is_trial: bool) -> Any:
     workspace, log, tell = plan.workspace, ui.RunLog(plan.workspace), listener.get()
-    events = Events(workspace.events_file, "retrain" if entry.series else "run")
+    events = workspace.events("retrain" if entry.series else "run")
 
     def handle(event: Event) -> None:
         tell(event)
         if event["stage"] not in STAGES:  # Those are in their task's log.
             log(event)
 
-    link, warn = ui.link(entry.flow_run, workspace), Events(workspace.events_file, "notify").warn
+    link, warn = ui.link(entry.flow_run, workspace), workspace.events("notify").warn
     with (
         following(workspace.events_file, handle),
         Notifier(Audience.of(plan.params), workspace, link, warn) as notifier,
@@ -119,7 +123,7 @@ def _run(plan: Plan, entry: ledger.Entry, until: str, *, is_trial: bool) -> Any:
     return Completed(name="Skipped", message=reason, data=str(workspace.root)) if reason else str(workspace.root)
 
 
-def _run_stages(plan: Plan, entry: ledger.Entry, notifier: Notifier) -> str | None:
+def _run_stages(plan: Plan, entry: run_state.RunState, notifier: Notifier) -> str | None:
     """Returns why the rest was skipped, if it was."""
     retraining = Retraining(plan, entry.series, entry.settings) if entry.series else None
     stages = Stages(plan, notifier, retraining.consult_registry if retraining else None)
@@ -147,8 +151,8 @@ def _run_stages(plan: Plan, entry: ledger.Entry, notifier: Notifier) -> str | No
 
 
 @contextmanager
-def _recorded(workspace: Workspace, entry: ledger.Entry, notifier: Notifier) -> Iterator[None]:
-    ledger.write(workspace, entry)
+def _recorded(workspace: Workspace, entry: run_state.RunState, notifier: Notifier) -> Iterator[None]:
+    run_state.write(workspace, entry)
     try:
         yield
         entry.state = "finished" if entry.state == "running" else entry.state
@@ -163,19 +167,19 @@ def _recorded(workspace: Workspace, entry: ledger.Entry, notifier: Notifier) -> 
             notifier.send("cancelled", recovery.CANCELLED)
         raise
     finally:
-        ledger.write(workspace, entry)
+        run_state.write(workspace, entry)
 
 
-def _to_go_on_with(plan: Plan, entry: ledger.Entry) -> tuple[Workspace, ledger.Entry] | None:
+def _to_go_on_with(plan: Plan, entry: run_state.RunState) -> tuple[Workspace, run_state.RunState] | None:
     """This flow run's own workspace if it is being retried, or that of the retraining before it if that died."""
-    found = [pair for pair in ledger.entries(plan.workspace.project) if pair[0].root != pair[0].project]
+    found = [pair for pair in run_state.entries(plan.workspace.project) if pair[0].root != pair[0].project]
     if retried := next((pair for pair in found if pair[1].flow_run == entry.flow_run), None):
         return retried
     if entry.series and (last := next((pair for pair in found if pair[1].series == entry.series), None)):
         before = last[1]
-        if (before.state, before.settings) == ("crashed", entry.settings) and before.crashes <= ledger.MOST_CRASHES:
+        if (before.state, before.settings) == ("crashed", entry.settings) and before.crashes <= run_state.MOST_CRASHES:
             return last
-    if (own := ledger.read(plan.workspace)) and own.state == "crashed":
+    if (own := run_state.read(plan.workspace)) and own.state == "crashed":
         entry.crashes = own.crashes if entry.deployment else 0
     return None
 

@@ -16,13 +16,16 @@ from lmloom.base.locks import required
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
 from lmloom.data.copies import run_copies_in
-from lmloom.flows import dvc, dvc_cache, ledger, python_inputs, workspace_files
+from lmloom.flows import python_inputs, workspace_files
+from lmloom.flows.dvc import cache as dvc_cache
+from lmloom.flows.dvc import commands as dvc
 from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.registry import deletion, open_store
 from lmloom.registry.versions import Versions
-from lmloom.s3 import is_s3
+from lmloom.storage.s3 import is_s3
+from lmloom.stored import run_state
 from lmloom.tasks import checkpoint_store
 from lmloom.tasks.references import References
 
@@ -100,7 +103,7 @@ def _files(
         if path.suffix != ".lock" and is_old and not references.to_path(path):
             yield _path("cache", path, home, _discard)
     for each in Workspace.all_of(home.project):
-        will_go_on = (entry := ledger.read(each)) and entry.state in ("running", "crashed")
+        will_go_on = (entry := run_state.read(each)) and entry.state in ("running", "crashed")
         if run_copies_in(each).exists() and not will_go_on and each not in old:
             yield _path("copy of a source", run_copies_in(each), home, atomic.remove)
     for path in python_inputs.unused(home.project, references, leaving=old):
@@ -128,7 +131,7 @@ def _still_needed(
 
 def _old_workspaces(home: Workspace, params: Params, stale: float) -> tuple[list[Workspace], float]:
     """With the start of the oldest retraining that stays, if an older one goes."""
-    retrainings = [pair for pair in ledger.entries(home.project) if pair[1].series and pair[0] != home]
+    retrainings = [pair for pair in run_state.entries(home.project) if pair[1].series and pair[0] != home]
     count, staying = None if params.retention.runs == "all" else params.retention.runs, []
     for series in {entry.series for _, entry in retrainings}:
         own = [pair for pair in retrainings if pair[1].series == series]

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
-from lmloom.base.events import Events
 from lmloom.base.hashing import hash_file, hash_value
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import SPLITS, STAGES, Workspace
@@ -19,7 +18,7 @@ from lmloom.params.schema import Params
 from lmloom.registry import open_store, pointer
 from lmloom.registry.versions import Versions
 from lmloom.tasks.ancestry import keys_of
-from lmloom.trainer.shards import save_array
+from lmloom.trainer.data.shards import save_array
 
 FORMAT_VERSION = 2
 # These say how the first model came about. The one in production has its own weights and tokenizer.
@@ -76,7 +75,7 @@ class Retraining:
         found = f"Since the last attempt: {', '.join(f'{count:,} {kind}' for kind, count in counts.items())}."
         if sum(counts.values()) < least:
             return f"{found} retrain.min_changes is {least:,}."
-        Events(self._workspace.events_file, "retrain").info(found)
+        self._workspace.events("retrain").info(found)
         return None
 
     def remember(self, *, finished: bool, promoted: bool) -> int:

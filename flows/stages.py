@@ -1,19 +1,19 @@
 """One Prefect task for each stage, with its retries, its time limit and its notifications."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from prefect import task
 from prefect.states import Completed, State
 
 from lmloom.base.errors import LmloomError, TransientError, explain
 from lmloom.base.events import Event, Events, following
-from lmloom.flows import dvc
-from lmloom.flows.notify import Notifier
+from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.privacy import public_errors
 from lmloom.flows.ui import RunLog
 from lmloom.flows.workspace import Plan
-from lmloom.params.service import StageSettings
+from lmloom.operations.notify import Notifier
+from lmloom.params.operations import Notice, StageSettings
 from lmloom.tasks.outputs import require_own
 
 _LONGEST_WAIT_SECONDS = 3600
@@ -29,7 +29,7 @@ class Stages:
 
     def run(self, stage: str) -> None:
         policy = next((each for name, each in self._plan.params.stages.items() if name == stage), StageSettings())
-        events, notifier = Events(self._plan.workspace.events_file, stage), self._notifier
+        events, notifier = self._plan.workspace.events(stage), self._notifier
         minutes = policy.timeout_minutes or (None if stage == "train" else _DAY_MINUTES)
 
         def should_retry(_task: Any, task_run: Any, state: State[Any]) -> bool:
@@ -71,7 +71,7 @@ class Stages:
                 return
             log(event)
             if event["kind"] in ("promoted", "declined", "held"):
-                self._notifier.send(event["kind"], event["message"])
+                self._notifier.send(cast(Notice, event["kind"]), event["message"])
             elif event["kind"] in ("finished", "cached"):
                 self._notifier.send("stage_finished", event["message"] or "cached", stage)
 

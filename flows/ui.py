@@ -4,17 +4,17 @@ import logging
 import re
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, create_table_artifact, update_progress_artifact
 from prefect.settings import get_current_settings
 
 from lmloom.base.errors import LmloomError
-from lmloom.base.events import Event
+from lmloom.base.events import Event, Progress
 from lmloom.base.workspace import Workspace
-from lmloom.flows import server
 from lmloom.flows.privacy import public_event
+from lmloom.flows.service import prefect_server
 from lmloom.tasks.figures import LABELS, shown
 from lmloom.tasks.summary import RunResult, progress_line
 
@@ -23,7 +23,7 @@ _PROGRESS_SECONDS = 15
 
 def link(flow_run: str, workspace: Workspace) -> str:
     """The run's page. A temporary server has none."""
-    address = None if server.is_temporary() else get_current_settings().ui_url
+    address = None if prefect_server.is_temporary() else get_current_settings().ui_url
     return f"{address.rstrip('/')}/runs/flow-run/{flow_run}" if address else workspace.artifacts.as_uri()
 
 
@@ -40,10 +40,11 @@ class RunLog:
         event = told
         text = event["message"] or event["kind"]
         if event["kind"] == "progress":
-            if time.monotonic() - self._progress_at < _PROGRESS_SECONDS and event["done"] < event["total"]:
+            share = cast(Progress, event)["done"] / cast(Progress, event)["total"]
+            if time.monotonic() - self._progress_at < _PROGRESS_SECONDS and share < 1:
                 return
             self._progress_at, text = time.monotonic(), progress_line(event)
-            self._show(100 * event["done"] / event["total"], text)
+            self._show(100 * share, text)
         elif event["kind"] == "finished" and self._bar:
             self._show(100, "Finished")
         if event["kind"] not in ("failed", "rank_failed"):  # Prefect logs the failure itself.

@@ -11,15 +11,15 @@ from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
-from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import locked, required, shared
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
-from lmloom.flows import dvc, ledger
+from lmloom.flows.dvc import commands as dvc
 from lmloom.params import environment
 from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
 from lmloom.params.schema import NAME, Params
+from lmloom.stored import run_state
 from lmloom.tasks.outputs import has_finished, refusal, require_own
 from lmloom.tasks.stage import check_name
 
@@ -41,7 +41,7 @@ class Plan:
     def opened(self) -> Iterator[None]:
         """Takes the workspace for this run. One under `runs/` gets this run's params and the project's cache."""
         root, project = self.workspace.root, self.workspace.project
-        waiting = partial(Events(self.workspace.events_file, "run").info, "Waiting for a stage that still runs here.")
+        waiting = partial(self.workspace.events("run").info, "Waiting for a stage that still runs here.")
         with shared(self.workspace.in_use), self.lock(), ExitStack() as stack:
             with locked(self.workspace.activity, waiting):  # That of a dead run may be saving its checkpoint.
                 pass
@@ -100,8 +100,8 @@ def require_own_files(workspace: Workspace) -> None:
                 f"--name: {workspace.root} is no workspace of lmloom's, and a run would replace its {found}. Choose "
                 "another name, or move that folder."
             )
-    if ledger.is_foreign(workspace):
-        raise refusal([ledger.file_of(workspace)])
+    if run_state.is_foreign(workspace):
+        raise refusal([run_state.file_of(workspace)])
     require_own(workspace)
 
 

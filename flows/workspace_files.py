@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lmloom.base import atomic
 from lmloom.base.workspace import MARKER, SPLITS, STAGES, Workspace
-from lmloom.flows import dvc_cache
+from lmloom.flows.dvc import cache as dvc_cache
 from lmloom.registry.versions import MODEL_FILES
 
 _REMOVING = ".removing"

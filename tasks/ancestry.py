@@ -16,8 +16,8 @@ from lmloom.data.records import record_files
 from lmloom.data.split import key_of
 from lmloom.registry.store import Store
 from lmloom.registry.versions import Versions, every_version
+from lmloom.stored import checkpoints
 from lmloom.tasks.models import Pin
-from lmloom.trainer import checkpoints
 
 FILE = "trained.npy"
 _NONE = np.empty(0, "<u8")

@@ -14,9 +14,9 @@ from lmloom.tasks import models, sampling, starts
 from lmloom.tasks.figures import figures_of, summarize
 from lmloom.tasks.scoring import Protocol, protocol_of, score, score_once
 from lmloom.tasks.stage import Context
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.logging.trackers import TrackedRun, Trackers
 from lmloom.trainer.settings import SampleSettings
-from lmloom.trainer.shards import Tokens
-from lmloom.trainer.trackers import TrackedRun, Trackers
 
 
 def run(context: Context) -> str:

@@ -12,9 +12,9 @@ from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder, visible_files
 from lmloom.base.workspace import SPLITS, Workspace, stored_name
 from lmloom.data.pins import unchanged
+from lmloom.stored import adapters, checkpoints
 from lmloom.tasks import models
 from lmloom.tasks.stage import Context
-from lmloom.trainer import adapters, checkpoints
 
 NAMED = "named"
 _LIBRARIES = ("lmloom", "torch", "transformers", "tokenizers", "peft", "deepspeed", "numpy")

@@ -19,9 +19,9 @@ from lmloom.registry import open_store
 from lmloom.registry.pointer import production
 from lmloom.registry.store import Store
 from lmloom.registry.versions import Versions
-from lmloom.s3 import is_s3
-from lmloom.trainer import checkpoints
-from lmloom.trainer.adapters import is_adapter
+from lmloom.storage.s3 import is_s3
+from lmloom.stored import checkpoints
+from lmloom.stored.adapters import is_adapter
 
 Pin = dict[str, Any]
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.workspace import Workspace
-from lmloom.trainer.rules import VERSION_1
+from lmloom.stored.rules import VERSION_1
 
 FORMAT_VERSION = 2
 

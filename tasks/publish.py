@@ -14,12 +14,12 @@ from lmloom.params.schema import PublishSettings
 from lmloom.registry import hub, open_store, pointer
 from lmloom.registry.pointer import Pointer
 from lmloom.registry.versions import Versions, identity_of
+from lmloom.stored.adapters import is_adapter
 from lmloom.tasks import ancestry, lineage, report
 from lmloom.tasks.card import card
 from lmloom.tasks.judging import Judge, Judgement
 from lmloom.tasks.stage import Context
 from lmloom.tasks.summary import state_of
-from lmloom.trainer.adapters import is_adapter
 
 Verdict = dict[str, Any]
 _NEVER = "publish.promote is `never`, as it is for every experiment that does not set it"

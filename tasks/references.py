@@ -14,7 +14,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.params.load import parse
 from lmloom.registry.deletion import Key, pins_in, versions_named
 from lmloom.registry.versions import Versions
-from lmloom.trainer import adapters, checkpoints
+from lmloom.stored import adapters, checkpoints
 
 _MOST_PARAMS_BYTES = 1 << 20
 

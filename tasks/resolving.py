@@ -8,8 +8,8 @@ from lmloom.base.errors import UserError
 from lmloom.base.workspace import Workspace
 from lmloom.params.deepspeed_json import DeepSpeedFile, with_config
 from lmloom.params.schema import Params
-from lmloom.trainer import adapters
-from lmloom.trainer.launch import check_installed
+from lmloom.stored import adapters
+from lmloom.trainer.launch.training import check_installed
 from lmloom.trainer.settings import LoraSettings
 
 

@@ -39,9 +39,9 @@ def prompts_for(settings: SampleSettings, workspace: Workspace) -> list[Prompt]:
 
 def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings) -> list[str | None]:
     """None for a prompt that the model cannot read."""
-    from lmloom.data.encoder import Encoder
-    from lmloom.data.tokenizer import load_tokenizer
-    from lmloom.trainer.sample import sampling
+    from lmloom.tokenization.encoder import Encoder
+    from lmloom.tokenization.tokenizer import load_tokenizer
+    from lmloom.trainer.inference.sample import sampling
 
     tokenizer, limit, texts = load_tokenizer(folder), length_limit(folder) or 1 << 30, list[str | None]()
     encoder = Encoder(tokenizer)

@@ -76,8 +76,8 @@ def protocol_of(scores: pa.Table) -> dict[str, Any]:
 
 def score_joined(folder: Path, text: str, protocol: Protocol, context: Context) -> pa.Table:
     """The text as one document, which the tokenizer encodes as it would for anyone, with no EOS."""
-    from lmloom.data.tokenizer import load_tokenizer
-    from lmloom.trainer.shards import TARGET, Shard
+    from lmloom.tokenization.tokenizer import load_tokenizer
+    from lmloom.trainer.data.shards import TARGET, Shard
 
     tokenizer = load_tokenizer(folder, "MODEL")
     ids = np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
@@ -108,8 +108,8 @@ def _measure(
     model: Path, protocol: Protocol, context: Context, measured: dict[str, Any], folder: Path
 ) -> dict[str, Any]:
     """Adds the records that `measured` lacks, and returns the protocol as this model met it."""
-    from lmloom.data.encoder import Encoder
-    from lmloom.data.tokenizer import load_tokenizer
+    from lmloom.tokenization.encoder import Encoder
+    from lmloom.tokenization.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(model)
     encoder = Encoder(tokenizer, turns=protocol.turns, add_eos=protocol.add_eos)
@@ -143,14 +143,14 @@ def _lost_bytes(records: list[Record], shard: Any, backend: Any, turns: str) -> 
 
 
 def _scoring(folder: Path, protocol: Protocol, context: Context) -> AbstractContextManager[Any]:
-    from lmloom.trainer.score import scoring
+    from lmloom.trainer.inference.score import scoring
 
     settings = load(context.workspace.params_file)[0].evaluate
     return scoring(folder, protocol.precision, protocol.window, settings.batch_size, settings.workers, context.events)
 
 
 def _described(tokenizer: Any, protocol: Protocol) -> dict[str, Any]:
-    from lmloom.data.encoder import adds_bos
+    from lmloom.tokenization.encoder import adds_bos
 
     content = [json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.eos_token, tokenizer.chat_template]
     return {"method": "documents", **protocol._asdict(), "bos": adds_bos(tokenizer), "tokenizer": hash_value(content)}

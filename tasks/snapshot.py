@@ -20,13 +20,13 @@ from lmloom.data.sources import source_for
 from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.registry import open_store
-from lmloom.s3 import is_s3
+from lmloom.storage.s3 import is_s3
+from lmloom.stored.checkpoints import Checkpoint, weights_only
 from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks import checkpoint_store, models, pinned, starts, tokenizers
 from lmloom.tasks.resolving import continuing, resolved
 from lmloom.tasks.stage import Context
-from lmloom.trainer.checkpoints import Checkpoint, weights_only
-from lmloom.trainer.launch import check_installed
+from lmloom.trainer.launch.training import check_installed
 from lmloom.trainer.settings import DeepSpeedSettings, WandbSettings
 
 
@@ -79,7 +79,7 @@ def run(context: Context) -> str:
             "architecture": architecture,
             "seed": params.seed,
             "model": model,
-            "train": shaping(params.train),
+            "train": params.train.shaping_weights(),
             "scheduler": deepspeed.scheduler,
             "resume_from": resume_from,
             "rules": {"narrow_rows": params.model.max_length == "auto"},
@@ -88,7 +88,7 @@ def run(context: Context) -> str:
             "base": base,
             "evaluate": shaping(params.evaluate),
             "targets": targets,
-            "samples": shaping(replace(params.train.samples, steps=None)),
+            "samples": shaping(params.train.samples),
             "evaluate_only": sorted(name for name, each in params.sources.items() if each.evaluate_only),
         },
         "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},

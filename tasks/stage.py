@@ -60,7 +60,7 @@ def run_stage(stage: str, workspace: Workspace) -> None:
     check_name(stage)
     if not workspace.params_file.exists():
         raise UserError(f"{workspace.root} has no params.yaml. Go to your project's folder, or run `lmloom init`.")
-    events = Events(workspace.events_file, stage)
+    events = workspace.events(stage)
     try:
         for earlier in STAGES[: STAGES.index(stage)]:
             if not outputs.has_finished(workspace, earlier):

@@ -14,12 +14,13 @@ from lmloom.base.hashing import hash_folder
 from lmloom.base.workspace import Workspace
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.validate import validate
+from lmloom.stored import adapters
+from lmloom.stored.checkpoints import Checkpoint
+from lmloom.stored.rules import Rules
 from lmloom.tasks import models
 from lmloom.tasks.models import Pin
-from lmloom.trainer import adapters, weight_files
-from lmloom.trainer.checkpoints import Checkpoint
 from lmloom.trainer.job import Start
-from lmloom.trainer.rules import Rules
+from lmloom.trainer.model import weight_files
 from lmloom.trainer.settings import SCRATCH_SIZES, ModelSettings
 
 _EARLIER_BASE = "the base that it was trained on"
@@ -78,7 +79,7 @@ def whole(folder: Path, workspace: Workspace) -> Path:
         return folder
 
     def make(target: Path) -> None:
-        from lmloom.trainer.export import merge
+        from lmloom.trainer.export.writing import merge
 
         merge(_earlier_base(adapters.read_note(folder)["base"], folder, workspace), folder, target / "model")
 
@@ -117,7 +118,7 @@ def export_checkpoint(checkpoint: Checkpoint, workspace: Workspace, folder: Path
 
 def _export(checkpoint: Checkpoint, workspace: Workspace, folder: Path, *, ships: bool) -> None:
     """A copy that does not ship follows the checkpoint's own rules, since one pin must always give the same weights."""
-    from lmloom.trainer.export import export
+    from lmloom.trainer.export.writing import export
 
     origin = checkpoint.index["origin"]
     if origin["base"]:
@@ -148,10 +149,10 @@ def _earlier_base(pinned: Pin, needed_by: Path, workspace: Workspace) -> Path:
 
 
 def _from_state_dict(pinned: Pin, workspace: Workspace, folder: Path) -> None:
-    from lmloom.data.tokenizer import load_tokenizer
-    from lmloom.trainer.loading import load_config, new_config
-    from lmloom.trainer.portable import respell_config
-    from lmloom.trainer.state_dicts import save_as_model
+    from lmloom.tokenization.tokenizer import load_tokenizer
+    from lmloom.trainer.export.portable import respell_config
+    from lmloom.trainer.model.loading import load_config, new_config
+    from lmloom.trainer.model.state_dicts import save_as_model
 
     base = fetch(pinned["in"], workspace, weights=False) if "reference" in pinned["in"] else None
     config = load_config(base) if base else new_config(pinned["in"])

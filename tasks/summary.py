@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lmloom.base import atomic
-from lmloom.base.events import Event
+from lmloom.base.events import Event, Progress
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.params.schema import Params
-from lmloom.s3 import is_s3
+from lmloom.storage.s3 import is_s3
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ def nearby(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def progress_line(event: Event) -> str:
+def progress_line(progress: Event) -> str:
+    event = cast(Progress, progress)
     return (
         f"{event['unit']} {event['done']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
         f"{event['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(event['seconds_left']))} left"

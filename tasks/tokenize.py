@@ -12,11 +12,17 @@ from typing import IO
 from lmloom.base import atomic
 from lmloom.base.errors import UnusableTokenizer, UserError, writing
 from lmloom.base.parallel import Workers, worker_count
-from lmloom.data.encoder import Encoder
-from lmloom.data.omissions import PARTS
 from lmloom.data.records import has_conversations, read_split, record_files, row_groups
-from lmloom.data.shard_worker import Piece, ShardWorker
-from lmloom.data.tokenizer import (
+from lmloom.params.load import load
+from lmloom.params.schema import TokenizeSettings
+from lmloom.params.validate import validate
+from lmloom.tasks import models, starts
+from lmloom.tasks.stage import Context
+from lmloom.tasks.tokenizers import starting_tokenizer
+from lmloom.tokenization.encoder import Encoder
+from lmloom.tokenization.omissions import PARTS
+from lmloom.tokenization.shard_worker import Piece, ShardWorker
+from lmloom.tokenization.tokenizer import (
     add_generation_prompt,
     customized,
     load_tokenizer,
@@ -24,14 +30,8 @@ from lmloom.data.tokenizer import (
     remove_limits,
     unchanged_files,
 )
-from lmloom.params.load import load
-from lmloom.params.schema import TokenizeSettings
-from lmloom.params.validate import validate
-from lmloom.tasks import models, starts
-from lmloom.tasks.stage import Context
-from lmloom.tasks.tokenizers import starting_tokenizer
-from lmloom.trainer.layout import AUTO_TEXT_LENGTH
-from lmloom.trainer.shards import BASE_FILES, TARGET, Index, Shard
+from lmloom.trainer.data.layout import AUTO_TEXT_LENGTH
+from lmloom.trainer.data.shards import BASE_FILES, TARGET, Index, Shard
 
 _FEW_TASKS = 6  # Fewer are done before a process has started.
 _UNKNOWN_SHARE = 0.01

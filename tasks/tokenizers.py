@@ -56,7 +56,7 @@ def starting_tokenizer(
     train: Callable[[], Iterable[Any]],
 ) -> Any:
     """Before tokens and a template are added. `train` gives the records to train a new one on."""
-    from lmloom.data.tokenizer import load_tokenizer, tokenizer_from_files, train_tokenizer
+    from lmloom.tokenization.tokenizer import load_tokenizer, tokenizer_from_files, train_tokenizer
 
     if "file" in pinned:
         merges = unchanged(pinned["merges"], workspace) if "merges" in pinned else None

@@ -10,19 +10,19 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder, hash_value
 from lmloom.base.settings import shaping, shaping_fields
-from lmloom.data.examples import marked_example
 from lmloom.params.load import load
 from lmloom.params.validate import validate
+from lmloom.stored.checkpoints import Checkpoint, latest
+from lmloom.stored.rules import Rules
 from lmloom.tasks import checkpoint_store, models, starts
 from lmloom.tasks.resolving import resolved
 from lmloom.tasks.stage import Context
 from lmloom.tasks.summary import nearby
-from lmloom.trainer.checkpoints import Checkpoint, latest
+from lmloom.tokenization.examples import marked_example
+from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Job
-from lmloom.trainer.launch import launch
-from lmloom.trainer.rules import Rules
+from lmloom.trainer.launch.training import launch
 from lmloom.trainer.settings import ModelSettings, SampleSettings, TrainSettings
-from lmloom.trainer.shards import Tokens
 
 _ORDER_KEYS = ("global_batch_size", "packing", "mixture")
 # A checkpoint folder's name is a hash that spells these out, even at their defaults.
@@ -51,6 +51,7 @@ def job_of(context: Context) -> tuple[Job, str]:
     # Operational settings are read afresh, so that a smaller micro-batch applies to a resumed run.
     params, deepspeed = resolved(*load(workspace.params_file), workspace)
     then = validate(TrainSettings, pinned["train"])
+    then.samples = params.train.samples
     train = replace(params.train, **{each.name: getattr(then, each.name) for each in shaping_fields(then)})
     if shaping(params.train) != shaping(then):
         context.events.warn("`train` has changed in params.yaml since the snapshot, whose settings still apply.")
@@ -63,7 +64,7 @@ def job_of(context: Context) -> tuple[Job, str]:
     start = starts.start_of(origin, Rules(**pinned["rules"]), workspace)
     start.model.trust_remote_code = params.model.trust_remote_code
     # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
-    chosen = {"train": _ALWAYS_IN_KEY | shaping(train)}
+    chosen = {"train": _ALWAYS_IN_KEY | train.shaping_weights()}
     key = hash_value([origin | chosen, pinned["scheduler"], pinned["resume_from"]])[:16]
     job = Job(
         name=params.name,
@@ -114,8 +115,8 @@ def _to_resume(pinned: models.Pin, origin: dict[str, Any], context: Context) -> 
 def _prompt_ids(settings: SampleSettings, tokens: Tokens) -> list[list[int]]:
     if not settings.prompts:
         return []
-    from lmloom.data.encoder import Encoder
-    from lmloom.data.tokenizer import load_tokenizer
+    from lmloom.tokenization.encoder import Encoder
+    from lmloom.tokenization.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(tokens.tokenizer_folder)
     encoder, as_chat = Encoder(tokenizer), bool(tokenizer.chat_template) and not settings.raw

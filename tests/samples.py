@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmloom.trainer.shards import Shard
+from lmloom.trainer.data.shards import Shard
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"

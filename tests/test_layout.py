@@ -11,7 +11,9 @@ from tests.projects import CHECKOUT
 TRAINER = {"torch", "transformers", "safetensors", "peft", "numpy", "deepspeed", "wandb"}
 
 
-@pytest.mark.parametrize(("folder", "allowed"), [("lmloom/base", set()), ("trainer", TRAINER)])
+@pytest.mark.parametrize(
+    ("folder", "allowed"), [("lmloom/base", set()), ("lmloom/stored", set()), ("trainer", TRAINER)]
+)
 def test_the_lowest_layers_import_only_what_a_bare_node_has(folder, allowed):
     nodes = [node for path in (CHECKOUT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}

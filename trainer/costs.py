@@ -9,14 +9,15 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lmloom.trainer import devices, lora
+from lmloom.trainer.data.layout import layout_of
+from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Job
-from lmloom.trainer.layout import layout_of
-from lmloom.trainer.loading import skeleton
-from lmloom.trainer.loss import CHUNK_ELEMENTS
-from lmloom.trainer.model import blocks, config_of
+from lmloom.trainer.kernels.loss import CHUNK_ELEMENTS
+from lmloom.trainer.launch import devices
+from lmloom.trainer.model import lora
+from lmloom.trainer.model.building import blocks, config_of
+from lmloom.trainer.model.loading import skeleton
 from lmloom.trainer.settings import ModelSettings, TrainSettings
-from lmloom.trainer.shards import Tokens
 from lmloom.trainer.strategies.strategy import resolve_precision
 
 # More tokens at once are no quicker. On CPU, full training needs more, to pay for each addition to the gradients.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lmloom.trainer import attention
-from lmloom.trainer.loss import each_loss, summed_loss
+from lmloom.trainer.kernels import attention
+from lmloom.trainer.kernels.loss import each_loss, summed_loss
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base.events import Events
-from lmloom.trainer.rules import Rules
+from lmloom.stored.rules import Rules
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
 

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 
 from lmloom.base.errors import Interrupted, UserError
-from lmloom.trainer import checkpoints, pulse
-from lmloom.trainer.checkpoints import Checkpoint, Progress
-from lmloom.trainer.export import export
+from lmloom.stored import checkpoints
+from lmloom.stored.checkpoints import Checkpoint, Progress
+from lmloom.trainer.checkpoint.saver import Saver
+from lmloom.trainer.checkpoint.selection import candidates, named_checkpoint, to_export
+from lmloom.trainer.export.writing import export
+from lmloom.trainer.inference.sample import samples_of
 from lmloom.trainer.job import Job
-from lmloom.trainer.journal import VALIDATION_FIGURES, Journal
+from lmloom.trainer.launch import heartbeat
+from lmloom.trainer.logging.run_log import VALIDATION_FIGURES, Journal
 from lmloom.trainer.plan import Feed, Plan, load
-from lmloom.trainer.sample import samples_of
-from lmloom.trainer.saver import Saver
-from lmloom.trainer.selection import candidates, named_checkpoint, to_export
 from lmloom.trainer.strategies import Strategy
 from lmloom.trainer.validation import is_out_of_patience
 from lmloom.trainer.world import World
@@ -52,7 +53,7 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
         with suppress(Exception):
             saver.wait(_LAST_WRITE_SECONDS)
         raise
-    pulse.beat(pulse.WRITING)
+    heartbeat.beat(heartbeat.WRITING)
     journal.close()
     world.barrier()  # The other ranks leave now, and the first to leave with an error ends them all.
     if not is_finished:
@@ -146,7 +147,7 @@ def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress, saver: S
     local_batches, global_weight, input_tokens, target_tokens = next(feeds)
     local_sums = torch.zeros(2, dtype=torch.float64, device=world.device)
     for batch, last in local_batches:
-        pulse.beat()
+        heartbeat.beat()
         local_sums += strategy.backward(batch, global_weight, last)
     global_loss, global_hits = world.sum(*local_sums)
     if not math.isfinite(global_loss):

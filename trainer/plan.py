@@ -10,19 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from lmloom.base.errors import UserError
-from lmloom.trainer import fast_paths, gpu_paths, strategies
-from lmloom.trainer.batches import Batch, local_batches, weights_of
-from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.stored.checkpoints import Checkpoint
+from lmloom.trainer import strategies
+from lmloom.trainer.checkpoint.saver import read_state
 from lmloom.trainer.costs import costs_of
+from lmloom.trainer.data.batches import Batch, local_batches, weights_of
+from lmloom.trainer.data.order import MixtureOrder, order_of
+from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.forward import Paths
 from lmloom.trainer.job import Job
-from lmloom.trainer.journal import Journal
-from lmloom.trainer.loading import spilling
-from lmloom.trainer.model import assign, build, config_of, trainable
+from lmloom.trainer.kernels import fast_paths, gpu_paths
+from lmloom.trainer.logging.run_log import Journal
+from lmloom.trainer.model.building import assign, build, config_of, trainable
+from lmloom.trainer.model.loading import spilling
 from lmloom.trainer.optimizer import schedule
-from lmloom.trainer.order import MixtureOrder, order_of
-from lmloom.trainer.saver import read_state
-from lmloom.trainer.shards import Tokens
 from lmloom.trainer.strategies import Strategy
 from lmloom.trainer.validation import Validator
 from lmloom.trainer.world import World

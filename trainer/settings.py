@@ -1,10 +1,10 @@
 """The trainer's settings. `lmloom.params` validates these same classes as the `model` and `train` sections."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from lmloom.base.settings import setting
+from lmloom.base.settings import setting, shaping
 
 # GPT-2 shapes, as (layers, heads, width).
 SCRATCH_SIZES = {"tiny": (2, 4, 128), "half": (6, 12, 768), "small": (12, 12, 768), "medium": (24, 16, 1024)}
@@ -120,7 +120,9 @@ class ValidationSettings:
 @dataclass(kw_only=True)
 class SampleSettings:
     prompts: list[str] = setting(list, "Texts to continue, or questions if the model has a chat template.")
-    steps: int | None = setting(None, "Sample after every this many steps. Absent: at each validation.", ge=1)
+    steps: int | None = setting(
+        None, "Sample after every this many steps. Absent: at each validation.", operational=True, ge=1
+    )
     max_new_tokens: int = setting(40, "The longest sample.", ge=1)
     temperature: float = setting(0.7, "0 always takes the likeliest token.", ge=0)
     top_k: int = setting(0, "Draw from this many of the likeliest tokens. 0: from all.", ge=0)
@@ -192,7 +194,7 @@ class TrainSettings:
     deepspeed: DeepSpeedSettings = setting(DeepSpeedSettings, "For `strategy: deepspeed`.", operational=True)
     checkpoint: CheckpointSettings = setting(CheckpointSettings, "When to save, and what stays.", operational=True)
     stall_minutes: float = setting(30.0, "End a run that makes no progress for this long.", operational=True, gt=0)
-    samples: SampleSettings = setting(SampleSettings, "Text that the model writes as it learns.", operational=True)
+    samples: SampleSettings = setting(SampleSettings, "Text that the model writes. A change reruns only evaluate.")
     trackers: list[Literal["tensorboard", "wandb"]] = setting(
         list, "Also log the run to these. Each needs the extra of its name.", operational=True
     )
@@ -213,3 +215,7 @@ class TrainSettings:
             address = re.fullmatch(r"\w[\w.-]*(?::(\d+))?", self.rendezvous)
             if not address or int(address[1] or 0) > 65535:
                 raise ValueError("expected HOST or HOST:PORT, such as node1:29400", "rendezvous")
+
+    def shaping_weights(self) -> dict[str, Any]:
+        """The result-shaping settings without `samples`, which shape only the report."""
+        return shaping(replace(self, samples=SampleSettings()))

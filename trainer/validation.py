@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmloom.trainer import pulse
-from lmloom.trainer.batches import local_batches, targets_of
-from lmloom.trainer.packing import Rows, cut
+from lmloom.trainer.data.batches import local_batches, targets_of
+from lmloom.trainer.data.packing import Rows, cut
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.settings import ValidationSettings
-from lmloom.trainer.shards import Tokens
 from lmloom.trainer.strategies import Strategy
 
 _PARTS = 20
@@ -39,7 +39,7 @@ class Validator:
             local += torch.stack([losses, hits, torch.ones_like(losses)]).double().sum(1)
             parts = self._parts_of(mine[number * micro_batch_size :][:micro_batch_size])
             local_parts.index_add_(1, parts, torch.stack([losses, torch.ones_like(losses)]).double().cpu())
-            pulse.beat()
+            heartbeat.beat()
         loss, hits, targets = world.sum(*local)
         sums, counts = (world.sum(*each) for each in local_parts)
         return {

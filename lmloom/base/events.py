@@ -12,36 +12,50 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from lmloom.base.errors import LmloomError, kind_of, restore_error, writing
 from lmloom.base.secrets import redact
 
 FORMAT_VERSION = 1
-Event = dict[str, Any]
+
+
+class Event(TypedDict):
+    stage: str
+    kind: str
+    """Such as `started`, `info`, `warning`, `progress`, `finished`, `cached` or `failed`."""
+    message: str
+    time: NotRequired[float]
+    public: NotRequired[str]
+    """If the message may quote a record: a wording that does not, for Prefect and notifications."""
+    error: NotRequired[str]
+    """Of a failure: the name of the error's class."""
+    refusal: NotRequired[str]
+    """Of a warning in a dry run: the error at which a real run would stop."""
+
+
+class Progress(Event):
+    unit: str
+    done: int
+    total: int
+    loss: float
+    tokens_per_second: float
+    seconds_left: float
+
+
+Sink = Callable[[Event], None]
 
 
 @dataclass(frozen=True)
 class Events:
-    """Writes the events of one stage. Several processes may append at once."""
+    """Reports the events of one stage to a file, a launcher or a caller's function."""
 
-    path: Path
     stage: str
+    sink: Sink
 
     def emit(self, kind: str, message: str = "", *, public: str | None = None, **fields: Any) -> None:
-        """If the message may quote a record, `public` is a wording that does not, for Prefect and notifications."""
-        event = {
-            "format_version": FORMAT_VERSION,
-            "time": round(time.time(), 3),
-            "stage": self.stage,
-            "kind": kind,
-            "message": redact(message),
-            **({"public": redact(public)} if public else {}),
-            **fields,
-        }
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with writing(self.path), self.path.open("ab", buffering=0) as file:
-            file.write(json.dumps(event).encode() + b"\n")
+        event = {"time": round(time.time(), 3), "stage": self.stage, "kind": kind, "message": redact(message), **fields}
+        self.sink(cast(Event, event | ({"public": redact(public)} if public else {})))
 
     def info(self, message: str) -> None:
         self.emit("info", message)
@@ -56,6 +70,13 @@ class Events:
 
     def error(self, kind: str, error: LmloomError) -> None:
         self.emit(kind, str(error), public=error.public, error=kind_of(error))
+
+
+def append(path: Path, event: Event) -> None:
+    """Adds the event to a file. Several processes may append at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path), path.open("ab", buffering=0) as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, **event}).encode() + b"\n")
 
 
 class EventReader:
@@ -88,7 +109,7 @@ def first_error(events: list[Event], kind: str) -> LmloomError | None:
 
 
 @contextmanager
-def following(path: Path, handle: Callable[[Event], None]) -> Iterator[None]:
+def following(path: Path, handle: Sink) -> Iterator[None]:
     """Calls `handle`, from another thread, for every event written during the block."""
     reader, done = EventReader(path), threading.Event()
 

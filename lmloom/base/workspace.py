@@ -3,9 +3,11 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lmloom.base.atomic import read_json
+from lmloom.base.events import Events, append
 from lmloom.base.gitignore import ignore_all_in
 
 STAGES = ("snapshot", "ingest", "tokenize", "train", "evaluate", "publish")
@@ -79,6 +81,9 @@ class Workspace:
     def in_use(self) -> Path:
         """A lock that every run and stage of the project shares, and that cleaning takes for itself."""
         return self.lock("in-use")
+
+    def events(self, stage: str) -> Events:
+        return Events(stage, partial(append, self.events_file))
 
     def lock(self, name: str) -> Path:
         """One that holds for the whole project."""

@@ -30,8 +30,8 @@ def init(
 ) -> None:
     """Write a ready project, with Git and DVC set up. Existing files are kept."""
     with explaining():
+        from lmloom.api.init import init as write_project
         from lmloom.cli.display import print_next_steps
-        from lmloom.project.init import init as write_project
 
         print_next_steps(folder, write_project(folder, example=example, data=data, model=model))
 
@@ -47,13 +47,13 @@ def run(
 ) -> None:
     """Run the pipeline as a Prefect flow. It needs no server, and repeats nothing that is cached."""
     with explaining():
-        from lmloom import api
+        from lmloom.api import running
         from lmloom.cli.display import print_summary
         from lmloom.params.load import parse_overrides
 
         overrides = parse_overrides(assignments or [])
         options: dict[str, Any] = {"until": until, "resume": resume, "retrain": retrain}
-        print_summary(api.run(name=name, params_file=params, overrides=overrides, **options))
+        print_summary(running.run(name=name, params_file=params, overrides=overrides, **options))
 
 
 @app.command()
@@ -64,9 +64,9 @@ def up(
 ) -> None:
     """Start a Prefect server (unless one is configured), both deployments and a worker, until Ctrl-C."""
     with explaining():
-        from lmloom.flows import serve
+        from lmloom.flows.service import up
 
-        serve.up(port=port, say=lambda line: print(line, flush=True))
+        up.up(port=port, say=lambda line: print(line, flush=True))
 
 
 @app.command()
@@ -92,8 +92,8 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
     if name == "tokenize":  # transformers imports torch if it can, which would cost this stage seconds for nothing.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with explaining():
+        from lmloom.api.progress import Display
         from lmloom.base.events import following
-        from lmloom.project.progress import Display
         from lmloom.tasks.stage import run_stage
 
         workspace = Workspace.at(Path.cwd())
@@ -105,10 +105,10 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
 def check(params: ParamsFile = None, assignments: Assignments = None) -> None:
     """Validate params, reach every source, the model, the registry and the trackers, and try the first records."""
     with explaining():
+        from lmloom.api.check import check as run_checks
+        from lmloom.api.progress import Display
         from lmloom.cli.display import print_findings
         from lmloom.params.load import parse_overrides
-        from lmloom.project.check import check as run_checks
-        from lmloom.project.progress import Display
 
         overrides = parse_overrides(assignments or [])
         findings = run_checks(params_file=params, overrides=overrides, on_event=Display().show)
@@ -125,10 +125,10 @@ def preview(
 ) -> None:
     """Show training examples with the trained tokens marked. It needs no earlier run."""
     with explaining():
+        from lmloom.api.preview import preview as first_examples
+        from lmloom.api.progress import Display
         from lmloom.cli.display import print_examples
         from lmloom.params.load import parse_overrides
-        from lmloom.project.preview import preview as first_examples
-        from lmloom.project.progress import Display
 
         overrides = parse_overrides(assignments or [])
         examples = first_examples(count=count, params_file=params, overrides=overrides, on_event=Display().show)
@@ -147,11 +147,11 @@ def generate(
 ) -> None:
     """Continue a text, or reply in the chat template that the model was trained with."""
     with explaining():
-        from lmloom import api
-        from lmloom.project.progress import printable
+        from lmloom.api import running
+        from lmloom.api.progress import printable
 
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        print(printable(api.generate(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
+        print(printable(running.generate(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
 
 
 @app.command()
@@ -176,10 +176,10 @@ def evaluate(
 ) -> None:
     """Measure the perplexity of any model on any file."""
     with explaining():
+        from lmloom.api import scoring
+        from lmloom.api.progress import Display
         from lmloom.cli import tables
         from lmloom.params.load import parse_overrides
-        from lmloom.project import scoring
-        from lmloom.project.progress import Display
 
         figures = scoring.evaluate(
             model,
@@ -201,8 +201,8 @@ def evaluate(
 def runs(as_json: AsJson = False) -> None:
     """Compare this project's runs by validation loss, with the params that differ."""
     with explaining():
+        from lmloom.api.runs import runs as listed
         from lmloom.cli import tables
-        from lmloom.project.runs import runs as listed
 
         tables.show(listed(), tables.runs, as_json=as_json)
 
@@ -211,8 +211,8 @@ def runs(as_json: AsJson = False) -> None:
 def checkpoints() -> None:
     """List the checkpoints of this project's runs."""
     with explaining():
+        from lmloom.api import training
         from lmloom.cli import tables
-        from lmloom.project import training
 
         tables.show(training.checkpoints(), tables.checkpoints)
 
@@ -225,7 +225,7 @@ def export(
 ) -> None:
     """Write a checkpoint as a model that transformers loads."""
     with explaining():
-        from lmloom.project import training
+        from lmloom.api import training
 
         print(training.export(checkpoint.absolute(), folder, trust_remote_code=trust_remote_code))
 
@@ -237,7 +237,7 @@ def join(
 ) -> None:
     """Lend this machine to a run with train.nodes above 1, until its training has finished."""
     with explaining():
-        from lmloom.project import training
+        from lmloom.api import training
 
         training.join(Path(), name, wait, lambda message: print(message, file=sys.stderr))
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from lmloom.project.progress import printable
+from lmloom.api.progress import printable
 from lmloom.tasks.summary import RunResult, nearby
 
 if TYPE_CHECKING:
-    from lmloom.project.check import Finding
-    from lmloom.project.preview import Example
+    from lmloom.api.check import Finding
+    from lmloom.api.preview import Example
 
 _RUN_END = 600  # How much of each end of a long text a preview shows.
 
@@ -38,7 +38,7 @@ def print_findings(findings: list["Finding"]) -> None:
 
 def print_examples(examples: list["Example"], *, as_json: bool) -> None:
     """Brackets mark the weights as well as colours do, since the output may go to a file."""
-    from lmloom.data.examples import marked
+    from lmloom.tokenization.examples import marked
 
     if as_json:
         for example in examples:

@@ -11,7 +11,7 @@ import typer
 from lmloom.cli.options import AsJson, Assignments, TrustRemoteCode, explaining, group
 
 if TYPE_CHECKING:
-    from lmloom.project.registry import Registry
+    from lmloom.api.registry import Registry
 
 app = group("List, copy, promote, roll back, check and reproduce versions.")
 _FORMS = "A number or `latest` for this project's model, or NAME@ and one of those."
@@ -25,7 +25,7 @@ Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the history.")]
 @contextmanager
 def _opened(location: str | None) -> Iterator["Registry"]:
     with explaining():
-        from lmloom.project.registry import Registry
+        from lmloom.api.registry import Registry
 
         yield Registry(location=location)
 
@@ -70,7 +70,7 @@ def promote(version: Version, reason: Reason = "promoted by hand", location: Loc
 def rollback(name: Name = None, reason: Reason = "rolled back", location: Location = None) -> None:
     """Put the version before back into production. Runs then promote nothing until you promote a version."""
     with _opened(location) as registry:
-        from lmloom.project.registry import waiting
+        from lmloom.api.registry import waiting
 
         number = registry.rollback(name, reason)
         version = f"{name}@{number}" if name else str(number)
@@ -125,10 +125,10 @@ def reproduce(
 ) -> None:
     """Train a version again from its stored records, and report how the weights and libraries differ."""
     with explaining():
+        from lmloom.api.progress import Display
+        from lmloom.api.reproduce import reproduce as again
         from lmloom.cli import tables
         from lmloom.params.load import parse_overrides
-        from lmloom.project.progress import Display
-        from lmloom.project.reproduce import reproduce as again
 
         overrides = parse_overrides(assignments or [])
         with Display() as display:

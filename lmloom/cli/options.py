@@ -43,7 +43,7 @@ def explaining() -> Iterator[None]:
     except BrokenPipeError:  # As with `| head`, the reader has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Exception, KeyboardInterrupt) as error:
-        from lmloom.project.progress import printable
+        from lmloom.api.progress import printable
 
         explained = explain(error)
         if type(explained) is LmloomError and explained is not error:

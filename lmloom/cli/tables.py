@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lmloom.project.progress import printable
+from lmloom.api.progress import printable
 from lmloom.tasks.figures import LABELS, shown
 from lmloom.tasks.summary import nearby
 
 if TYPE_CHECKING:
+    from lmloom.api.training import SavedCheckpoint
     from lmloom.flows.retention import Removal
-    from lmloom.project.training import SavedCheckpoint
 
 T = TypeVar("T")
 Rows = Iterator[Sequence[str]]

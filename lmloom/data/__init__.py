@@ -1,1 +1,1 @@
-"""From sources to records, and from records to tokens."""
+"""From sources to records: reading, recognizing, filtering, splitting and deduplicating."""

@@ -10,6 +10,15 @@ from lmloom.params.sources import SourceSettings
 CHUNK_BYTES = 1 << 20
 Item = tuple[int, Any]
 """A line or row number, and the JSON value or the BadRecord that stands there."""
+FILE_ARGUMENT = "FILE.argument"
+"""The name of the source that a command's FILE stands for. No source in params can have it."""
+
+
+def source_key(name: str, setting: str = "") -> str:
+    """What a message calls a source or a setting of it: `sources.notes.path`, or the command's own argument."""
+    if name == FILE_ARGUMENT:
+        return "FILE" if setting in ("", "path") else f"--set {setting}"
+    return f"sources.{name}.{setting}".rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,9 @@ class Reading:
     sample: int | None = None
     """Set when only about this many of the first records will be read, so that nothing needs to be pinned whole."""
     info: Callable[[str], None] = lambda message: None
+
+    def key(self, setting: str = "") -> str:
+        return source_key(self.name, setting)
 
 
 class Chunk(Protocol):

@@ -11,6 +11,7 @@ from lmloom.base.errors import did_you_mean
 from lmloom.base.workspace import SPLITS
 from lmloom.data.convert import Converted, needed_fields
 from lmloom.data.labels import Labels
+from lmloom.data.reading import source_key
 from lmloom.data.split import BUCKETS, Bucket
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
@@ -26,7 +27,7 @@ class Tally:
     limits: IngestSettings
     pin: Any
     is_whole: bool = True
-    """False in a rehearsal that has read only the first records."""
+    """False in a dry run that has read only the first records."""
     parts: list[Converted] = field(default_factory=list)
     read: int = 0
     rejected: int = 0
@@ -68,7 +69,7 @@ class Tally:
 
     def rejection_count(self, which: str = "") -> str:
         """It quotes no record."""
-        return f"sources.{self.name}: {self.rejected:,} of {which}{self.read:,} records were rejected."
+        return f"{source_key(self.name)}: {self.rejected:,} of {which}{self.read:,} records were rejected."
 
     def has_too_many_rejected(self) -> bool:
         share = self.limits.max_rejected
@@ -89,11 +90,12 @@ class Tally:
             if self.read and name not in self._seen:
                 near = f" {did_you_mean(name, self._first_fields)}" if self._first_fields else ""
                 yield (
-                    f"sources.{self.name}.{key}: no record has a field `{name}`.{near} Correct the name or, if every "
-                    f"record may lack that field, set `fields.optional: [{name}]`."
+                    f"{source_key(self.name, key)}: no record has a field `{name}`.{near} Correct the name or, if "
+                    f"every record may lack that field, set `fields.optional: [{name}]`."
                 )
         if self.labels.meaning() == "unclear":
             yield (
-                f"sources.{self.name}: its `label` could mark bad answers, or name a class. To leave out the answers "
-                'whose label is 0 or false, set `fields.label: label`. To train on all of them, set `fields.label: ""`.'
+                f"{source_key(self.name)}: its `label` could mark bad answers, or name a class. To leave out the "
+                "answers whose label is 0 or false, set `fields.label: label`. To train on all of them, set "
+                '`fields.label: ""`.'
             )

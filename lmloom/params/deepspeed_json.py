@@ -19,7 +19,7 @@ from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.params.overrides import apply
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
-from lmloom.trainer.devices import processes_per_node
+from lmloom.trainer.launch.devices import processes_per_node
 from lmloom.trainer.settings import TrainSettings
 
 _KEY = "train.deepspeed.config"

@@ -31,7 +31,7 @@ def own_the_process() -> None:
 @contextmanager
 def of(project: Path) -> Iterator[None]:
     """The block sees the project's `.env`. A variable that the process already has wins."""
-    # Prefect would keep the first project's for good. `flows/server.py` gives it these as settings.
+    # Prefect would keep the first project's for good. `flows/service/prefect_server.py` gives it these as settings.
     variables = {name: value for name, value in read(project).items() if not name.startswith("PREFECT_")}
     if _is_own_process:
         os.environ.update({name: value for name, value in variables.items() if name not in os.environ})

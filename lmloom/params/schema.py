@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lmloom.base.errors import did_you_mean
 from lmloom.base.secrets import check_variable_name
 from lmloom.base.settings import setting
-from lmloom.params.service import NotifySettings, RetentionSettings, RetrainSettings, StageSettings
+from lmloom.params.operations import NotifySettings, RetentionSettings, RetrainSettings, StageSettings
 from lmloom.params.sources import S3Settings, SourceSettings
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 

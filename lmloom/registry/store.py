@@ -11,12 +11,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lmloom import s3
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, TransientError, UserError
 from lmloom.base.locks import locked
-from lmloom.base.patience import Patience
+from lmloom.base.reconnect import Reconnection
 from lmloom.params.sources import S3Settings
+from lmloom.storage import s3
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
@@ -182,7 +182,7 @@ class Bucket(Store):
         self._url, self._settings = url.rstrip("/"), settings
         self._bucket, _, prefix = self._url.removeprefix(s3.SCHEME).partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        self._patience = Patience(settings.reconnect_seconds, warn)
+        self._reconnection = Reconnection(settings.reconnect_seconds, warn)
 
     def uri(self, key: str = "") -> str:
         return f"{self._url}/{key}".rstrip("/")
@@ -253,10 +253,10 @@ class Bucket(Store):
             try:
                 with s3.reaching_s3("registry", self._url, "registry_s3"):
                     answer = request()
-                self._patience.progress()
+                self._reconnection.progress()
                 return answer
             except TransientError as error:
-                self._patience.wait(error)
+                self._reconnection.wait(error)
 
 
 def read_json(store: Store, key: str, format_version: int, *fields: str) -> tuple[dict[str, Any] | None, str | None]:

@@ -17,7 +17,7 @@ from lmloom.data.records import Record, read_split
 from lmloom.tasks import sampling
 from lmloom.tasks.figures import LABELS, shown
 from lmloom.tasks.stage import Context
-from lmloom.trainer.shards import Tokens
+from lmloom.trainer.data.shards import Tokens
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _WORST, _EXCERPT, _BINS, _POINTS = 10, 600, 30, 500

@@ -1,20 +1,21 @@
 import errno
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
 
 from lmloom.base import atomic
 from lmloom.base.errors import NoRecords, TransientError, UserError, explain
-from lmloom.base.events import EventReader, Events, first_error
+from lmloom.base.events import EventReader, Events, append, first_error
 from lmloom.base.secrets import read_secret
 from tests.projects import wait_until
 
 
 def test_a_narrower_error_keeps_its_exit_status_through_the_events(tmp_path):
     reader = EventReader(tmp_path / "events")
-    Events(tmp_path / "events", "ingest").error("failed", NoRecords("None is left."))
+    Events("ingest", partial(append, tmp_path / "events")).error("failed", NoRecords("None is left."))
     assert first_error(reader.read(), "failed").exit_status == 2
 
 
@@ -36,9 +37,9 @@ def test_a_file_from_a_newer_release_is_refused(tmp_path):
 
 def test_an_error_keeps_its_kind_between_processes_and_half_a_line_waits(tmp_path):
     path = tmp_path / "events.jsonl"
-    Events(path, "train").info("before the reader")
+    Events("train", partial(append, path)).info("before the reader")
     reader = EventReader(path)
-    Events(path, "train").error("failed", TransientError("lost"))
+    Events("train", partial(append, path)).error("failed", TransientError("lost"))
     with path.open("a") as file:
         file.write('{"kind": ')
     events = reader.read()
@@ -53,7 +54,7 @@ def test_secrets_reach_neither_errors_nor_events(tmp_path, monkeypatch):
     monkeypatch.setenv("HOOK", "slack://token-one json://127.0.0.1/token-two")
     read_secret("HOOK")
     text = "json://127.0.0.1/token-two and mongodb://me:p@ss@db/x"
-    Events(tmp_path / "events.jsonl", "snapshot").warn(text)
+    Events("snapshot", partial(append, tmp_path / "events.jsonl")).warn(text)
     assert str(UserError(text)) == "*** and mongodb://me:***@db/x"
     assert "*** and mongodb://me:***@db/x" in (tmp_path / "events.jsonl").read_text()
 

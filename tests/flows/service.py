@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import psutil
 from prefect.client.orchestration import SyncPrefectClient
 
-from lmloom.params.service import Notice
+from lmloom.params.operations import Notice
 from tests.projects import is_gone, wait_until
 from tests.servers import free_port
 

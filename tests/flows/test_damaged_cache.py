@@ -3,7 +3,7 @@ import os
 import pytest
 
 import lmloom
-from lmloom.flows import dvc
+from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import plan_run
 from tests.projects import Project
 

@@ -83,7 +83,7 @@ def test_the_weights_are_those_of_an_undisturbed_run(project, gpt2, tmp_path, we
         stack.callback(inserting.join)
         stack.callback(done.set)
         wait_for("checkpoint", "train")
-        service.family("lmloom.trainer.worker")[-1].kill()
+        service.family("lmloom.trainer.launch.worker")[-1].kill()
         wait_for("retrying", "train")
 
         # The worker is killed with all that it has started, as when its container is.

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmloom
-from lmloom.flows import dvc
-from lmloom.flows.server import prefect_api
+from lmloom.flows.dvc import commands as dvc
+from lmloom.flows.service.prefect_server import prefect_api
 from lmloom.tasks.stage import run_stage
 from tests import samples
 

@@ -9,12 +9,11 @@ from contextlib import closing
 import pytest
 
 import lmloom
-from lmloom.base.events import Events
+from lmloom.api.progress import Display
 from lmloom.base.hashing import hash_files
-from lmloom.flows.notify import Audience, Notifier
 from lmloom.flows.stages import Stages
 from lmloom.flows.workspace import plan_run
-from lmloom.project.progress import Display
+from lmloom.operations.notify import Audience, Notifier
 from tests import samples
 from tests.flows.service import connect
 
@@ -25,9 +24,9 @@ REFUSES = "{% if messages[0].content[0] == 'R' %}{{ raise_exception(messages[0].
 PROGRAM = """
 import glob, os, sqlite3, sys, time
 import lmloom
-from lmloom.flows import server
+from lmloom.flows.service import prefect_server
 
-def keep_database(drain=server._drain):
+def keep_database(drain=prefect_server._drain):
     drain()
     for path in glob.glob(os.environ["TMPDIR"] + "/lmloom-prefect-*/prefect.db"):
         source, deadline = sqlite3.connect(path), time.monotonic() + 60
@@ -36,7 +35,7 @@ def keep_database(drain=server._drain):
             time.sleep(0.2)
         source.backup(sqlite3.connect(sys.argv[1]))
 
-server._drain = keep_database
+prefect_server._drain = keep_database
 try:
     lmloom.run(until="tokenize")
 except lmloom.UserError as error:
@@ -78,7 +77,7 @@ def test_a_run_tells_prefect_no_record_and_leaves_the_users_database_alone(proje
 def test_a_held_version_is_announced_and_the_example_stays_here(project, webhook, monkeypatch, caplog, capsys):
     lmloom.init(project.root)
     plan, held = plan_run(project.root), "Version 2 waits for a person."
-    events = Events(plan.workspace.events_file, "publish")
+    events = plan.workspace.events("publish")
 
     def stage(*_arguments):
         events.emit("example", SECRET)
@@ -86,7 +85,7 @@ def test_a_held_version_is_announced_and_the_example_stays_here(project, webhook
         return True
 
     monkeypatch.setenv("LMLOOM_NOTIFY", webhook.url)
-    monkeypatch.setattr("lmloom.flows.dvc.reproduce", stage)
+    monkeypatch.setattr("lmloom.flows.dvc.commands.reproduce", stage)
     monkeypatch.setattr("lmloom.flows.ui.get_run_logger", logging.getLogger)
     with caplog.at_level(logging.INFO), Notifier(Audience.of(plan.params), None, "", print) as notifier:
         Stages(plan, notifier, None)._attempt(events, None)

@@ -11,13 +11,15 @@ import pytest
 
 import lmloom
 from lmloom.base import atomic
-from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
-from lmloom.flows import dvc, dvc_cache, ledger, retention
+from lmloom.flows import retention
+from lmloom.flows.dvc import cache as dvc_cache
+from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import plan_run
 from lmloom.params.load import load
+from lmloom.stored import run_state
 from lmloom.tasks import checkpoint_store
 from tests import samples
 from tests.projects import Project
@@ -180,7 +182,7 @@ def test_checkpoints_and_workspaces_stay_while_something_names_them(project, she
     home = Workspace.home(project.root)
     checkpoint(project, "unnamed")
     checkpoint_store.prune(home, 0)
-    with checkpoint_store.claimed(home, "resumed", Events(home.events_file, "train")) as (folder, _):
+    with checkpoint_store.claimed(home, "resumed", home.events("train")) as (folder, _):
         assert folder.name == "resumed-1"
     assert [each.exists() for each in steps.values()] == [True, True, False]
 
@@ -236,7 +238,7 @@ def test_each_series_keeps_its_newest_runs_and_the_last_that_finished(project, m
     history = ["a:finished", "a:finished", "b:finished", "a:failed", "a:skipped", "a:failed", "a:failed", "a:skipped"]
     for number, (series, state) in enumerate(each.split(":") for each in history):
         workspace = Workspace(project.root / "runs" / str(number), project.root)
-        ledger.write(workspace, ledger.Entry("", 1, None, series, "", state))
+        run_state.write(workspace, run_state.RunState("", 1, None, series, "", state))
         (workspace.root / "workspace.json").touch()
     params = load(project.root / "params.yaml", {"retention.runs": 2})[0]
     assert [each.name for each in retention.apply(params, project.root)] == ["runs/4", "runs/3", "runs/0"]
@@ -249,7 +251,7 @@ def test_old_runs_go_with_their_cache_and_everything_else_stays(project):
     for number, name in enumerate(("old", "new")):
         samples.write_jsonl(project.root / "data.jsonl", samples.texts(60 + 20 * number))
         with (plan := plan_run(project.root, name=name)).opened():
-            ledger.write(plan.workspace, ledger.Entry(name, 1, None, "series", "", "finished"))
+            run_state.write(plan.workspace, run_state.RunState(name, 1, None, "series", "", "finished"))
             assert all(dvc.reproduce(plan.workspace, stage) for stage in ("snapshot", "ingest"))
         runs[name] = project.workspace(name)
     # The user's own data has the very bytes of an output that is to go.

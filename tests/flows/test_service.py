@@ -82,7 +82,7 @@ def test_a_cancelled_run_leaves_nothing_and_a_retried_one_keeps_its_snapshot(pro
     with up(connect(project, webhook)) as service:
         first = service.start()
         wait_until(lambda: service.workspace(first).events("progress"), 600)
-        family = [*service.family("lmloom.trainer.worker"), *service.family("stage", "train")]
+        family = [*service.family("lmloom.trainer.launch.worker"), *service.family("stage", "train")]
         assert len(family) == 4, "two ranks, their launcher and the stage"
         assert service.end_of(service.start()).message == "Another retraining of this model is still running."
         service.client.set_flow_run_state(first.id, Cancelling())

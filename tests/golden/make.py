@@ -10,7 +10,7 @@ import torch
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import SPLITS
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.trainer.shards import Tokens
+from lmloom.trainer.data.shards import Tokens
 from tests import samples
 from tests.projects import Project
 

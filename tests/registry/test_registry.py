@@ -19,7 +19,7 @@ from tests.projects import Project
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["s3fs", "lmloom.project.registry", __name__])
+PROCESSES.set_forkserver_preload(["s3fs", "lmloom.api.registry", __name__])
 S3_IF_EXHAUSTIVE = pytest.mark.parametrize(
     "location", ["folder", pytest.param("s3", marks=pytest.mark.exhaustive)], indirect=True
 )

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import lmloom
-from lmloom.flows import dvc
+from lmloom.flows.dvc import commands as dvc
 from tests.projects import Project
 from tests.registry.test_registry import publish
 

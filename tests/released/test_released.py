@@ -16,8 +16,8 @@ from lmloom.params.load import load, parse
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
 from lmloom.tasks import pinned
+from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.settings import ModelSettings, TrainSettings
-from lmloom.trainer.shards import Tokens
 from tests.projects import Project
 from tests.released.make import STOPPED_AT
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmloom
-from lmloom.trainer.score import Scorer
+from lmloom.trainer.inference.score import Scorer
 from tests import samples
 from tests.projects import Project
 

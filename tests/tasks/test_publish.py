@@ -14,7 +14,7 @@ from lmloom.base.errors import TransientError
 from lmloom.base.hashing import hash_files
 from lmloom.registry import pointer
 from lmloom.tasks import gate
-from lmloom.trainer.score import Scorer
+from lmloom.trainer.inference.score import Scorer
 from tests import samples
 from tests.servers import serving
 

@@ -4,6 +4,8 @@ import pytest
 
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_files
+from lmloom.base.settings import shaping
+from lmloom.params.load import load
 from lmloom.stored.stages import STAGE_VERSIONS
 from tests import samples
 
@@ -27,11 +29,16 @@ def changed_by(project, change):
         ({"ingest.workers": 3, "tokenize.workers": 3, "sources.notes.s3.anonymous": True}, set()),
         ({"split.test": 0.3}, {"ingest"}),
         ({"evaluate.stride": 4}, {"evaluate"}),
+        ({"train.samples.prompts": ["Once"]}, {"evaluate"}),
+        ({"train.samples.steps": 2}, set()),
         ({"train.epochs": 1, "train.processes_per_node": 2, "train.checkpoint.steps": 1, "notify.events": []}, set()),
     ],
 )
 def test_a_setting_reaches_only_the_stage_that_it_shapes(project, overrides, stages):
+    before = shaping(load(project.root / "params.yaml")[0])
     assert changed_by(project, lambda: project.set(overrides)) == stages
+    is_operational = shaping(load(project.root / "params.yaml")[0]) == before
+    assert is_operational == (not stages), "docs/params.md marks a key by this flag"
 
 
 def test_files_are_pinned_by_content(project, gpt2):

@@ -13,7 +13,7 @@ from lmloom import generate
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_files, hash_folder
 from lmloom.params.load import load
-from lmloom.trainer.shards import Tokens
+from lmloom.trainer.data.shards import Tokens
 from tests import samples
 from tests.base.limits import file_size_limit
 from tests.projects import Project

@@ -8,7 +8,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from lmloom.base.events import Events
 from lmloom.base.workspace import Workspace
 from lmloom.tasks.stage import Context
 from lmloom.tasks.train import job_of
@@ -26,7 +25,7 @@ def variant(project, name, settings):
     (other.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
     workspace = Workspace.at(other.set(settings).stages("snapshot").root)
     (other.artifacts / "tokens").symlink_to(project.artifacts / "tokens")
-    job, key = job_of(Context(workspace, Events(workspace.events_file, "train")))
+    job, key = job_of(Context(workspace, workspace.events("train")))
     (folder := workspace.state / "checkpoints" / key).mkdir(parents=True)
     return other, replace(job, run_id=name, checkpoints=folder)
 

@@ -7,9 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from lmloom.trainer.order import StepOrder
-from lmloom.trainer.packing import Rows, cut
-from lmloom.trainer.shards import Tokens
+from lmloom.trainer.data.order import StepOrder
+from lmloom.trainer.data.packing import Rows, cut
+from lmloom.trainer.data.shards import Tokens
 from tests import samples
 
 STEPS = 20

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from lmloom.trainer import attention, dropout, fast_paths, gpu_paths
+from lmloom.trainer.kernels import attention, dropout, fast_paths, gpu_paths
 from tests import samples
 
 CPU = torch.device("cpu")

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lmloom.trainer import attention, fast_paths, layers, lora, loss, matmul
-from lmloom.trainer.batches import collate
+from lmloom.trainer.data.batches import collate
+from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.forward import Paths
-from lmloom.trainer.packing import Rows, cut
+from lmloom.trainer.kernels import attention, fast_paths, layers, loss, matmul
+from lmloom.trainer.model import lora
 from lmloom.trainer.settings import LoraSettings
 from tests import samples
 

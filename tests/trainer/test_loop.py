@@ -13,9 +13,10 @@ from lmloom import UserError
 from lmloom.base.errors import Interrupted
 from lmloom.base.hashing import hash_files
 from lmloom.params.load import load
-from lmloom.trainer import loop, trackers
-from lmloom.trainer.checkpoints import Checkpoint
-from lmloom.trainer.saver import read_state
+from lmloom.stored.checkpoints import Checkpoint
+from lmloom.trainer import loop
+from lmloom.trainer.checkpoint.saver import read_state
+from lmloom.trainer.logging import trackers
 from tests import samples
 from tests.trainer.reference import use_sixteen_rows
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from lmloom import UserError
-from lmloom.trainer import devices
+from lmloom.trainer.data.order import MixtureOrder
+from lmloom.trainer.data.packing import PIECE, Rows
+from lmloom.trainer.launch import devices
 from lmloom.trainer.optimizer import schedule, without_decay
-from lmloom.trainer.order import MixtureOrder
-from lmloom.trainer.packing import PIECE, Rows
 from lmloom.trainer.settings import TrainSettings
 from lmloom.trainer.strategies import fitting
 from tests import samples

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmloom.trainer import optimizer
-from lmloom.trainer.batches import collate, local_batches
-from lmloom.trainer.order import StepOrder
-from lmloom.trainer.packing import Rows, cut
+from lmloom.trainer.data.batches import collate, local_batches
+from lmloom.trainer.data.order import StepOrder
+from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.settings import TrainSettings
 from tests import samples
 

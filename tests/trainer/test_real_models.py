@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lmloom.trainer import plan
-from lmloom.trainer.journal import Journal
+from lmloom.trainer.logging.run_log import Journal
 from lmloom.trainer.world import World
 from tests import samples
 from tests.projects import Project

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from lmloom.trainer.order import order_of
+from lmloom.trainer.data.order import order_of
+from lmloom.trainer.data.shards import Index, Tokens
 from lmloom.trainer.settings import TrainSettings
-from lmloom.trainer.shards import Index, Tokens
 from tests import samples
 
 

@@ -66,7 +66,7 @@ def test_a_run_that_keeps_improving_ends_with_its_last_checkpoint_alone(project)
 
 
 def test_noise_is_seldom_taken_for_a_rise_and_a_small_steady_rise_is_found():
-    from lmloom.trainer.selection import is_clearly_worse
+    from lmloom.trainer.checkpoint.selection import is_clearly_worse
 
     draw, verdicts = random.Random(0), {0.0: [], 0.05: []}
     for rise, found in verdicts.items():

@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from lmloom.trainer.checkpoints import folder_of
+from lmloom.stored.checkpoints import folder_of
 from lmloom.trainer.loop import train
 from tests import samples
 from tests.projects import Project

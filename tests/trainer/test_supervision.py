@@ -12,7 +12,7 @@ import pytest
 
 from lmloom import UserError
 from lmloom.base.errors import LmloomError, TransientError
-from lmloom.trainer.checkpoints import Checkpoint
+from lmloom.stored.checkpoints import Checkpoint
 from tests import samples
 from tests.projects import BIN, Project, is_gone, wait_until
 
@@ -39,7 +39,7 @@ def has_ended(processes):
 
 def ranks_of(stage):
     family = psutil.Process(stage.pid).children(recursive=True)
-    return [each for each in family if each.cmdline()[-3:-1] == ["-m", "lmloom.trainer.worker"]]
+    return [each for each in family if each.cmdline()[-3:-1] == ["-m", "lmloom.trainer.launch.worker"]]
 
 
 def wait_for_checkpoints(project, stage, count):

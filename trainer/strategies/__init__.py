@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from lmloom.trainer import devices
 from lmloom.trainer.job import Job
-from lmloom.trainer.loading import skeleton
+from lmloom.trainer.launch import devices
+from lmloom.trainer.model.loading import skeleton
 from lmloom.trainer.settings import DeepSpeedSettings, ModelSettings, TrainSettings
 from lmloom.trainer.strategies.native import Ddp, Fsdp, Single
 from lmloom.trainer.strategies.strategy import State, Strategy, resolve_precision

@@ -11,9 +11,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from lmloom.trainer.batches import Batch
+from lmloom.trainer.data.batches import Batch
 from lmloom.trainer.forward import LossModel
-from lmloom.trainer.model import blocks
+from lmloom.trainer.model.building import blocks
 from lmloom.trainer.optimizer import MOMENTS, build_optimizer
 from lmloom.trainer.strategies.strategy import State, Strategy, sums
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lmloom.base.errors import UserError
-from lmloom.trainer import devices
-from lmloom.trainer.batches import Batch
+from lmloom.trainer.data.batches import Batch
 from lmloom.trainer.forward import LossModel
 from lmloom.trainer.job import Job
-from lmloom.trainer.loading import DTYPES
-from lmloom.trainer.model import trainable
+from lmloom.trainer.launch import devices
+from lmloom.trainer.model.building import trainable
+from lmloom.trainer.model.loading import DTYPES
 from lmloom.trainer.optimizer import MOMENTS, without_decay
 from lmloom.trainer.world import World
 

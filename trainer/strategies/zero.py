@@ -13,10 +13,10 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from torch import Tensor, nn
 
 from lmloom.base.errors import UserError, first_line
-from lmloom.trainer.batches import Batch
+from lmloom.trainer.data.batches import Batch
 from lmloom.trainer.forward import LossModel
 from lmloom.trainer.job import Job
-from lmloom.trainer.model import blocks
+from lmloom.trainer.model.building import blocks
 from lmloom.trainer.optimizer import MOMENTS, build_optimizer
 from lmloom.trainer.strategies.strategy import State, Strategy, sums
 from lmloom.trainer.world import World

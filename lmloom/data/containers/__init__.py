@@ -59,7 +59,7 @@ def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Rea
     names = settings.fields
     if filled and (settings.format in ("chat", "alpaca") or names.messages or names.prompt):
         raise UserError.quoting_nothing(
-            f"{name} is plain text, and sources.{reading.name} expects conversations. Save them as JSONL or as a "
+            f"{name} is plain text, and {reading.key()} expects conversations. Save them as JSONL or as a "
             "table, or narrow `path` so that it leaves this file out."
         )
     if says_json and settings.format not in ("lines", "wikitext"):  # Such as the error that an export ended in.

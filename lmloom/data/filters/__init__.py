@@ -8,6 +8,7 @@ from lmloom.data.filters.draft import Draft
 from lmloom.data.filters.python import PythonFilter
 from lmloom.data.filters.redaction import redact
 from lmloom.data.filters.rules import rule
+from lmloom.data.reading import source_key
 from lmloom.params.sources import SourceSettings
 
 Step = Callable[[Draft], None]
@@ -18,7 +19,7 @@ def steps_of(name: str, settings: SourceSettings, project: Path) -> list[Step]:
     for at, entry in enumerate(settings.filters):
         for key, value in entry.given().items():
             if key == "python":
-                steps.append(PythonFilter(f"sources.{name}.filters.{at}.python", value, settings, project))
+                steps.append(PythonFilter(source_key(name, f"filters.{at}.python"), value, settings, project))
             elif key == "redact":
                 steps.append(partial(redact, [value] if isinstance(value, str) else value))
             elif key != "field":

@@ -26,7 +26,7 @@ _BATCH_ROWS = 500
 
 
 def pin(reading: Reading) -> dict[str, str]:
-    key, dataset, revision = f"sources.{reading.name}.dataset", str(reading.settings.dataset), reading.settings.revision
+    key, dataset, revision = reading.key("dataset"), str(reading.settings.dataset), reading.settings.revision
     local = reading.workspace.resolve(dataset)
     if local.is_file():
         raise UserError(f"{key}: `{dataset}` is a file. Give it as `path`.")
@@ -97,7 +97,7 @@ def _downloading_to(folder: Path) -> Iterator[None]:
 
 def _splits(offered: list[str], reading: Reading) -> dict[str, str]:
     """Our split for each of the dataset's that is read."""
-    key, chosen = f"sources.{reading.name}", reading.settings.splits
+    key, chosen = reading.key(), reading.settings.splits
     for given in chosen.values():
         if given not in offered:
             raise UserError(f"{key}.splits: the dataset has no split `{given}`. {did_you_mean(given, offered)}")
@@ -128,7 +128,7 @@ def _chunks(rows: Any, place: str, reading: Reading) -> Iterator[Chunk]:
 def _explained(reading: Reading) -> Iterator[None]:
     from datasets.exceptions import DatasetsError
 
-    key, dataset = f"sources.{reading.name}.dataset", str(reading.settings.dataset)
+    key, dataset = reading.key("dataset"), str(reading.settings.dataset)
     try:
         with reaching_hub(key, dataset):
             yield

@@ -18,7 +18,7 @@ from lmloom.data.pins import Pin, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.folders import data_among, splits_of
 from lmloom.data.sources.s3 import Bucket
-from lmloom.s3 import is_s3
+from lmloom.storage.s3 import is_s3
 
 
 def pin(reading: Reading) -> dict[str, list[Pin]]:
@@ -41,9 +41,7 @@ def _data_files(pattern: str, bucket: Bucket, reading: Reading) -> list[Pin]:
     found = bucket.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
     data = data_among(found)
     if skipped := sorted({file["path"] for file in found} - {file["path"] for file in data}):
-        reading.info(
-            f"sources.{reading.name}: skipped as no data: {_some(skipped)}. To read such a file, name it in `path`."
-        )
+        reading.info(f"{reading.key()}: skipped as no data: {_some(skipped)}. To read such a file, name it in `path`.")
     if is_s3(pattern) or reading.sample:
         return data
     return [pin_file(reading.workspace.project / file["path"], reading.workspace) for file in data]
@@ -65,7 +63,7 @@ def _by_name(files: list[Pin], below: dict[str, str], reading: Reading) -> dict[
     for file in files:
         pinned.setdefault(held_out.get(below[file["path"]], "train"), []).append(file)
     for split, own in list(pinned.items())[1:]:
-        reading.info(f"sources.{reading.name}: the {split} split is {_some([file['path'] for file in own])}.")
+        reading.info(f"{reading.key()}: the {split} split is {_some([file['path'] for file in own])}.")
     return pinned
 
 
@@ -133,7 +131,7 @@ def _own_output(match: str, pattern: str) -> bool:
 
 
 def _find_local(pattern: str, reading: Reading) -> list[Pin]:
-    key, workspace = f"sources.{reading.name}.path", reading.workspace
+    key, workspace = reading.key("path"), reading.workspace
     if "://" in pattern:
         raise UserError(f"{key}: only local files and s3:// are read, and not `{pattern}`. Download it first.")
     literal = workspace.resolve(pattern)

@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from lmloom import s3
 from lmloom.base.errors import TransientError, UserError
-from lmloom.base.patience import Patience
+from lmloom.base.reconnect import Reconnection
 from lmloom.data.pins import Pin, changed
 from lmloom.data.reading import Reading
+from lmloom.storage import s3
 
 
 class Bucket:
     """One source's way to S3. It connects on first use."""
 
     def __init__(self, reading: Reading) -> None:
-        self._key, self._settings = f"sources.{reading.name}.path", reading.settings.s3
-        self._patience = Patience(self._settings.reconnect_seconds, reading.warn)
+        self._key, self._settings = reading.key("path"), reading.settings.s3
+        self._reconnection = Reconnection(self._settings.reconnect_seconds, reading.warn)
 
     @cached_property
     def _files(self) -> Any:
@@ -72,10 +72,10 @@ class Bucket:
                 try:
                     with s3.reaching_s3(self._key, file["path"], "s3"):
                         data = self._range(file, f"bytes={offset}-{offset + length - 1}")
-                    self._patience.progress()
+                    self._reconnection.progress()
                     return data
                 except TransientError as error:
-                    self._patience.wait(error)
+                    self._reconnection.wait(error)
 
         yield fetch
 

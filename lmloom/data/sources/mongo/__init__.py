@@ -14,7 +14,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.hashing import hash_file, hash_value
 from lmloom.base.locks import locked
-from lmloom.base.patience import Patience
+from lmloom.base.reconnect import Reconnection
 from lmloom.base.settings import shaping
 from lmloom.data.containers.jsons import JsonLines, json_lines
 from lmloom.data.copies import kept_copy, run_copies
@@ -32,9 +32,9 @@ _ID = '{"_id":'
 
 
 def pin(reading: Reading) -> dict[str, dict[str, Any]]:
-    mongo, key = reading.settings.mongo, f"sources.{reading.name}.mongo"
+    mongo, key = reading.settings.mongo, reading.key("mongo")
     assert mongo is not None
-    pinned, patience = {}, Patience(mongo.reconnect_seconds, reading.warn)
+    pinned, reconnection = {}, Reconnection(mongo.reconnect_seconds, reading.warn)
     with connect(key, mongo) as client, explained(key, mongo):
         database = client[mongo.database]
         known = {each["name"]: each for each in database.list_collections(authorizedCollections=True, nameOnly=True)}
@@ -44,7 +44,7 @@ def pin(reading: Reading) -> dict[str, dict[str, Any]]:
                 hint = did_you_mean(name, known) if known else "It has none at all: check `database`."
                 raise UserError(f"{key}: `{mongo.database}` has no collection `{name}`. {hint}")
         for name in names:
-            dump = Dump(key, mongo, database[name], patience, is_plain=known[name]["type"] == "collection")
+            dump = Dump(key, mongo, database[name], reconnection, is_plain=known[name]["type"] == "collection")
             pinned[name] = _pin_collection(key, mongo, database[name], dump, reading)
     return pinned
 
@@ -83,7 +83,7 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
         for name, dumped in pinned.items():
             path = _dump_path(reading, name)
             if hash_file(path) != dumped["sha256"]:
-                raise changed(f"sources.{reading.name}.mongo: the result of `{name}`")
+                raise changed(f"{reading.key('mongo')}: the result of `{name}`")
             with path.open("rb") as file:
                 place = f"{name} " if len(pinned) > 1 else ""
                 blocks = iter(partial(file.read, CHUNK_BYTES), b"")

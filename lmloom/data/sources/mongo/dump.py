@@ -15,7 +15,7 @@ import orjson
 from bson import json_util
 
 from lmloom.base.errors import TransientError, UserError
-from lmloom.base.patience import Patience
+from lmloom.base.reconnect import Reconnection
 from lmloom.data.sources.mongo.connection import explained
 from lmloom.data.sources.mongo.selection import from_extended_json, value_at
 from lmloom.params.sources import MongoSettings
@@ -27,8 +27,10 @@ BATCH_CONVERSATIONS = 20_000  # Their keys go into one query, which may have 16 
 class Dump:
     """`is_plain` says that the collection is neither a view nor a time series, so that its `_id`s are unique."""
 
-    def __init__(self, key: str, mongo: MongoSettings, collection: Any, patience: Patience, *, is_plain: bool) -> None:
-        self._key, self._mongo, self._collection, self._patience = key, mongo, collection, patience
+    def __init__(
+        self, key: str, mongo: MongoSettings, collection: Any, reconnection: Reconnection, *, is_plain: bool
+    ) -> None:
+        self._key, self._mongo, self._collection, self._reconnection = key, mongo, collection, reconnection
         self._by_id = is_plain and not mongo.pipeline and not mongo.group_by
         self._last: list[Any] = []  # The `_id` of the last document written, if there is one.
         self._written = self._most_read = 0
@@ -42,7 +44,7 @@ class Dump:
                         self._attempt(file, match, limit)
                     break
                 except TransientError as error:
-                    self._patience.wait(error)
+                    self._reconnection.wait(error)
         if not (self._by_id or self._mongo.group_by):
             _sort_lines(path)
         return self._written
@@ -127,7 +129,7 @@ class Dump:
         """Reading the same start again is no progress, or a cursor that always dies would be tried for ever."""
         if read > self._most_read:
             self._most_read = read
-            self._patience.progress()
+            self._reconnection.progress()
 
 
 def _created(path: Path) -> IO[bytes]:

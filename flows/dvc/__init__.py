@@ -1,0 +1,1 @@
+"""The only caller of DVC, through its command line and its public API."""

@@ -1,0 +1,101 @@
+"""Finds runs that died without a word, tells Prefect and the user, and starts them again.
+
+When a worker dies with its flow, Prefect leaves the run as Running, and no hook fires.
+"""
+
+import logging
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Crashed
+
+from lmloom.base.errors import UserError
+from lmloom.base.locks import locked
+from lmloom.base.workspace import Workspace
+from lmloom.flows import ui
+from lmloom.flows.service import prefect_server
+from lmloom.operations.notify import Audience, Notifier
+from lmloom.params import environment
+from lmloom.stored import run_state
+from lmloom.tasks.outputs import has_finished
+
+_log = logging.getLogger(__name__)
+_STOPPED = "It was told to stop, as it is when its worker stops."
+_KILLED = "Its process was killed, or its machine stopped."
+CANCELLED = "The run was cancelled. The next one with the same data and settings resumes from its checkpoint."
+
+
+def sweep(project: Path, *, taking_over: str | None = None) -> None:
+    """`taking_over` is the series of the calling run, which itself goes on with a dead run of that series."""
+    with locked(Workspace.home(project).lock("sweep")), ExitStack() as stack:
+        with suppress(UserError):  # A damaged .env is for the next run to report.
+            stack.enter_context(environment.of(project))
+        for workspace, entry in run_state.dead(project):
+            is_ours = entry.series is not None and entry.series == taking_over
+            if entry.deployment and prefect_server.is_temporary() and not is_ours:
+                continue  # Its own server must hear of it.
+            entry.crashes += not entry.was_signalled
+            try:
+                outcome, sequel = _settle(workspace, entry, is_ours)
+            except httpx.HTTPError as error:
+                _log.warning("The run in %s has died, and Prefect cannot be told yet: %s", workspace.root, error)
+                continue
+            entry.state = outcome
+            run_state.write(workspace, entry)
+            with Notifier(
+                Audience.at(project), workspace, ui.link(entry.flow_run, workspace), _log.warning
+            ) as notifier:
+                if outcome == "cancelled":
+                    notifier.send("cancelled", CANCELLED)
+                else:
+                    notifier.send("crashed", f"{_STOPPED if entry.was_signalled else _KILLED} {sequel}")
+
+
+def after_death(flow: Any, flow_run: Any, state: Any) -> None:
+    """The flow's hook. It may run in a new process."""
+    project = Path(flow_run.parameters.get("project", "."))
+    if (project / "params.yaml").exists():
+        sweep(Workspace.at(project).project)
+
+
+def _settle(workspace: Workspace, entry: run_state.RunState, is_taken_over: bool) -> tuple[run_state.Outcome, str]:
+    with get_client(sync_client=True) as client:
+        try:
+            flow_run: Any = client.read_flow_run(UUID(entry.flow_run))
+        except ObjectNotFound:
+            flow_run = None
+        if flow_run and (flow_run.state.is_cancelling() or flow_run.state.is_cancelled()):
+            return "cancelled", ""
+        if flow_run and (
+            flow_run.state.is_scheduled() or flow_run.state.is_pending() or flow_run.run_count > entry.attempt
+        ):
+            return "crashed", "It is being retried."
+        if flow_run and not flow_run.state.is_final():
+            client.set_flow_run_state(flow_run.id, Crashed(message="Its process is gone."), force=True)
+        if entry.crashes > run_state.MOST_CRASHES:
+            return "crashed", f"That has happened {entry.crashes} times, so it is not started again. Check the machine."
+        if is_taken_over:
+            return "crashed", "The retraining that is starting now takes over."
+        if not (flow_run and flow_run.deployment_id):
+            return "crashed", "Run it again to resume."
+        again = {"name": workspace.root.name, "resume": has_finished(workspace, "snapshot")}
+        try:
+            new = client.create_flow_run_from_deployment(
+                flow_run.deployment_id,
+                parameters=flow_run.parameters | ({} if entry.series else again),  # A retraining finds it by itself.
+                job_variables=flow_run.job_variables,
+                idempotency_key=f"lmloom-after-{flow_run.id}-{entry.attempt}",
+            )
+        except ObjectNotFound:
+            return "crashed", "Its deployment is gone. Run it again to resume."
+        return "crashed", f"It goes on from its checkpoint as the flow run {new.name}."
+
+
+if __name__ == "__main__":
+    sweep(Path(sys.argv[1]))

@@ -1,0 +1,74 @@
+"""What training will take in memory and time, from the model's sizes and this machine's matmul speed."""
+
+from collections.abc import Callable
+
+from lmloom.api.rehearsal import Rehearsal
+from lmloom.base import atomic
+from lmloom.base.events import EventReader
+from lmloom.tasks import starts
+from lmloom.tasks.resolving import resolved
+from lmloom.trainer import strategies
+from lmloom.trainer.costs import Costs, Shape, matmul_speed
+from lmloom.trainer.data.layout import layout_of
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.job import Start
+from lmloom.trainer.launch import devices
+from lmloom.trainer.model.building import config_of
+from lmloom.trainer.model.loading import DTYPES
+from lmloom.trainer.strategies.strategy import resolve_precision
+
+_MEASURING_SECONDS = 0.5
+
+
+def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
+    """For a rehearsal that has tokenized."""
+    costs = _costs(rehearsal)
+    needed, room = costs.peak_bytes(), devices.memory() / (costs.ranks if costs.device == "cpu" else 1)
+    memory = (
+        f"on {costs.device}, a process needs about {needed / 1e9:,.1f} of its {room / 1e9:,.0f} GB of memory for "
+        f"micro-batches of {costs.micro_batch_size} x {costs.max_length:,} tokens"
+    )
+    if needed > room:
+        warn("Training may not fit in memory. Lower model.max_length, or use model.lora or more devices.")
+    with devices.free_device() as device:
+        if not device.startswith(costs.device):
+            return f"{memory}. The GPUs are busy, so their speed was not measured"
+        peak = matmul_speed(device, DTYPES[resolve_precision(costs.train.precision)], _MEASURING_SECONDS)
+
+    workspace, train = rehearsal.workspace, costs.train
+    counts = atomic.read_json(workspace.metrics("tokenize"))["train"]
+    speed = costs.tokens_per_second(peak, counts["target_tokens"] / counts["tokens"])
+    tokens: float
+    if train.max_steps:
+        row = costs.row_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
+        tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "of training"
+    elif any(each["kind"] == "sampled" for each in EventReader(workspace.events_file, from_start=True).read()):
+        tokens, what = 1e6, "for each million tokens"
+    else:
+        tokens, what = train.epochs * counts["tokens"], "of training"
+    return f"{memory}; about {speed:,.0f} tokens/s, and {_duration(tokens / speed)} {what}"
+
+
+def _costs(rehearsal: Rehearsal) -> Costs:
+    workspace, tokens = rehearsal.workspace, Tokens.open(rehearsal.workspace.artifacts / "tokens")
+    params = resolved(rehearsal.params, rehearsal.raw_params, workspace)[0]
+    base = starts.pin_base(params.model, workspace)
+    start = Start(
+        seed=params.seed,
+        model=params.model,
+        base_folder=starts.fetch(base, workspace, weights=False) if base else None,
+        architecture=None if base else starts.architecture_of(params.model, workspace),
+    )
+    config, ranks = config_of(start, tokens), devices.processes_per_node(params.train) * params.train.nodes
+    train = params.train
+    if train.strategy == "auto":
+        train = strategies.settled(train, params.model, config, ranks)[0]
+    width = layout_of(tokens, narrow=params.model.max_length == "auto").width
+    return Costs(Shape.of(config, params.model), params.model, train, tokens.max_length, ranks, width)
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"

@@ -1,0 +1,71 @@
+"""Params and data from a Python program. They become files, so that DVC and the stages see nothing unusual."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from lmloom.api.init import set_up
+from lmloom.base.errors import UserError, first_line
+from lmloom.flows import python_inputs
+from lmloom.params.load import dump, validated
+from lmloom.params.overrides import apply, flatten
+
+_SOURCE = "data"
+_KINDS = "a list of strings, of chats (each a list of turns) or of records (each a dict)"
+
+
+def params_file(project: Path, params: Mapping[str, Any], data: Iterable[Any] | None) -> Path:
+    """Makes the folder a project if it is none, and then these params are also its params.yaml."""
+    if not isinstance(params, Mapping):
+        raise UserError("params: expected a dict with the content of params.yaml. A file goes in `params_file`.")
+    raw: dict[str, Any] = {}
+    apply(raw, flatten(params))
+    validated(raw if data is None else raw | {"sources": _with_path(raw, _SOURCE)}, lambda key: "params")
+    if data is not None:
+        raw["sources"] = sources(project, raw, data)
+    text = dump(raw)
+    set_up(project, {"params.yaml": text})
+    return python_inputs.keep_params(project, text).relative_to(project)
+
+
+def sources(project: Path, raw: dict[str, Any], data: Iterable[Any]) -> dict[str, Any]:
+    """One source in place of all. Its file is named by its content, so the same data is a cached run."""
+    lines = _lines(data)
+    first = next(lines, None)
+    if first is None:
+        raise UserError(f"data: it is empty. Give {_KINDS}.")
+    path = python_inputs.keep_data(project, chain([first], lines))
+    return _with_path(raw, str(path.relative_to(project)))
+
+
+def _with_path(raw: dict[str, Any], path: str) -> dict[str, Any]:
+    """A source of the same name lends its fields and filters."""
+    given = raw.get("sources")
+    own = given.get(_SOURCE) if isinstance(given, dict) else None
+    kept = {key: each for key, each in own.items() if key not in ("dataset", "mongo")} if isinstance(own, dict) else {}
+    return {_SOURCE: {**kept, "path": path}}
+
+
+def _lines(data: Any) -> Iterator[str]:
+    if hasattr(data, "itertuples"):  # A pandas table would give the names of its columns.
+        data = json.loads(data.to_json(orient="records", date_format="iso"))
+    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+        raise UserError(f"data: expected {_KINDS}, and not a {type(data).__name__}. A file goes under `sources`.")
+    for number, item in enumerate(data):
+        if not isinstance(item, str | list | tuple | Mapping):
+            raise UserError(f"data[{number}]: it is a {type(item).__name__}. Give {_KINDS}.")
+        record = dict(item) if isinstance(item, Mapping) else {"text" if isinstance(item, str) else "messages": item}
+        try:
+            yield json.dumps(record, default=_plain) + "\n"
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(f"data[{number}]: {first_line(error)} Use only text, numbers, lists and dicts.") from None
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values and dates."""
+    for method in ("tolist", "isoformat"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")

@@ -1,0 +1,89 @@
+"""Shows a run as it goes: a line for each event, and a progress bar."""
+
+import re
+import sys
+import time
+from contextlib import suppress
+from typing import Any, cast
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.text import Text
+
+from lmloom.base import events
+from lmloom.base.events import Event
+from lmloom.tasks.summary import progress_line
+
+_STYLES = {
+    "finished": "green",
+    "cached": "dim",
+    "warning": "yellow",
+    "retrying": "yellow",
+    "info": "",
+    "example": "",
+    "started": "dim",
+}
+_PLAIN_PROGRESS_SECONDS = 20
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Display:
+    """Writes to stderr. Where that is no terminal, the bar becomes a line now and then.
+
+    In a notebook it writes plain text to stdout, and the bar is one line that is written over.
+    """
+
+    def __init__(self) -> None:
+        self._in_notebook, self._open_width = "ipykernel" in sys.modules and hasattr(sys.stdout, "pub_thread"), 0
+        plain: dict[str, Any] = (
+            {"force_terminal": False, "color_system": None} if self._in_notebook else {"stderr": True}
+        )
+        self._console = Console(**plain, force_jupyter=False, highlight=False, soft_wrap=True)
+        columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[line]}")
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task: TaskID | None = None
+        self._line_at = -float("inf")
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def show(self, event: Event) -> None:
+        kind, stage = event["kind"], f"{event['stage']:<9}"
+        if kind in ("started", "finished", "failed") and self._task is not None:
+            self._bar.remove_task(self._task)
+            self._task = None
+        if self._console.is_terminal and kind == "started":
+            self._task = self._bar.add_task(stage, total=None, line="")
+        elif kind == "progress" and self._in_notebook:
+            self._write_over(f"{stage} {progress_line(event)}")
+        elif kind == "progress" and self._task is not None:
+            counts = cast(events.Progress, event)
+            self._bar.update(self._task, total=counts["total"], completed=counts["done"], line=progress_line(event))
+        elif kind == "progress" and time.monotonic() - self._line_at > _PLAIN_PROGRESS_SECONDS:
+            self._line_at = time.monotonic()
+            self._print(stage, progress_line(event), "")
+        elif kind in _STYLES:
+            prefix = "warning: " if kind == "warning" else ""
+            self._print(stage, prefix + (event["message"] or kind), _STYLES[kind])
+
+    def _write_over(self, line: str) -> None:
+        print(f"\r{line:<{self._open_width}}", end="", flush=True)
+        self._open_width = len(line)
+
+    def _print(self, stage: str, text: str, style: str) -> None:
+        if self._open_width:
+            self._open_width = 0
+            print()
+        with suppress(OSError):  # A closed terminal must not end the run.
+            self._console.print(Text.assemble((stage, "bold"), " ", (printable(text), style)))
+
+
+def printable(text: str) -> str:
+    """Messages quote the user's data, which must not be able to steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)

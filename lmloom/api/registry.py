@@ -1,0 +1,284 @@
+"""The registry as its users see it: `lmloom models`, and the same from Python."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.gitignore import ignore_all_in
+from lmloom.base.processes import quiet_libraries
+from lmloom.base.workspace import Workspace
+from lmloom.operations.notify import Audience, Notifier
+from lmloom.params import environment
+from lmloom.params.load import load
+from lmloom.params.schema import NAME, Params, check_registry_name
+from lmloom.params.sources import S3Settings
+from lmloom.registry import deletion, hub, open_store, pointer
+from lmloom.registry.versions import Damaged, Versions
+from lmloom.storage.s3 import is_s3
+from lmloom.tasks.models import version_in
+from lmloom.tasks.references import References
+
+Version = int | str | None
+_log = logging.getLogger(__name__)
+
+
+class Registry:
+    """A version is a number, `latest`, `NAME` or `NAME@` one of those. None is the project's model in production.
+
+    With `location`, a folder or `s3://BUCKET/PREFIX`, no project is needed.
+    """
+
+    def __init__(self, project: str | Path = ".", location: str | Path | None = None) -> None:
+        quiet_libraries()
+        self.workspace = Workspace.at(Path(project))
+        self.params: Params | None = None
+        if location is None and not self.workspace.params_file.exists():
+            raise UserError(
+                f"{self.workspace.root} has no params.yaml. Go to your project's folder, or name a registry with "
+                "--registry (`registry=` in Python)."
+            )
+        if location is None or self.workspace.params_file.exists():
+            self.params = load(self.workspace.params_file)[0]
+        self.location = os.fspath(location) if location else self.params.registry if self.params else ""
+        try:
+            check_registry_name(self.location)
+        except ValueError as error:
+            raise UserError(f"--registry: {error.args[0]}.") from None
+        self._is_own = self.params is not None and self.location == self.params.registry
+        self.s3 = self.params.registry_s3 if self.params else S3Settings()
+        with environment.of(self.workspace.project):
+            self.store = open_store(self.location, self.s3, self.workspace)
+
+    @environment.of_own_project
+    def find(self, version: Version) -> tuple[Versions, int]:
+        return version_in(self.store, self._spelt_out(version), "VERSION")
+
+    @environment.of_own_project
+    def versions(self, name: str | None = None) -> list[dict[str, Any]]:
+        """Of this model, or of all, the oldest first."""
+        rows = []
+        for versions in self._models(name):
+            self._refresh_if_own(versions)
+            current, pinned = _production(versions), versions.index()["pinned"]
+            for number in versions.numbers():
+                row = {"name": versions.name, "version": number, "pinned": number in pinned}
+                rows.append({**row, **_facts(versions, number, current)})
+        return rows
+
+    @environment.of_own_project
+    def show(self, version: Version = None) -> dict[str, Any]:
+        """The manifest, with the latest verdict and what has happened to the version since."""
+        versions, number = self.find(version)
+        self._refresh_if_own(versions)
+        manifest, current = versions.manifest(number), _production(versions)
+        return {
+            **manifest,
+            **_standing(versions, manifest, current),
+            "uri": versions.uri(number),
+            "pinned": number in versions.index()["pinned"],
+            "history": (current or {}).get("history", []),
+        }
+
+    @environment.of_own_project
+    def pull(self, version: Version, folder: str | Path) -> Path:
+        """Copies a version into a new folder, checks each file, and returns the path of its `model/`."""
+        (versions, number), target = self.find(version), Path(folder).resolve()
+        with atomic.building(atomic.require_new(target, "DIR")) as partial:
+            versions.pull(number, partial)
+            ignore_all_in(partial)
+        if (target / "model" / "adapter_config.json").exists():
+            base = versions.manifest(number)["adapter_base"]
+            _log.warning("warning: this version is only an adapter. It needs its base, %s, which is not copied.", base)
+        return target / "model"
+
+    @environment.of_own_project
+    def promote(self, version: Version, reason: str = "promoted by hand") -> int:
+        """Without the gate, and only if its files are whole."""
+        versions, number = self.find(version)
+        return self._uploaded(versions, pointer.promote(versions, number, reason)["version"])
+
+    @environment.of_own_project
+    def rollback(self, name: str | None = None, reason: str = "rolled back") -> int:
+        """Returns the version that is in production again."""
+        if name and (name.isdecimal() or "@" in name):
+            raise UserError(f"NAME: a rollback goes to the version before. For this one: lmloom models promote {name}")
+        versions, _ = self.find(f"{self._spelt_out(name).partition('@')[0]}@latest")  # Production may be missing.
+        before, after = pointer.rollback(versions, reason)["history"][-2:]
+        if self._is_projects(versions):
+            link = versions.uri(after["version"])
+            with Notifier(Audience.at(self.workspace.project), None, link, _log.warning) as notifier:
+                change = f"From version {before['version']} to {after['version']}: {reason}"
+                notifier.send("rolled_back", f"{change}\n{waiting(after['version'])}")
+        return self._uploaded(versions, after["version"])
+
+    @environment.of_own_project
+    def pin(self, version: Version, pinned: bool = True) -> int:
+        """A pinned version cannot be deleted."""
+        versions, number = self.find(version) if pinned else self._find_even_if_gone(version)
+
+        def change(index: dict[str, Any]) -> None:
+            if pinned and number in index["deleted"]:
+                raise UserError(f"Version {number} of `{versions.name}` has just been deleted. Choose another.")
+            index["pinned"] = sorted(set(index["pinned"]) - {number} | ({number} if pinned else set()))
+
+        versions.change_index(change)
+        return number
+
+    @environment.of_own_project
+    def delete(self, version: Version, force: bool = False) -> int:
+        """With the records and files that no other version has. Its number is never used again.
+
+        With `force`, also a version that params name, or that another version needs only for `reproduce`.
+        """
+        versions, number = self._find_even_if_gone(version)
+        if number not in versions.index()["deleted"]:
+            deletion.require_unneeded(versions, number, force=force)
+            references = References.of(self.workspace.project, Workspace.all_of(self.workspace.project))
+            if self._is_own and not force and (place := references.to_version(versions, number)):
+                raise UserError(
+                    f"Version {number} of `{versions.name}` is named in {place}. Name another version there, or delete "
+                    "this version all the same with --force."
+                )
+        deletion.delete(versions, number)
+        return number
+
+    @environment.of_own_project
+    def verify(self, version: Version = None) -> dict[str, list[str]]:
+        """Reads every file of a version, or by default of all. For each `NAME@VERSION`, what is wrong with it.
+
+        It first mends `production.json` and the index, where it can write.
+        """
+        if version is None:
+            chosen = [(each, each.expected()) for each in self._models(None)]
+        else:
+            versions, number = self._find_even_if_gone(version)
+            if number in versions.index()["deleted"]:
+                raise UserError(f"VERSION: version {number} of `{versions.name}` has been deleted. Choose another.")
+            chosen = [(versions, [number])]
+        known: dict[str, str] = {}
+        found: dict[str, list[str]] = {}
+        for versions, numbers in chosen:
+            found |= {f"{versions.name}@{number}": list(versions.faults(number, known)) for number in numbers}
+            if fault := _pointer_fault(versions):
+                found[f"{versions.name}@production"] = [fault]
+        return found
+
+    def _find_even_if_gone(self, version: Version) -> tuple[Versions, int]:
+        """Also one whose files are missing, or whose deletion was cut short."""
+        name, _, wanted = self._spelt_out(version).partition("@")
+        versions = Versions(self.store, name)
+        if (
+            wanted.isdecimal()
+            and NAME.fullmatch(name)
+            and int(wanted) in (*versions.expected(), *versions.index()["deleted"])
+        ):
+            return versions, int(wanted)
+        return self.find(version)
+
+    def _spelt_out(self, version: Version) -> str:
+        text = str("" if version is None else version).removeprefix("registry:")
+        if text and not text.isdecimal() and text not in ("latest", "production"):
+            return text
+        if self.params and self._is_own:
+            return f"{self.params.name}@{text}"
+        if len(names := self.store.names()) != 1:
+            raise UserError(
+                f"VERSION: say which model, as NAME@VERSION. {self.store.uri()} has: {', '.join(names) or 'none'}."
+            )
+        return f"{names[0]}@{text}"
+
+    def _models(self, name: str | None) -> list[Versions]:
+        if name:
+            return [version_in(self.store, f"{name}@latest", "NAME")[0]]
+        if not is_s3(self.location) and Path(self.store.uri(), "index.json").exists():
+            raise UserError(f"--registry: {self.store.uri()} is one model's folder. Give the folder above it.")
+        if not self._is_own and not is_s3(self.location) and not Path(self.store.uri()).is_dir():
+            raise UserError(f"--registry: there is no folder {self.store.uri()}. Check the path.")
+        if self.params and self._is_own:
+            Versions(self.store, self.params.name).index()  # It names a link that leads nowhere.
+        return [Versions(self.store, each) for each in self.store.names()]
+
+    def _refresh_if_own(self, versions: Versions) -> None:
+        """Through --registry, the folder may be mounted under another path than the model server's."""
+        if self._is_own:
+            _refresh(versions)
+
+    def _is_projects(self, versions: Versions) -> bool:
+        return self.params is not None and self._is_own and versions.name == self.params.name
+
+    def _uploaded(self, versions: Versions, number: int) -> int:
+        if self.params and self.params.publish.hub and self._is_projects(versions):
+            hub.upload(versions, number, self.params.publish.hub)
+        return number
+
+
+def waiting(arguments: object) -> str:
+    """What a rollback means for later runs. The arguments name the version that is in production again."""
+    return (
+        "Runs now promote nothing: a version that passes the gate waits until a person promotes a version. "
+        f"To end the wait and keep this version, run `lmloom models promote {arguments}`."
+    )
+
+
+def _production(versions: Versions) -> pointer.Pointer | None:
+    """A person must be able to look at the versions in order to choose one, when the pointer is lost."""
+    try:
+        return pointer.production(versions)
+    except pointer.Lost as error:
+        _log.warning("warning: %s", error)
+        return None
+
+
+def _refresh(versions: Versions) -> None:
+    with suppress(OSError, UserError):  # The registry may be one that can only be read.
+        pointer.refresh(versions)
+
+
+def _pointer_fault(versions: Versions) -> str | None:
+    _refresh(versions)
+    try:
+        if not pointer.is_stale(versions):
+            return None
+    except pointer.Lost as error:
+        return str(error)
+    return (
+        f"{versions.store.uri(f'{versions.name}/production.json')} does not lead to the version in production, and "
+        "cannot be written. Run `lmloom models verify` again with the right to write there, which mends it."
+    )
+
+
+def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Pointer | None) -> dict[str, Any]:
+    """Where a person has overruled the last run, the reason is theirs."""
+    verdict = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
+    is_current = bool(current and current["version"] == manifest["version"])
+    is_overtaken = any(entry["version"] >= manifest["version"] for entry in (current or {}).get("history", []))
+    if current and is_current:
+        verdict |= {"promoted": True, "held": False, "reason": current["reason"]}
+        if current["history"][-1]["action"] != pointer.PUBLISH:  # The run's comparison is not why it is there.
+            verdict |= {"gate": None, "production": None}
+        if current["history"][-1]["action"] == pointer.ROLLBACK:
+            verdict["reason"] = f"restored in place of version {current['history'][-2]['version']}: {current['reason']}"
+    return {
+        "verdict": verdict,
+        "production": is_current,
+        "rolled_back": pointer.was_withdrawn(current, manifest["identity"]),
+        "held": bool(verdict.get("held")) and not is_overtaken,
+    }
+
+
+def _facts(versions: Versions, number: int, current: pointer.Pointer | None) -> dict[str, Any]:
+    try:
+        manifest = versions.manifest(number)
+    except (Damaged, UserError) as error:
+        return {"production": (current or {}).get("version") == number, "rolled_back": False, "reason": str(error)}
+    scores, standing = manifest["metrics"]["evaluate"], _standing(versions, manifest, current)
+    return {
+        "reason": standing.pop("verdict").get("reason", ""),
+        **standing,
+        "created": manifest["created"],
+        **{name: scores[name] for name in ("perplexity", "bits_per_byte")},
+    }

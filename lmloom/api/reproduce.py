@@ -1,0 +1,158 @@
+"""Trains a version again from what the registry has kept, and says how the result differs."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from lmloom.api.registry import Registry, Version
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.events import Event, following
+from lmloom.base.hashing import hash_file, hash_folder
+from lmloom.base.settings import shaping
+from lmloom.base.workspace import Workspace
+from lmloom.params import environment
+from lmloom.params.load import dump, load
+from lmloom.params.overrides import flatten
+from lmloom.stored.stages import STAGE_VERSIONS
+from lmloom.tasks import lineage, models, pinned
+from lmloom.tasks.stage import run_stage
+
+_SET_UP = ("strategy", "processes", "micro_batch_size", "precision", "threads", "device")
+
+
+def reproduce(
+    version: Version = None,
+    *,
+    project: str | Path = ".",
+    registry: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> dict[str, Any]:
+    """It reads no source, cache or checkpoint, and changes nothing. `overrides` may set operational keys."""
+    opened = Registry(project, registry)
+    with environment.of(opened.workspace.project):
+        return _reproduce(opened, version, overrides, trust_remote_code, on_event)
+
+
+def _reproduce(
+    opened: Registry,
+    version: Version,
+    overrides: Mapping[str, Any] | None,
+    trust_remote_code: bool,
+    on_event: Callable[[Event], None],
+) -> dict[str, Any]:
+    versions, number = opened.find(version)
+    manifest = versions.manifest(number)
+    if not manifest["inputs"]:
+        raise UserError(
+            f"Version {number} of `{versions.name}` was stored without its records, as publish.keep_inputs was false. "
+            "Only a version that has them can be reproduced."
+        )
+    if (base := (manifest["base"] or {}).get("reference", "")).startswith("registry:"):
+        try:
+            opened.find(base)
+        except UserError:
+            raise UserError(f"VERSION: it was trained from {base}, which has been deleted. Choose another.") from None
+    opened.workspace.state.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="reproduce-", dir=opened.workspace.state) as folder:
+        root = Path(folder)
+        versions.pull_inputs(number, root)
+        workspace = Workspace(root, opened.workspace.project, restored=root / lineage.NAMED)
+        here = {
+            "registry": opened.location,
+            "registry_s3": vars(opened.s3),
+            "model.trust_remote_code": trust_remote_code,
+        }
+        _write_params(workspace, manifest, flatten(here), flatten(overrides))
+        if rules := manifest["metrics"]["train"].get("rules"):  # It went on from a checkpoint that had these.
+            pinned.write(workspace, "train", pinned.read(workspace, "train") | {"rules": rules})
+        with following(workspace.events_file, on_event), _threads_of(manifest["metrics"]["train"]):
+            for stage in ("tokenize", "train"):
+                run_stage(stage, workspace)
+
+        names = [name for name in manifest["files"] if name.endswith(".safetensors")]
+        paths = {name: workspace.artifacts / name for name in names}
+        identical = all(path.exists() and hash_file(path) == manifest["files"][name] for name, path in paths.items())
+        stored = None if identical else models.local_copy(versions, number, workspace)
+        differences = dict(_differences(stored, workspace.artifacts, names)) if stored else {}
+        before, after = manifest["metrics"]["train"], atomic.read_json(workspace.metrics("train"))
+        return {
+            "name": versions.name,
+            "version": number,
+            "identical": identical,
+            "differing_tensors": len(differences),
+            "largest_difference": max(differences.values(), default=0.0),
+            "same_tokens": hash_folder(workspace.artifacts / "tokens") == manifest["data"]["tokens"],
+            "validation_loss": [before["validation_loss"], after["validation_loss"]],
+            "libraries": _changed(manifest["libraries"], lineage.libraries()),
+            "set_up": _changed({name: before.get(name) for name in _SET_UP}, after),
+            "changed_code": [
+                stage for stage in ("tokenize", "train") if manifest["code"][stage] != STAGE_VERSIONS[stage]
+            ],
+        }
+
+
+def _write_params(workspace: Workspace, manifest: dict[str, Any], here: dict[str, Any], given: dict[str, Any]) -> None:
+    """The stored params, with the set-up that trained the version, since that decides the rounding."""
+    # An empty `lora:` once meant that every weight is trained.
+    params, raw = load(workspace.params_file, {} if manifest["params"]["model"]["lora"] else {"model.lora": None})
+    trained = manifest["metrics"]["train"]
+    strategy, _, stage = trained["strategy"].partition(" stage ")
+    quiet = {
+        "trackers": [],
+        "samples": None,
+        "nodes": 1,
+        "rendezvous": None,
+        "processes_per_node": trained["processes"],
+    }
+    if not params.train.deepspeed.config:
+        quiet |= {"strategy": strategy, "micro_batch_size": trained["micro_batch_size"]}
+        if stage and int(stage) != params.train.deepspeed.stage:
+            quiet["deepspeed"] = {"stage": int(stage), "offload_optimizer": params.train.strategy == "auto"}
+    if given.keys() & {"train.processes_per_node", "train.nodes"} and strategy in ("single", "ddp"):
+        quiet.pop("strategy", None)
+    raw["train"] = {**(raw.get("train") or {}), **quiet}
+    atomic.write_text(workspace.params_file, dump(raw))
+    changed, raw = load(workspace.params_file, here | given)
+    changed.train.samples = params.train.samples
+    if shaping(changed) != shaping(params):
+        raise UserError("--set: that would make another model. Here only an operational key can be set.")
+    atomic.write_text(workspace.params_file, dump(raw))
+
+
+@contextmanager
+def _threads_of(trained: dict[str, Any]) -> Iterator[None]:
+    """On CPU their number decides the rounding too. The user's own choice stands."""
+    if "OMP_NUM_THREADS" in os.environ or not trained.get("threads"):
+        yield
+        return
+    os.environ["OMP_NUM_THREADS"] = str(trained["threads"])
+    try:
+        yield
+    finally:
+        del os.environ["OMP_NUM_THREADS"]
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:
+    return {name: [value, after.get(name)] for name, value in before.items() if value != after.get(name)}
+
+
+def _differences(stored: Path, new: Path, files: list[str]) -> Iterator[tuple[str, float]]:
+    """The largest for each tensor that differs. One that is missing or has another shape counts in full."""
+    from safetensors import safe_open
+
+    with ExitStack() as stack:
+        ours = [stack.enter_context(safe_open(path, "pt")) for path in new.glob("*/*.safetensors")]
+        found = {name: file for file in ours for name in file.keys()}  # noqa: SIM118
+        for theirs in (stack.enter_context(safe_open(stored / each, "pt")) for each in files):
+            for name in theirs.keys():  # noqa: SIM118
+                before = theirs.get_tensor(name).float()
+                after = found[name].get_tensor(name).float() if name in found else None
+                gap = before if after is None or after.shape != before.shape else before - after
+                if gap.any():
+                    yield name, gap.abs().max().item()

@@ -1,0 +1,125 @@
+"""The Python API. The command line is a thin layer over it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from lmloom.api import in_memory
+from lmloom.api.progress import Display
+from lmloom.base.errors import LmloomError, UserError
+from lmloom.base.events import Event
+from lmloom.base.processes import quiet_libraries
+from lmloom.base.remote_code import trusting
+from lmloom.base.workspace import Workspace
+from lmloom.flows import python_inputs
+from lmloom.flows.service.prefect_server import prefect_api, project_settings
+from lmloom.flows.workspace import plan_run
+from lmloom.params import environment
+from lmloom.params.load import load
+from lmloom.params.overrides import flatten
+from lmloom.tasks import models, starts
+from lmloom.tasks.summary import RunResult
+
+
+def run(
+    project: str | Path = ".",
+    *,
+    params: Mapping[str, Any] | None = None,
+    data: Iterable[Any] | None = None,
+    name: str | None = None,
+    params_file: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    until: str = "publish",
+    resume: bool = False,
+    retrain: bool = False,
+    progress: bool = True,
+    on_event: Callable[[Event], None] = lambda event: None,
+) -> RunResult:
+    """Runs the pipeline as a Prefect flow, as `lmloom run` does.
+
+    `params` stands in for params.yaml, and `data`, which is strings, chats or records, for its sources.
+    `on_event` is called from another thread. On KeyboardInterrupt, training first saves a checkpoint.
+    """
+    root = Path(project).resolve()
+    if params is not None and params_file is not None:
+        raise UserError("Give either `params` or `params_file`.")
+    if params is not None:
+        params_file = in_memory.params_file(root, params, data)
+    elif data is not None:
+        raw = load(root / (params_file or "params.yaml"), overrides)[1]
+        overrides = {**flatten(overrides), "sources": in_memory.sources(root, raw, data)}
+    options: dict[str, Any] = {"name": name, "overrides": flatten(overrides), "until": until, "resume": resume}
+    # A mistake should not have to wait for Prefect to start.
+    plan = plan_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
+    skipped = list[str]()
+    if not retrain:
+        with plan.lock():
+            pass  # Refused now if the workspace is in use. The flow takes the lock for good.
+    quiet_libraries()
+    display = Display()
+    if progress:  # The display says it better. This must come before Prefect sets up its logging.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+    def listen(event: Event) -> None:
+        if progress:
+            display.show(event)
+        if event["kind"] == "skipped":
+            skipped.append(event["message"])
+        on_event(event)
+
+    log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
+    with ExitStack() as stack:
+        stack.callback(python_inputs.sweep, root)
+        stack.callback(python_inputs.release)  # By then the run's workspace names the files that it needs.
+        stack.enter_context(project_settings(root))
+        stack.enter_context(prefect_api(log, partial(import_module, "lmloom.flows.pipeline")))
+        from lmloom.flows.pipeline import listener, pipeline
+
+        if progress:
+            stack.enter_context(display)
+        stack.callback(listener.reset, listener.set(listen))
+        try:
+            path = Path(pipeline(str(root), params_file=params_file and str(params_file), retrain=retrain, **options))
+        except LmloomError as error:
+            raise error.local or error from None
+    if skipped:
+        return RunResult(plan.params.name, path, {}, None, skipped[0])
+    return RunResult.of(Workspace(path, root), plan.params, until)
+
+
+def generate(
+    model: str | Path,
+    prompt: str,
+    *,
+    max_new_tokens: int = 80,
+    temperature: float = 0.7,
+    seed: int = 0,
+    raw: bool = False,
+    project: str | Path = ".",
+    trust_remote_code: bool = False,
+) -> str:
+    """The model's reply if it has a chat template and `raw` is off. Otherwise the prompt with its continuation."""
+    if not prompt.strip():
+        raise UserError("PROMPT is empty. Give a question, or some text to continue.")
+    quiet_libraries()
+    workspace = Workspace.at(Path(project))
+    with environment.of(workspace.project), trusting(trust_remote_code):
+        folder = starts.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
+        from lmloom.tokenization.encoder import Encoder
+        from lmloom.tokenization.tokenizer import load_tokenizer
+        from lmloom.trainer.inference.sample import sampling
+
+        tokenizer = load_tokenizer(folder)
+        as_chat = bool(tokenizer.chat_template) and not raw
+        ids = Encoder(tokenizer).prompt_ids(prompt, as_chat=as_chat)
+        if limit := models.length_limit(folder):
+            if len(ids) >= limit:
+                raise UserError(f"PROMPT is {len(ids):,} tokens long, and the model reads {limit:,}. Shorten it.")
+            max_new_tokens = min(max_new_tokens, limit - len(ids))
+        with sampling(folder) as sample:
+            new_ids = sample(ids, max_new_tokens, temperature, seed)
+        return tokenizer.decode(new_ids if as_chat else ids + new_ids, skip_special_tokens=True)

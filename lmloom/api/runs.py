@@ -1,0 +1,74 @@
+"""The project's runs side by side: `lmloom runs`."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.events import Event, EventReader
+from lmloom.base.locks import is_held
+from lmloom.base.workspace import STAGES, Workspace
+from lmloom.params.load import load
+
+_FIGURES = {"train": ("validation_loss", "steps"), "evaluate": ("perplexity",), "publish": ("version", "promoted")}
+
+
+def runs(project: str | Path = ".") -> list[dict[str, Any]]:
+    """The project folder's own run, named `.`, and those under `runs/`, from the lowest validation loss."""
+    project = Workspace.at(Path(project)).project
+    load(project / "params.yaml")
+    workspaces = [each for each in Workspace.all_of(project) if each.events_file.exists()]
+    settings = [_settings(each) for each in workspaces]
+    known = [each for each in settings if each]
+    keys = dict.fromkeys(key for each in known for key in each)
+    differing = [key for key in keys if len({json.dumps(each.get(key)) for each in known}) > 1]
+    rows = [
+        {
+            "run": "." if workspace.root == project else workspace.root.name,
+            **_outcome(workspace),
+            "params": {key: own.get(key) for key in differing if own},
+        }
+        for workspace, own in zip(workspaces, settings, strict=True)
+    ]
+    return sorted(rows, key=lambda row: (row["validation_loss"] is None, row["validation_loss"] or 0))
+
+
+def _settings(workspace: Workspace) -> dict[str, Any]:
+    """As of its snapshot, with the defaults filled in."""
+    with suppress(FileNotFoundError, UserError):
+        params = atomic.read_json(workspace.pinned("publish"))["params"]
+        del params["publish"]["promote"]  # It tells every experiment from the project's run.
+        return _flat(params)
+    return {}
+
+
+def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in section.items():
+        is_section = isinstance(value, dict) and value and name != "query"
+        flat |= _flat(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+    return flat
+
+
+def _outcome(workspace: Workspace) -> dict[str, Any]:
+    events = EventReader(workspace.events_file, from_start=True).read()
+    turns = [each for each in events if each["kind"] in ("started", "finished", "cached", "failed")]
+    last: Event = turns[-1] if turns else {"kind": "started", "stage": STAGES[0], "message": ""}
+    stage, is_done = last["stage"], last["kind"] in ("finished", "cached")
+    if is_held(workspace.activity):
+        state = f"running {stage}"
+    elif turns and any(each["kind"] == "skipped" for each in events[events.index(last) :]):
+        state = "skipped"
+    elif is_done:
+        state = "finished" if stage == STAGES[-1] else f"done up to {stage}"
+    else:
+        state = f"{'failed' if last.get('error') not in (None, 'Interrupted') else 'stopped'} in {stage}"
+    row: dict[str, Any] = {"state": state}
+    for owner, names in _FIGURES.items():
+        # What a later stage has left is from an earlier run in this workspace.
+        is_current = STAGES.index(owner) < STAGES.index(stage) + is_done and workspace.metrics(owner).exists()
+        metrics = atomic.read_json(workspace.metrics(owner)) if is_current else {}
+        row |= {name: metrics.get(name) for name in names}
+    return row

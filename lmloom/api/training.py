@@ -1,0 +1,64 @@
+"""What users do beside a training run: look at its checkpoints, export one, or lend it a machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.gitignore import ignore_all_in
+from lmloom.base.processes import quiet_libraries
+from lmloom.base.remote_code import trusting
+from lmloom.base.workspace import Workspace
+from lmloom.params import environment
+from lmloom.stored.checkpoints import Checkpoint
+from lmloom.tasks import checkpoint_store, starts
+from lmloom.trainer.launch import training
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    folder: Path
+    name: str
+    step: int
+    loss: float
+    validation_loss: float | None
+    is_finished: bool
+    """Whether its run is."""
+
+
+def checkpoints(project: str | Path = ".") -> list[SavedCheckpoint]:
+    """Every whole checkpoint of the project's runs, the newest last."""
+    return [
+        SavedCheckpoint(
+            folder=each.folder,
+            **{name: each.index[name] for name in ("name", "step", "loss", "validation_loss")},
+            is_finished=checkpoint_store.is_finished(each.folder.parent),
+        )
+        for each in checkpoint_store.listed(Workspace.at(Path(project)))
+    ]
+
+
+def export(
+    checkpoint: str | Path, folder: str | Path, *, project: str | Path = ".", trust_remote_code: bool = False
+) -> Path:
+    """Writes a checkpoint's `model/` and `adapter/` into a new folder, and returns the first."""
+    quiet_libraries()
+    workspace = Workspace.at(Path(project))
+    found, target = Checkpoint.named(workspace.resolve(str(checkpoint)), "CHECKPOINT"), Path(folder).resolve()
+    with (
+        environment.of(workspace.project),
+        trusting(trust_remote_code),
+        atomic.building(atomic.require_new(target, "DIR")) as partial,
+    ):
+        ignore_all_in(partial)
+        starts.export_checkpoint(found, workspace, partial)
+    return target / "model"
+
+
+def join(project: Path, name: str | None, minutes: float, log: Callable[[str], None]) -> None:
+    workspace = Workspace.at(project)
+    if not workspace.params_file.exists():
+        raise UserError(f"{workspace.root} has no params.yaml. Go to the project's folder, which all machines share.")
+    with environment.of(workspace.project):
+        training.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)

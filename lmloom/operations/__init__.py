@@ -1,0 +1,1 @@
+"""What keeps an unattended project in order: notifications, and clearing old files away."""

@@ -1,0 +1,176 @@
+"""Sends a run's messages through Apprise. A dead or slow service never fails or holds up a stage."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+from urllib.request import urlopen
+
+from lmloom.base.errors import UserError
+from lmloom.base.secrets import read_secret, redact
+from lmloom.base.workspace import Workspace
+from lmloom.params.load import load, parse
+from lmloom.params.operations import Notice, NotifySettings, StageSettings
+from lmloom.params.schema import NAME, Params
+from lmloom.params.validate import validate
+
+_MAX_CHARACTERS = 1800  # Discord takes 2,000, and escaping can add some.
+_FLUSH_SECONDS = 10
+_WAITS = (0, 1, 2, 4)  # Before each attempt.
+_LEVELS = {
+    **dict.fromkeys(("stage_failed", "crashed"), "failure"),
+    **dict.fromkeys(("stage_retried", "declined", "held", "rolled_back", "cancelled", "no_promotion"), "warning"),
+    **dict.fromkeys(("finished", "promoted"), "success"),
+}
+_DISCORD = re.compile(r"https://(?:\w+\.)?discord(?:app)?\.com/api(?:/v\d+)?/webhooks/")
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Audience:
+    """Who hears of a model, and of what."""
+
+    name: str
+    notify: NotifySettings
+    stages: dict[Any, StageSettings] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, params: Params) -> "Audience":
+        return cls(params.name, params.notify, params.stages)
+
+    @classmethod
+    def at(cls, project: Path) -> "Audience":
+        """Also if params.yaml has a mistake, which is news that someone needs."""
+        with suppress(UserError):
+            return cls.of(load(project / "params.yaml")[0])
+        name, settings = project.name, NotifySettings()
+        with suppress(UserError, OSError, ValueError, AttributeError):
+            raw = parse((project / "params.yaml").read_text(encoding="utf-8-sig"), "")
+            name = raw["name"] if NAME.fullmatch(str(raw.get("name", ""))) else name
+            settings = validate(NotifySettings, raw.get("notify") or {})
+        return cls(name, settings)
+
+    def wants(self, notice: Notice, stage: str | None) -> bool:
+        own = self.stages[stage].notify if stage in self.stages else None
+        return notice in (self.notify.events if own is None else own)
+
+
+class Notifier:
+    """Each service has its own queue, so that a slow one delays no other."""
+
+    def __init__(self, audience: Audience, workspace: Workspace | None, link: str, warn: Warn) -> None:
+        self._audience, self._link, self._warn = audience, redact(link), warn
+        is_named = workspace and workspace.root != workspace.project
+        self._run = f"{audience.name} ({workspace.root.name})" if workspace and is_named else audience.name
+        self.has_failed = False
+        variable = audience.notify.urls_env
+        self._services = [(each, _Courier(variable, warn)) for each in services_for(variable, warn)]
+        self._couriers = [courier for _, courier in self._services]
+
+    def __enter__(self) -> "Notifier":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        for courier in self._couriers:
+            courier.close(deadline)
+
+    def send(self, notice: Notice, text: str, stage: str | None = None) -> None:
+        self.has_failed |= notice == "stage_failed"
+        if not self._audience.wants(notice, stage):
+            return
+        title = as_plain_text(f"lmloom {self._run}: {notice.replace('_', ' ')}")
+        text = as_plain_text(f"{stage}: {text.removeprefix(f'{stage}: ')}" if stage else text)
+        for service, courier in self._services:
+            room = max(min(service[0].body_maxlen, _MAX_CHARACTERS) - len(title) - len(self._link) - 4, 40)
+            body = f"{text if len(text) <= room else text[: room - 3] + '...'}\n{self._link}"
+            options = {"notify_type": _LEVELS.get(notice, "info"), "body_format": "text"}
+            courier.add(f"the message `{notice}`", partial(service.notify, body=body, title=title, **options))
+
+    def heartbeat(self) -> None:
+        variable = self._audience.notify.heartbeat_env
+        if url := heartbeat_url(variable, self._warn):
+            self._couriers.append(courier := _Courier(variable, self._warn))
+            courier.add("the heartbeat", lambda: urlopen(url, timeout=5).close() or True)
+
+
+class _Courier:
+    """Delivers in order, in a thread, and tries again after a failure."""
+
+    def __init__(self, variable: str, warn: Warn) -> None:
+        self._variable, self._warn = variable, warn
+        self._queue: SimpleQueue[tuple[str, Callable[[], object]] | None] = SimpleQueue()
+        self._thread = Thread(target=copy_context().run, args=[self._deliver], daemon=True)  # With .env's proxy.
+        self._thread.start()
+
+    def add(self, what: str, attempt: Callable[[], object]) -> None:
+        self._queue.put((what, attempt))
+
+    def close(self, deadline: float) -> None:
+        self._queue.put(None)
+        self._thread.join(max(deadline - time.monotonic(), 0.1))
+        if self._thread.is_alive():
+            self._warn(f"{self._variable}: a service is slow or down, and the last messages could not be delivered.")
+
+    def _deliver(self) -> None:
+        for what, attempt in iter(self._queue.get, None):
+            for seconds in _WAITS:
+                time.sleep(seconds)
+                with suppress(Exception):  # Its text may hold the URL.
+                    if attempt():
+                        break
+            else:
+                self._warn(f"{self._variable}: {what} could not be delivered. Check the URL and the service.")
+
+
+def services_for(variable: str, complain: Warn) -> list[Any]:
+    """An `Apprise` for each URL."""
+    if not (urls := read_secret(variable).split()):
+        return []
+    import apprise
+
+    logging.getLogger("apprise").disabled = True  # Its log holds the webhook's token.
+    services = []
+    for number, url in enumerate(urls, 1):
+        service: Any = apprise.Apprise()
+        if any(service.add(each) for each in _spellings(url.rstrip(","))):
+            if _DISCORD.match(url):  # A thread would get Markdown, whose escapes break the link.
+                service[0].notify_format = apprise.NotifyFormat.TEXT
+            services.append(service)
+        else:
+            complain(
+                f"{variable}: URL {number} is not one that Apprise knows, and is passed over. Paste a webhook's "
+                "whole URL, or see Apprise's list of services."
+            )
+    return services
+
+
+def _spellings(url: str) -> list[str]:
+    """Apprise knows one form of Discord's address, and takes any other webhook only as json://."""
+    if _DISCORD.match(url):
+        return [_DISCORD.sub("https://discord.com/api/webhooks/", url).replace("thread_id=", "thread=")]
+    return [url, re.sub(r"^http(s?)://", r"json\1://", url)]
+
+
+def heartbeat_url(variable: str, complain: Warn) -> str | None:
+    url = read_secret(variable)
+    if url and not re.fullmatch(r"https?://\S+", url):
+        complain(f"{variable}: expected one URL that starts with https:// or http://. No heartbeat is sent.")
+        return None
+    return url
+
+
+def as_plain_text(text: str) -> str:
+    """A message can quote a file's name. A zero-width space keeps it from mentioning anyone or hiding a link.
+
+    `NAME@3` mentions no one, and stays as it is, since people paste it into a command.
+    """
+    return re.sub(r"(?<!\w)@|@(?!\d)|<|\](?=\()", "\\g<0>\u200b", redact(text)).encode(errors="replace").decode()

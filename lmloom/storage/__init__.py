@@ -1,0 +1,1 @@
+"""Where files that outlive a run are kept: a folder, or a prefix on S3."""

@@ -1,0 +1,110 @@
+"""Finds checkpoints, and knows what they hold. It needs no torch.
+
+A checkpoint is the same under every strategy: `state-N.pt` files with each trained weight and its optimizer
+state whole, `progress.json`, the vocabulary, and `checkpoint.json`, which lists them. The data order, the
+learning rate and each rank's random state are functions of the step, so the step stands for all three.
+
+A `best-` folder is a checkpoint without the optimizer's state. It can be exported, and not resumed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.hashing import visible_files
+from lmloom.stored.rules import VERSION_1, Rules
+
+FORMAT_VERSION = 2
+INDEX, PROGRESS, VOCABULARY = "checkpoint.json", "progress.json", "vocabulary"
+
+
+@dataclass
+class Progress:
+    steps: list[dict[str, float]] = field(default_factory=list)
+    """The rows of `steps.csv`."""
+    validations: list[dict[str, Any]] = field(default_factory=list)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    """Of each step. They are not in `steps.csv`, so that the same run gives the same file."""
+
+    @property
+    def step(self) -> int:
+        return len(self.steps)
+
+    def ranking(self) -> list[int]:
+        """The validated steps, from the lowest loss to the highest."""
+        return [int(each["step"]) for each in sorted(self.validations, key=lambda each: each["loss"]) if each["step"]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    index: dict[str, Any]
+
+    @classmethod
+    def whole(cls, folder: Path) -> "Checkpoint | None":
+        try:
+            atomic.read_json(folder / INDEX)
+        except (OSError, UserError):
+            return None
+        index = atomic.read_json(folder / INDEX, FORMAT_VERSION)  # One from a newer release is an error.
+        return cls(folder, index) if "origin" in index and index["sizes"] == sizes(folder) else None
+
+    @classmethod
+    def named(cls, folder: Path, key: str) -> "Checkpoint":
+        if checkpoint := cls.whole(folder):
+            return checkpoint
+        cause = "is an incomplete checkpoint" if (folder / INDEX).exists() else "is no checkpoint"
+        if not folder.exists():
+            cause = "does not exist. train.checkpoint's `keep` or `keep_runs` may have removed it"
+        raise UserError(f"{key}: {folder} {cause}. Name one that `lmloom checkpoints` lists.")
+
+    @property
+    def step(self) -> int:
+        return self.index["step"]
+
+    @property
+    def vocabulary(self) -> Path:
+        """The tokenize stage's output without its shards."""
+        return self.folder / VOCABULARY
+
+    @property
+    def rules(self) -> Rules:
+        return VERSION_1 if self.index["format_version"] == 1 else Rules(**self.index["rules"])
+
+    def progress(self) -> Progress:
+        progress = Progress(**atomic.read_json(self.folder / PROGRESS))
+        if self.index["format_version"] == 1:
+            for figures in (*progress.steps, *progress.validations):
+                figures["token_accuracy"] = figures.pop("accuracy")
+            for figures in progress.validations:
+                figures["parts"] = []
+        return progress
+
+
+def folder_of(run: Path, step: int, *, with_optimizer: bool = True) -> Path:
+    return run / f"{'step' if with_optimizer else 'best'}-{step:09d}"
+
+
+def weights_only(run: Path) -> list[Path]:
+    return sorted(run.glob("best-*"))
+
+
+def newest_first(run: Path) -> list[Path]:
+    return sorted(run.glob("step-*"), reverse=True)
+
+
+def latest(run: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    for folder in newest_first(run):
+        if checkpoint := Checkpoint.whole(folder):
+            return checkpoint
+        warn(f"The checkpoint {folder} is incomplete, and is passed over.")
+    return None
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    files = (path for path in visible_files(folder) if path != folder / INDEX)
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}

@@ -1,0 +1,260 @@
+"""Records to tokens with their loss masks. It is light enough to be copied to every worker process."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import orjson
+from tokenizers import AddedToken, Tokenizer
+
+from lmloom.base.errors import UnusableTokenizer
+from lmloom.data.conversations import answer_text, is_trained, trained_turns
+from lmloom.data.records import BadRecord, Message, Record
+from lmloom.tokenization.chat import ChatTemplate, Rendered
+from lmloom.tokenization.omissions import PARTS
+from lmloom.tokenization.templates import Renderer, built_in
+from lmloom.tokenization.words import TextEncoder
+from lmloom.trainer.data.shards import PROMPT, TARGET, Shard, token_dtype
+
+_BATCH_CHARACTERS = 1 << 17  # An encoding takes about a hundred bytes for each token.
+_PRIVATE_CHARACTERS = 0xF0000
+
+
+@dataclass
+class Encoded:
+    shard: Shard = field(init=False)
+    dropped: list[tuple[int, str]] = field(default_factory=list)
+    """Each record's position and the reason."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """`cut`, `lost_target_tokens` and `unknown_tokens`."""
+    omitted: Counter[str] = field(default_factory=Counter)
+    """How many conversations were dropped because the template leaves out each kind of content."""
+    has_dialogues: bool = False
+    """Whether a conversation has several answers."""
+    longest_text: int = 0
+    longest_chat: int = 0
+
+
+class Encoder:
+    """A text is BOS (if the tokenizer adds one), its tokens and EOS. A conversation is its template's rendering.
+
+    The spelling of a special token in a user's text stays text. A conversation over `chat_limit` is cut.
+    A conversation is dropped if the template leaves out a part that `may_omit` does not name. Without that
+    list, or with every part in it, the template may leave out anything.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        turns: str = "all",
+        add_eos: bool = True,
+        with_prompts: bool = False,
+        chat_limit: int | None = None,
+        may_omit: Collection[str] | None = None,
+    ) -> None:
+        if tokenizer.eos_token is None:
+            raise UnusableTokenizer("The model's tokenizer has no token that ends a text. Use another model.")
+        self.turns, self.with_prompts, self.chat_limit = turns, with_prompts, chat_limit
+        self._may_omit = None if may_omit is None or {*PARTS.values()} <= {*may_omit} else {*may_omit}
+        self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
+        self._backend: str = tokenizer.backend_tokenizer.to_str()
+        self._special_tokens: dict[str, str] = dict(tokenizer.special_tokens_map)
+        self._start_ids = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+        self._end_ids = [tokenizer.eos_token_id] if add_eos else []
+        is_own = tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self._unknown_id = tokenizer.unk_token_id if is_own else None
+        # A tokenizer may have a second template, for conversations with tools.
+        plain = built_in("plain", with_bos=bool(self._start_ids))
+        own = tokenizer.chat_template and [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])]
+        self._sources: list[str] = own or [plain, plain]
+        self._templates: dict[str, ChatTemplate] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what each process builds for itself."""
+        state = {name: value for name, value in vars(self).items() if not hasattr(Encoder, name)}
+        return {**state, "_templates": {}}
+
+    def chat(self, has_tools: bool = False) -> ChatTemplate:
+        source = self._sources[has_tools]
+        if source not in self._templates:
+            added = {token.content: token.special for token in self._marked.get_added_tokens_decoder().values()}
+            render = Renderer(source, self._special_tokens)
+            self._templates[source] = ChatTemplate(render, added, self._special_tokens["eos_token"])
+        return self._templates[source]
+
+    def encode(self, records: Sequence[Record]) -> Encoded:
+        """The documents are in the order of the records."""
+        tokens, mask, bounds, kept, result = array("I"), bytearray(), [0], [], Encoded()
+        for batch in _batches(records):
+            is_text = records[batch.start].text is not None
+            for at, ids, flags in (self._texts if is_text else self._chats)(records, batch, result):
+                tokens.extend(ids)
+                mask += flags
+                bounds.append(len(tokens))
+                kept.append(at)
+        ids_array = np.frombuffer(tokens, np.uint32).astype(token_dtype(self.vocab_size))
+        result.shard = Shard(ids_array, np.frombuffer(mask, np.uint8), np.array(bounds), np.array(kept, np.int64))
+        if self._unknown_id is not None:
+            result.counts["unknown_tokens"] = int((ids_array == self._unknown_id).sum())
+        return result
+
+    def _texts(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[tuple[int, Any, Any]]:
+        start, end = (array("I", ids).tobytes() for ids in (self._start_ids, self._end_ids))
+        for at, encoded in zip(batch, self._literal.encode([records[at].text for at in batch]), strict=True):
+            ids = array("I", start + encoded + end)
+            if len(ids) < 2 or not encoded:
+                result.dropped.append((at, "it has no token to learn from"))
+                continue
+            result.longest_text = max(result.longest_text, len(ids))
+            yield at, ids, b"\0" + bytes([TARGET]) * (len(ids) - 1)  # Nothing predicts the first token.
+
+    def _chats(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[tuple[int, list[int], Any]]:
+        chats: list[tuple[int, list[Message], Rendered]] = []
+        for at in batch:
+            messages, tools = orjson.loads(records[at].messages or ""), orjson.loads(records[at].tools or "null")
+            try:
+                rendered = self._rendered(messages, tools, result)
+            except BadRecord as error:
+                result.dropped.append((at, str(error)))
+                result.counts["lost_target_tokens"] += sum(map(self._length, trained_turns(messages, self.turns)))
+            else:
+                result.has_dialogues |= len(rendered.answers) > 1
+                chats.append((at, messages, rendered))
+        encodings = self._marked.encode_batch([chat.text for _, _, chat in chats], add_special_tokens=False)
+        for (at, messages, chat), encoding in zip(chats, encodings, strict=True):
+            ids, offsets = (encoding.ids, encoding.offsets) if chat.markers is None else self._around_markers(chat)
+            try:
+                mask = self._mask(chat, trained_turns(messages, self.turns), offsets, result.counts)
+            except BadRecord as error:
+                result.dropped.append((at, str(error)))
+            else:
+                result.longest_chat = max(result.longest_chat, len(mask))
+                yield at, ids[: len(mask)], mask
+
+    def _rendered(self, messages: list[Message], tools: Any, result: Encoded) -> Rendered:
+        template = self.chat(bool(tools))
+        rendered = template.render(messages, tools)
+        if self._may_omit is not None:
+            omitted = template.omissions(messages, tools, rendered)
+            if needed := [kind for kind in omitted if PARTS.get(kind) not in self._may_omit]:
+                result.omitted.update(needed)
+                raise BadRecord(f"the chat template leaves out {', '.join(needed)}")
+        return rendered
+
+    def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], counts: Counter[str]) -> bytearray:
+        """Cut to the limit. It comes from the offsets of one encoding: pieces encoded apart merge otherwise."""
+        mask, spans = bytearray([PROMPT if self.with_prompts else 0]) * len(offsets), []
+        for turn, start, end, is_whole in chat.answers:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            last = bisect_left(offsets, end, key=itemgetter(0))
+            if first < last and chat.text[offsets[first][0] : start].strip():  # The header's, with white space after.
+                first += chat.text[start : offsets[first][1]].isspace()
+            is_wanted = any(turn is each for each in trained)
+            if is_wanted and is_whole and max(first, 1) < last:
+                spans.append((max(first, 1), last))
+                mask[first:last] = bytes([TARGET]) * (last - first)
+            elif is_wanted or not is_trained(turn):  # Not even as a prompt.
+                counts["lost_target_tokens"] += self._length(turn) if is_wanted else 0
+                mask[first:last] = bytes(max(last - first, 0))
+        if not spans:
+            raise BadRecord("the chat template leaves out its answers, which may be tool calls")
+        mask[0], mask[spans[-1][1] :] = 0, bytes(len(mask) - spans[-1][1])
+
+        # A conversation stays in one row. A long one ends after the last answer that fits, else in its first.
+        limit = self.chat_limit
+        if limit is None or len(mask) <= limit:
+            return mask
+        end = max((last for _, last in spans if last <= limit), default=limit)
+        counts["lost_target_tokens"] += mask.count(TARGET, end)
+        if spans[0][0] >= limit:
+            raise BadRecord(f"its first answer starts after model.max_length, which is {limit}")
+        counts["cut"] += end < spans[-1][1]
+        return mask[:end]
+
+    def _length(self, turn: Message) -> int:
+        """An estimate for an answer that was never rendered."""
+        return len(self._marked.encode(answer_text(turn), add_special_tokens=False)) + 1
+
+    def _around_markers(self, chat: Rendered) -> tuple[list[int], list[Any]]:
+        """One encoding, in which only the markers that the template itself wrote are tokens."""
+        backend, stand_ins, real_ids = self._disguised
+        text = list(chat.text)
+        for at, character in enumerate(text):
+            if ord(character) >= _PRIVATE_CHARACTERS and ord(character) - _PRIVATE_CHARACTERS < len(stand_ins):
+                text[at] = "\ufffd"
+        for start, end in chat.markers or ():
+            text[start:end] = stand_ins[chat.text[start:end]]
+        encoding = backend.encode("".join(text), add_special_tokens=False)
+        return [real_ids.get(each, each) for each in encoding.ids], encoding.offsets
+
+    def prompt_ids(self, prompt: str, *, as_chat: bool) -> list[int]:
+        """What the model saw in training before such an answer or continuation."""
+        if not as_chat:
+            return [*self._start_ids, *array("I", self._literal.encode([prompt])[0])]
+        chat = self.chat().render([{"role": "user", "content": prompt}], None, for_reply=True)
+        if chat.markers is None:
+            return self._marked.encode(chat.text, add_special_tokens=False).ids
+        return self._around_markers(chat)[0]
+
+    def _new_backend(self, *, literal: bool) -> Any:
+        """A saved tokenizer may carry truncation or padding, and a post-processor that trims the offsets."""
+        backend = Tokenizer.from_str(self._backend)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None
+        backend.encode_special_tokens = literal
+        return backend
+
+    @cached_property
+    def _marked(self) -> Any:
+        return self._new_backend(literal=False)
+
+    @cached_property
+    def _literal(self) -> TextEncoder:
+        return TextEncoder(self._new_backend(literal=True))
+
+    @cached_property
+    def _disguised(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+        """A backend that knows each marker only by a stand-in of its length, those stand-ins, and their real ids."""
+        backend = self._new_backend(literal=True)
+        names = {*self.chat(False).markers, *self.chat(True).markers}
+        markers = {
+            at: token for at, token in sorted(backend.get_added_tokens_decoder().items()) if token.content in names
+        }
+        stand_ins, tokens = {}, []
+        for number, token in enumerate(markers.values()):
+            stand_ins[token.content] = chr(_PRIVATE_CHARACTERS + number) + "_" * (len(token.content) - 1)
+            flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": token.normalized}
+            tokens.append(AddedToken(stand_ins[token.content], **flags))
+        backend.add_special_tokens([token.content for token in markers.values() if not token.special])
+        backend.add_tokens(tokens)
+        return (
+            backend,
+            stand_ins,
+            {backend.token_to_id(each.content): at for at, each in zip(markers, tokens, strict=True)},
+        )
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    encoding = tokenizer.backend_tokenizer.encode("a")  # A saved tokenizer may pad it on the left.
+    return list(compress(encoding.ids, encoding.attention_mask))[:1] == [tokenizer.bos_token_id]
+
+
+def _batches(records: Sequence[Record]) -> Iterator[range]:
+    """Runs of texts or of conversations."""
+    start = size = 0
+    for at, record in enumerate(records):
+        if size >= _BATCH_CHARACTERS or (record.text is None) != (records[start].text is None):
+            yield range(start, at)
+            start, size = at, 0
+        size += len(record.text or record.messages or "")
+    if records:
+        yield range(start, len(records))

@@ -1,0 +1,96 @@
+"""Learns from made-up conversations what a chat template writes before an answer, and what ends one."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from lmloom.base.errors import UnusableTokenizer
+from lmloom.data.records import BadRecord
+from lmloom.tokenization.templates import Renderer
+
+_TURNS = [{"role": ("user", "assistant")[number % 2], "content": f"Probe{number}"} for number in range(4)]
+_PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer", "description": "N."}}, "required": ["n"]}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probes.", "parameters": _PARAMETERS}}]
+_NOTHING = "(?!)"
+
+
+class Probed(NamedTuple):
+    header: str
+    """What stands before every answer and nowhere else. Empty if the template has no such text."""
+    cue: str
+    """The header, if the template ignores `add_generation_prompt` and so leaves it out of a prompt."""
+    stop: str | None
+    """The token that ends an answer. It may be the one that opens the next turn."""
+    last_stop: str | None
+    """The same for a conversation's last answer."""
+    call_stop: str | None
+    """The same for an answer that calls a tool."""
+    text: str
+    """The rendered probe."""
+
+    @property
+    def stops(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (self.last_stop, self.stop, self.call_stop))))
+
+
+def agreed(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (these are no paths)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=lambda text: -len(text)))) or _NOTHING)
+
+
+def probe(render: Renderer, tokens: Iterable[str], eos: str) -> Probed:
+    """`tokens` are those that may end an answer."""
+    token = any_of(tokens)
+    try:
+        text = render(_TURNS)
+        prompt, closing = (render(_TURNS[:1], for_reply=each).partition("Probe0")[2] for each in (True, False))
+    except BadRecord as error:
+        raise _unusable(f"given two plain exchanges, {error}") from None
+    if len(parts := re.split(r"Probe\d", text)) != 5:
+        raise _unusable("this chat template does not show each turn's `content` once")
+    _, before_answer, after_answer, before_last, after_last = parts
+
+    # What follows the question both in training and when a reply is asked for.
+    shared = agreed(prompt, before_answer, before_last)
+    header, cue = shared.removeprefix(closing) or shared, ""
+    if prompt == closing and (unasked := agreed(before_answer, before_last).removeprefix(shared)).strip():
+        header = cue = unasked
+    if not header.strip() or text.count(header) != 2:
+        header = ""
+
+    def ending(after: str, own: str) -> str | None:
+        """`own` is the part of `after` that surely belongs to the answer's turn."""
+        found = token.match(after.lstrip()) or token.search(own)
+        return eos if own.strip().endswith(eos) and not own[: own.index(eos)].count("\n") else found and found.group()
+
+    stop = ending(after_answer, agreed(after_answer, after_last))
+    last_stop = stop if stop and after_last.lstrip().startswith(stop) else ending(after_last, after_last) or stop
+    return Probed(header, cue, stop, last_stop, _call_stop(render, token, {stop, last_stop, eos}), text)
+
+
+def _call_stop(render: Renderer, token: re.Pattern[str], usual: set[str | None]) -> str | None:
+    """The first token before the tool's result that does not also stand between two calls."""
+    for count in (2, 1):
+        calls: list[dict[str, Any]] = [
+            {"id": f"probe000{at}", "type": "function", "function": {"name": "probe", "arguments": {"n": 86420}}}
+            for at in range(count)
+        ]
+        result = {"role": "tool", "name": "probe", "tool_call_id": calls[0]["id"], "content": "Probe1"}
+        with suppress(BadRecord, ValueError):
+            text = render([_TURNS[0], {"role": "assistant", "content": "", "tool_calls": calls}, result], _TOOLS)
+            _, *between, after = text[: text.index("Probe1")].split("86420")
+            tokens = token.findall(after)
+            within = token.findall("".join(between))
+            return next((each for each in tokens if each in usual), None) or next(
+                (each for each in tokens if each not in within), None
+            )
+    return None
+
+
+def _unusable(cause: str) -> UnusableTokenizer:
+    return UnusableTokenizer(f"tokenize.template: {cause}. Correct the template, or use `plain` or `chatml`.")

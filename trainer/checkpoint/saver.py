@@ -1,0 +1,154 @@
+"""Writes checkpoints while training goes on, and reads them back."""
+
+import os
+import shutil
+import threading
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from lmloom.base import atomic
+from lmloom.stored import checkpoints
+from lmloom.stored.checkpoints import Checkpoint, Progress
+from lmloom.trainer.checkpoint.selection import candidates
+from lmloom.trainer.job import Job
+from lmloom.trainer.launch import heartbeat
+from lmloom.trainer.model.loading import explaining
+from lmloom.trainer.strategies import State, Strategy
+
+
+def read_state(checkpoint: Checkpoint) -> State:
+    """Its tensors are views of the mapped files."""
+    state: State = defaultdict(dict)
+    with explaining(f"The checkpoint {checkpoint.folder} is damaged", "Delete it, and the one before is used."):
+        for path in checkpoint.folder.glob("state-*.pt"):
+            for part, values in torch.load(path, map_location="cpu", weights_only=True, mmap=True).items():
+                state[part].update(values)
+    return state
+
+
+class Saver:
+    """Each rank copies its share of the tensors to CPU memory, and a thread writes them.
+
+    Plain tensors that are there already are borrowed, and not copied: nothing changes them before `release`.
+    Rank 0's thread commits once it sees every rank's file, so no collective runs beside a step's.
+    """
+
+    def __init__(self, job: Job, strategy: Strategy) -> None:
+        self._job, self._strategy, self._world = job, strategy, strategy.world
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._is_borrowing, self._is_written = False, threading.Event()
+        self.saved_at = time.monotonic()
+        if self._world.is_main:
+            for leftover in job.checkpoints.glob(".*.partial"):
+                atomic.remove(leftover)
+
+    def save(self, progress: Progress, *, with_optimizer: bool = True) -> None:
+        """Every rank calls this. The weights alone are a third of the size."""
+        self.wait()
+        self._is_borrowing = self._strategy.has_plain_weights and self._world.device.type == "cpu"
+        self._is_written.clear()
+        share: State = defaultdict(dict, self._strategy.counters() if self._world.is_main else {})
+        entries = [(part, name) for part, name in self._strategy.entries() if with_optimizer or part == "weight"]
+        for number, (part, name) in enumerate(entries):
+            whole = self._strategy.gather(part, name)
+            if number % self._world.size == self._world.rank:
+                share[part][name] = whole.detach().to("cpu", copy=not self._is_borrowing)
+            heartbeat.beat()
+        so_far = Progress(*map(list, vars(progress).values()))
+        folder = checkpoints.folder_of(self._job.checkpoints, progress.step, with_optimizer=with_optimizer)
+        self._thread = threading.Thread(target=self._write, args=(folder, dict(share), so_far), daemon=True)
+        self._thread.start()
+        if with_optimizer:
+            self.saved_at = time.monotonic()
+
+    def release(self) -> None:
+        """Returns once the weights and moments may change."""
+        if self._is_borrowing and not self._is_written.is_set():
+            heartbeat.beat(heartbeat.WRITING)
+            self._is_written.wait()
+            heartbeat.beat()
+
+    def check(self) -> None:
+        """Raises what the thread has met, such as a full disk."""
+        if self._error:
+            raise self._error
+
+    def wait(self, seconds: float | None = None) -> None:
+        if self._thread:
+            heartbeat.beat(heartbeat.WRITING)
+            self._thread.join(seconds)
+            heartbeat.beat()
+        self.check()
+
+    def _write(self, folder: Path, share: State, progress: Progress) -> None:
+        partial, name = atomic.aside(folder), f"state-{self._world.rank}.pt"
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            with (partial / f".{name}").open("wb") as file:  # Given a path, torch hides why a write failed.
+                torch.save(share, file)
+                self._is_written.set()
+                file.flush()
+                os.fsync(file.fileno())
+            (partial / f".{name}").rename(partial / name)
+            share.clear()
+            if self._world.is_main:
+                self._commit(folder, progress)
+        except BaseException as error:
+            # What is freed here lets a full disk still take the message.
+            for path in (partial / f".{name}", partial / name):
+                path.unlink(missing_ok=True)
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            if isinstance(cause, OSError):
+                cause.filename = str(folder)
+            self._error = cause
+            self._is_written.set()
+
+    def _commit(self, folder: Path, progress: Progress) -> None:
+        job, partial = self._job, atomic.aside(folder)
+        shards = shutil.ignore_patterns("train", "validation", "dropped.jsonl")
+        shutil.copytree(job.tokens, partial / checkpoints.VOCABULARY, ignore=shards, copy_function=_copy)
+        atomic.write_json(partial / checkpoints.PROGRESS, vars(progress))
+        while len(list(partial.glob("state-*.pt"))) < self._world.size:
+            time.sleep(0.01)
+        validation = next((each["loss"] for each in progress.validations if each["step"] == progress.step), None)
+        index = {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "name": job.name,
+            "step": progress.step,
+            "loss": progress.steps[-1]["loss"],
+            "validation_loss": validation,
+            "origin": job.origin,
+            "rules": asdict(job.start.rules),
+            "sizes": checkpoints.sizes(partial),
+        }
+        atomic.write_json(partial / checkpoints.INDEX, index)
+        atomic.commit(folder)
+        if folder == checkpoints.folder_of(job.checkpoints, progress.step):
+            job.events.emit("checkpoint", step=progress.step)
+        self._prune(progress)
+
+    def _prune(self, progress: Progress) -> None:
+        """The newest checkpoints stay, and the best step's."""
+        run, keep = self._job.checkpoints, self._job.train.checkpoint.keep
+        whole = [each for each in checkpoints.newest_first(run) if each <= checkpoints.folder_of(run, progress.step)]
+        best = [
+            checkpoints.folder_of(run, step, with_optimizer=with_optimizer)
+            for step in candidates(self._job, progress)[:1]
+            for with_optimizer in (True, False)
+        ]
+        for old in (*checkpoints.weights_only(run), *([] if keep == "all" else whole[keep:])):
+            if old not in best:
+                atomic.remove(old)
+
+
+def _copy(source: str, target: str) -> None:
+    """`copytree` would gather an OSError into a list of strings, and so hide a full disk."""
+    try:
+        shutil.copyfile(source, target)
+    except OSError as error:
+        raise RuntimeError from error

@@ -1,0 +1,1 @@
+"""From token shards to batches: the order of the documents, and how they are packed into rows."""

@@ -1,0 +1,1 @@
+"""Writes a trained model as files that other programs load."""

@@ -1,0 +1,56 @@
+"""Continues prompts: with an exported model, or with one that is being trained."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerFast
+
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.job import Job
+from lmloom.trainer.launch import devices, heartbeat
+from lmloom.trainer.model.loading import load_pretrained
+from lmloom.trainer.strategies import Strategy
+
+
+@contextmanager
+def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
+    """Yields a function that gives a prompt's new tokens. A temperature of 0 always takes the likeliest one."""
+    with devices.free_device() as device:
+        model = load_pretrained(folder, dtype=torch.float32 if device == "cpu" else "auto").to(device)
+
+        def sample(ids: list[int], count: int, temperature: float, seed: int, **limits: float) -> list[int]:
+            torch.manual_seed(seed)
+            return model.generate(**_options(ids, model.device, count, temperature, **limits))[0, len(ids) :].tolist()
+
+        yield sample
+
+
+def samples_of(strategy: Strategy, job: Job, tokens: Tokens) -> Iterator[dict[str, str]]:
+    """Every rank draws the same samples in step, since each forward pass may gather weights from all."""
+    settings, world = job.train.samples, strategy.world
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(tokens.tokenizer_folder / "tokenizer.json"))
+    for prompt, ids in zip(settings.prompts, job.prompt_ids, strict=True):
+        count = min(settings.max_new_tokens, tokens.max_length - len(ids))
+        options = _options(ids, world.device, count, settings.temperature, top_k=settings.top_k, top_p=settings.top_p)
+        torch.manual_seed(job.start.seed)  # The same draws each time, so that samples differ by what was learnt.
+        with torch.no_grad():
+            output = strategy.run(
+                generate=True,
+                eos_token_id=tokens.stop_ids,
+                pad_token_id=tokens.stop_ids[0],
+                synced_gpus=strategy.is_sharded and world.size > 1,
+                **options,
+            )
+        heartbeat.beat()
+        yield {"prompt": prompt, "text": tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)}
+
+
+def _options(ids: list[int], device: torch.device, count: int, temperature: float, **limits: float) -> dict[str, Any]:
+    inputs = torch.tensor([ids], device=device)
+    drawing = {"do_sample": True, "temperature": temperature, **limits} if temperature else {"do_sample": False}
+    # A wrecked model's logits overflow, and drawing from those is an error.
+    drawing["remove_invalid_values"] = True
+    return {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "max_new_tokens": count, **drawing}

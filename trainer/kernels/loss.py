@@ -1,0 +1,126 @@
+"""The loss of the output layer, on target positions only and without ever holding all logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lmloom.trainer.kernels.matmul import linear
+
+# Logits in one chunk. On CPU this is 104 MB, and 512 positions of GPT-2's vocabulary: enough rows for the
+# matmuls to run at full speed.
+CHUNK_ELEMENTS = {"cpu": 26_000_000, "cuda": 1 << 28}
+_ALIGNMENT = 64  # With rows of 50,257 logits in 16 bits, a GPU cannot use its best kernels.
+
+
+def summed_loss(
+    hidden: Tensor, head: Any, targets: Tensor, shares: Tensor, *, in_place: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The targets' losses, summed by their shares, and whether each target was the likeliest token.
+
+    With `in_place`, the head's gradient is added to its `grad` at once, which spares a second tensor of that size.
+    The sum must then go into `backward` as it is, with no factor.
+    """
+    if in_place and head.weight.requires_grad and head.weight.grad is None:
+        head.weight.grad = torch.zeros_like(head.weight)
+    into = head.weight.grad if in_place else None
+    return _ChunkedLoss.apply(hidden, head.weight, head.bias, targets, shares, into)
+
+
+def each_loss(hidden: Tensor, head: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return _losses(hidden, head.weight, head.bias, targets, None, (None, None, None))
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        shares: Tensor,
+        into: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        own = hidden, weight if into is None else None, bias
+        ctx.gradients = d_hidden, d_weight, d_bias = [
+            each.new_zeros(each.shape, dtype=torch.float32) if wanted and each is not None else None
+            for wanted, each in zip(ctx.needs_input_grad[:3], own, strict=True)
+        ]
+        gradients = d_hidden, d_weight if into is None else into, d_bias
+        losses, hits = _losses(hidden, weight, bias, targets, shares.float(), gradients)
+        ctx.mark_non_differentiable(hits)
+        return (losses * shares).sum(), hits
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None)
+
+
+def _losses(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    shares: Tensor | None,
+    gradients: tuple[Tensor | None, ...],
+) -> tuple[Tensor, Tensor]:
+    """Each target's loss and hit. Adds to the given gradients of hidden, weight and bias.
+
+    Matmuls run in the autocast dtype. The softmax and all sums are fp32.
+    """
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    count, vocab_size, (d_hidden, d_weight, d_bias) = len(targets), len(weight), gradients
+    chunks = -(-count // max(1, CHUNK_ELEMENTS[device] // vocab_size))
+    size = -(-count // chunks) if count else 1
+    with torch.autocast(device, enabled=False):
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        if dtype != torch.float32 and vocab_size % _ALIGNMENT:
+            weight = functional.pad(weight, (0, 0, 0, -vocab_size % _ALIGNMENT))
+        losses, hits = hidden.new_empty(count, dtype=torch.float32), hidden.new_empty(count, dtype=torch.bool)
+
+        def take(chunk: slice) -> None:
+            states = hidden[chunk]
+            rows = linear(states, weight)
+            losses[chunk], hits[chunk] = to_gradient(rows, vocab_size, bias, targets[chunk, None])
+            if shares is None:
+                return
+            # The shares go onto the small side of each product, which spares a pass over the logits.
+            share = shares[chunk, None]
+            if d_hidden is not None:
+                d_hidden[chunk] = (rows @ weight) * share
+            if d_bias is not None:
+                d_bias.addmv_(rows[:, :vocab_size].float().T, share[:, 0])
+            if d_weight is not None and dtype == torch.float32:
+                d_weight.addmm_(rows.T, states * share)
+            elif d_weight is not None:
+                most = share.max()  # Kept out of the product, where fp16 would underflow.
+                d_weight.addcmul_((rows.T @ (states * (share / most)).to(dtype))[:vocab_size], most)
+
+        for start in range(0, count, size):
+            take(slice(start, start + size))
+    return losses, hits
+
+
+def to_gradient(rows: Tensor, vocab_size: int, bias: Tensor | None, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites logits with their loss's gradient: the softmax, less one at the target.
+
+    Returns each row's loss and hit. A tie is no hit, which spares `argmax`, the slowest pass of all.
+    """
+    logits = rows.float()
+    logits[:, vocab_size:] = -torch.inf
+    if bias is not None:
+        logits[:, :vocab_size] += bias
+    chosen = logits.gather(1, ids)
+    rival = logits.scatter_(1, ids, -torch.inf).amax(1, keepdim=True)
+    logits.scatter_(1, ids, chosen)
+    softmax = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
+    # By way of the likeliest token, since the target's own probability can underflow.
+    losses = (rival - chosen).clamp(min=0) - softmax.amax(1, keepdim=True).log()
+    rows.copy_(softmax.scatter_add_(1, ids, torch.full_like(chosen, -1)))
+    return losses[:, 0], (chosen > rival)[:, 0]

@@ -1,0 +1,1 @@
+"""Starts the ranks, watches them, and reports how they ended."""

@@ -1,0 +1,1 @@
+"""Tells of a run: in events, metrics files and trackers."""

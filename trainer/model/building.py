@@ -1,0 +1,69 @@
+"""Builds the model that a run starts from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.job import Start
+from lmloom.trainer.model import lora
+from lmloom.trainer.model.loading import from_config, load_config, load_pretrained, new_config
+from lmloom.trainer.model.vocabulary import fit_vocabulary, keep_stored_head
+
+
+def config_of(start: Start, tokens: Tokens) -> Any:
+    if start.base_folder is not None:
+        return load_config(start.base_folder)
+    special_ids = {**tokens.special_ids, "eos_token_id": tokens.stop_ids[0]}
+    if special_ids["bos_token_id"] is None:
+        special_ids["bos_token_id"] = tokens.stop_ids[0]
+    # The padding's embedding gets no gradient, and that token often doubles as EOS.
+    sizes = {"vocab_size": tokens.vocab_size, **special_ids, "pad_token_id": None}
+    positions = {"n_positions": tokens.max_length} if start.model.scratch else {}
+    return new_config({**(start.architecture or {}), **sizes, **positions})
+
+
+def build(start: Start, tokens: Tokens, dropout: float | None = None) -> tuple[Any, Any]:
+    """The model, the same on every rank, and PEFT's handle on it if it has an adapter.
+
+    Its weights keep the type that they are stored in. A strategy converts them as it takes them over.
+    """
+    torch.manual_seed(start.seed)
+    config = config_of(start, tokens)
+    if dropout is not None:
+        text = config.get_text_config()
+        for name, value in text.to_dict().items():
+            if ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float):
+                setattr(text, name, dropout)
+    model = load_pretrained(start.base_folder, config) if start.base_folder else from_config(config)
+    own_ids = lora.restore(model, start.adapter) if start.adapter else []
+    if start.rules.keep_stored_head:
+        keep_stored_head(model)
+    new_ids = fit_vocabulary(model, tokens)
+    if start.model.lora is None:
+        return model, None
+    trained_ids = sorted({*new_ids, *(each for each in own_ids if each < tokens.vocab_size)})
+    return model, lora.add(model, start.model.lora, trained_ids, start.adapter)
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The repeated layers, which are converted, sharded and gathered one at a time."""
+    kinds = set(getattr(model, "_no_split_modules", None) or ())
+    found: dict[str, nn.Module] = {}
+    for parent_name, parent in model.named_modules():
+        if isinstance(parent, nn.ModuleList) and not any(parent_name.startswith(f"{name}.") for name in found):
+            for name, child in parent.named_children():
+                if not kinds or type(child).__name__ in kinds:
+                    found[f"{parent_name}.{name}"] = child
+    return list(found.values())
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def assign(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Makes these tensors the trainable weights, without copying them."""
+    for name, parameter in trainable(model).items():
+        parameter.data = weights[name].view(parameter.shape)

@@ -1,0 +1,133 @@
+"""Reads models from files, without copying their weights into a process's own memory."""
+
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from lmloom.base import remote_code
+from lmloom.base.errors import LmloomError, UserError, first_line
+from lmloom.trainer.model import weight_files
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WHOLE_MODEL = "Use a whole model that AutoModelForCausalLM loads, such as distilbert/distilgpt2."
+# What DDP and torch.compile put into the names of a model's weights.
+_WRAPPERS = (r"^module\.", r"_orig_mod\.")
+
+
+def load_config(folder: Path) -> Any:
+    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=remote_code.is_trusted())
+
+
+def new_config(architecture: dict[str, Any]) -> Any:
+    with explaining("model.config does not describe a model", "Give the config.json of a model of transformers."):
+        if architecture["model_type"] not in CONFIG_MAPPING:
+            raise ValueError(f"transformers knows no model_type `{architecture['model_type']}`")
+        return CONFIG_MAPPING[architecture["model_type"]].from_dict({**architecture, "dtype": None})
+
+
+def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> Any:
+    """With `auto` the weights keep the files' own type, and are views of the mapped files."""
+    weight_files.check_folder(folder, "The model does not load")
+    config = config or load_config(folder)
+    config.dtype = None  # Or `auto` would believe the config, and round weights that are stored wider.
+    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL), _merged(folder) as source:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source,
+            key_mapping=dict.fromkeys(_WRAPPERS, ""),
+            config=config,
+            dtype=dtype,
+            trust_remote_code=remote_code.is_trusted(),
+            weights_only=True,
+            use_kernels=False,  # Or transformers fetches code from the Hub, and undoes our own quicker layers.
+            output_loading_info=True,
+        )
+    require_every_weight(report, folder, "Use a complete causal language model.")
+    # Saving undoes each renaming that is listed here.
+    model._weight_conversions = [each for each in model._weight_conversions if each.source_patterns[0] not in _WRAPPERS]
+    return model
+
+
+@contextmanager
+def _merged(folder: Path) -> Iterator[Path]:
+    """The folder without an adapter that was saved beside the merged weights, which transformers would apply again."""
+    if not (folder / weight_files.ADAPTER_CONFIG).exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(links, path.name).symlink_to(path.resolve())
+        yield Path(links)
+
+
+def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
+    with redirect_stdout(io.StringIO()):  # Saving imports DeepSpeed if it is installed, which greets on stdout.
+        model.save_pretrained(folder, **options)
+
+
+def require_every_weight(report: dict[str, Any], place: object, fix: str) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{place} has no weights for {missing[0]} ({len(missing)} missing in all), so they would be random. {fix}"
+        )
+
+
+def from_config(config: Any) -> Any:
+    with explaining("The model cannot be built from its config", "Give the config of a causal language model."):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=remote_code.is_trusted())
+
+
+def skeleton(config: Any) -> Any:
+    """The model's layers without any weights."""
+    with torch.device("meta"):
+        return from_config(config)
+
+
+@contextmanager
+def explaining(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (LmloomError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Each file format and architecture raises its own kind.
+        if "can't allocate memory" in str(error) or getattr(error, "errno", None):
+            raise
+        cause = first_line(error)
+        if "trust_remote_code" in str(error):
+            cause, fix = "it comes with Python code of its own.", remote_code.FIX
+        elif "weights_only" in str(error):
+            cause, fix = "its weights hold pickled objects, which could run code.", "Save the tensors alone."
+        raise UserError(f"{what}: {cause} {fix}") from error
+
+
+@contextmanager
+def spilling(folder: Path) -> Iterator[None]:
+    """Within the block, a weight that is no view of a file already moves to a nameless file in `folder`.
+
+    So a model that is new, or that transformers converts as it loads, also takes only pages that the
+    kernel can drop.
+    """
+
+    def spill(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if parameter.device.type == "cpu" and parameter.nbytes > 1 << 20 and parameter.untyped_storage().resizable():
+            with tempfile.TemporaryFile(dir=folder) as file:
+                # Written, and not just mapped: on a full disk that gives an error and not SIGBUS.
+                file.write(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+                file.flush()
+                pages = torch.from_numpy(np.memmap(file, np.uint8, "r+"))
+            parameter.data = pages.view(parameter.dtype).view(parameter.shape)
+
+    hook = register_module_parameter_registration_hook(spill)
+    try:
+        yield
+    finally:
+        hook.remove()
