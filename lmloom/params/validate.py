@@ -27,12 +27,21 @@ _ALIASES = {
 }
 
 
-def validate(section: type[T], data: Any, place: Callable[[Key], str] = lambda key: "") -> T:
-    """Builds the dataclass, or raises one error that lists every mistake. `place` locates a key."""
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def validate(
+    section: type[T], data: Any, place: Callable[[Key], str] = lambda key: "", *, name: Callable[[Key], str] = dotted
+) -> T:
+    """Builds the dataclass, or raises one error that lists every mistake.
+
+    A mistake's line starts with the `place` of its key, such as a file and line, and then the key's `name`.
+    """
     problems: list[tuple[Key, str]] = []
     built = _build(section, _with_lora_settled(data, place), (), problems)
     if problems:
-        lines = ([place(key), ".".join(map(str, key)), text] for key, text in problems)
+        lines = ([place(key), name(key), text] for key, text in problems)
         raise UserError("\n".join(": ".join(filter(None, line)) for line in lines))
     return built
 
