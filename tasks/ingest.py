@@ -196,7 +196,7 @@ def _cut_guard(tally: Tally, context: Context) -> list[Converted]:
     tally.parts = [passages]
     context.events.info(
         f"sources.{tally.name}: its records are too few to judge by, so they are cut into "
-        f"{len(passages.buckets)} passages."
+        f"{len(passages.placements)} passages."
     )
     return whole
 
@@ -204,12 +204,15 @@ def _cut_guard(tally: Tally, context: Context) -> list[Converted]:
 def _deduplicate(parts: list[Converted], sources: dict[str, SourceSettings], context: Context) -> None:
     if not parts:
         return
-    sizes = [len(part.buckets) for part in parts]
-    hashes, buckets = np.concatenate([part.hashes for part in parts]), np.concatenate([part.buckets for part in parts])
-    for part, view in zip(parts, np.split(buckets, np.cumsum(sizes)[:-1]), strict=True):
-        part.hashes, part.buckets = hashes[:0].copy(), view
+    sizes = [len(part.placements) for part in parts]
+    hashes, placements = (
+        np.concatenate([part.hashes for part in parts]),
+        np.concatenate([part.placements for part in parts]),
+    )
+    for part, view in zip(parts, np.split(placements, np.cumsum(sizes)[:-1]), strict=True):
+        part.hashes, part.placements = hashes[:0].copy(), view
     exempt = np.repeat([not sources[part.source].deduplicate for part in parts], sizes)
-    if leaks := mark_duplicates(hashes, buckets, exempt):
+    if leaks := mark_duplicates(hashes, placements, exempt):
         context.events.warn(
             f"With `deduplicate: false`, {leaks:,} train records have a copy in the test or validation split, so "
             "those figures will flatter the model."
@@ -224,7 +227,7 @@ def _record_files(tallies: dict[str, Tally], folder: Path) -> Iterator[RecordFil
             if size >= _FILE_BYTES:
                 files.append([])
                 size = 0
-            files[-1].append((part.spool, part.buckets))
+            files[-1].append((part.spool, part.placements))
             size += part.size
         yield from (RecordFile(folder, f"{name}-{number:05d}.parquet", parts) for number, parts in enumerate(files))
 

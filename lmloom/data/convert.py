@@ -16,7 +16,7 @@ from lmloom.data.labels import Labels
 from lmloom.data.reading import Chunk
 from lmloom.data.records import BadRecord, Filtered, not_utf8, stored
 from lmloom.data.secrets import masked, without_secrets
-from lmloom.data.split import BUCKETS, buckets_of, key_of
+from lmloom.data.split import PLACEMENTS, key_of, placements_of
 from lmloom.data.spool import Batch
 from lmloom.params.schema import SplitSettings
 from lmloom.params.sources import FieldSettings, SourceSettings
@@ -36,7 +36,7 @@ class Converted:
     spool: Path
     size: int = 0
     hashes: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.uint64))
-    buckets: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
+    placements: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
     rejected: list[tuple[str, str]] = field(default_factory=list)
     """The location and the reason of each."""
     filtered: Counter[str] = field(default_factory=Counter)
@@ -106,9 +106,9 @@ class Converter:
             result.secrets = batch.replace_secrets(names.id or "_id")
         result.size, result.hashes, keys = batch.write(task.spool, task.source, is_grouped=bool(names.group))
         if task.given_split == "train":
-            result.buckets = buckets_of(keys, task.shares)
+            result.placements = placements_of(keys, task.shares)
         else:
-            result.buckets = np.full(len(keys), BUCKETS[task.given_split][0], np.uint8)
+            result.placements = np.full(len(keys), PLACEMENTS[task.given_split][0], np.uint8)
 
 
 def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> tuple[Any, ...]:

@@ -10,13 +10,13 @@ import pyarrow.parquet as pq
 
 from lmloom.base.errors import writing
 from lmloom.data.records import SCHEMA, boolean_array
-from lmloom.data.split import BUCKETS, Bucket
+from lmloom.data.split import PLACEMENTS, Placement
 
 _PARTITIONS = 16  # Sorting a part of the hashes at a time needs that much less memory.
 
 
-def mark_duplicates(hashes: np.ndarray, buckets: np.ndarray, exempt: np.ndarray) -> int:
-    """Sets the bucket of every copy but the first in the most held-out split to DUPLICATE.
+def mark_duplicates(hashes: np.ndarray, placements: np.ndarray, exempt: np.ndarray) -> int:
+    """Sets the placement of every copy but the first in the most held-out split to DUPLICATE.
 
     Records that are `exempt` stay, and so does a given test split, whose figures must compare with published ones.
     Returns how many train records stay although a copy is held out.
@@ -25,17 +25,17 @@ def mark_duplicates(hashes: np.ndarray, buckets: np.ndarray, exempt: np.ndarray)
     partitions = hashes.view(np.uint8)[:, 0] % _PARTITIONS
     for partition in range(_PARTITIONS):
         at = np.flatnonzero(partitions == partition)
-        at = at[np.lexsort((buckets[at], hashes[at, 1], hashes[at, 0]))]
+        at = at[np.lexsort((placements[at], hashes[at, 1], hashes[at, 0]))]
         repeats = np.zeros(len(at), bool)
         repeats[1:] = (hashes[at[1:]] == hashes[at[:-1]]).all(axis=1)
         firsts = at[~repeats][np.cumsum(~repeats) - 1]
-        leaks += int((exempt[at] & (buckets[at] == Bucket.TRAIN) & (buckets[firsts] != Bucket.TRAIN)).sum())
-        buckets[at[repeats & ~exempt[at] & (buckets[at] != Bucket.GIVEN_TEST)]] = Bucket.DUPLICATE
+        leaks += int((exempt[at] & (placements[at] == Placement.TRAIN) & (placements[firsts] != Placement.TRAIN)).sum())
+        placements[at[repeats & ~exempt[at] & (placements[at] != Placement.GIVEN_TEST)]] = Placement.DUPLICATE
     return leaks
 
 
 class RecordFile(NamedTuple):
-    """The file of this name in each split, and the spool files that fill them, each with its records' buckets."""
+    """The file of this name in each split, and the spool files that fill them, each with its records' placements."""
 
     folder: Path
     name: str
@@ -48,12 +48,12 @@ def write_records(file: RecordFile) -> None:
         options = {"compression": "zstd", "use_dictionary": ["source", "tools"], "write_statistics": False}
         writers = {
             split: stack.enter_context(pq.ParquetWriter(file.folder / split / file.name, SCHEMA, **options))
-            for split in BUCKETS
+            for split in PLACEMENTS
         }
-        for spool, buckets in file.parts:
+        for spool, placements in file.parts:
             with pa.memory_map(str(spool)) as mapped:
                 records = pa.ipc.open_file(mapped).get_batch(0)
                 for split, writer in writers.items():
-                    if (chosen := np.isin(buckets, BUCKETS[split])).any():
+                    if (chosen := np.isin(placements, PLACEMENTS[split])).any():
                         writer.write_batch(records.filter(boolean_array(chosen)))
             spool.unlink()

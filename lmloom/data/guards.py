@@ -8,7 +8,7 @@ import numpy as np
 
 from lmloom.data.convert import Converted
 from lmloom.data.records import stored
-from lmloom.data.split import Bucket
+from lmloom.data.split import Placement
 from lmloom.data.spool import Batch, Row, read_spool
 
 ENOUGH_RECORDS = 10
@@ -33,7 +33,7 @@ def cut_finer(parts: list[Converted]) -> Converted | None:
             rows.append(_row(record, text))
     first = parts[0]
     size, hashes, _ = Batch(rows, ids).write(first.spool, first.source, is_grouped=bool(records[0]["group"]))
-    return replace(first, size=size, hashes=hashes, buckets=np.full(len(rows), Bucket.GIVEN_TEST, np.uint8))
+    return replace(first, size=size, hashes=hashes, placements=np.full(len(rows), Placement.GIVEN_TEST, np.uint8))
 
 
 def _row(record: dict[str, Any], text: str) -> Row:

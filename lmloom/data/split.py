@@ -9,8 +9,8 @@ import numpy as np
 from lmloom.params.schema import SplitSettings
 
 
-class Bucket(IntEnum):
-    """Where a record goes. Of duplicates, the copy in the lowest bucket stays."""
+class Placement(IntEnum):
+    """Where a record goes. Of duplicates, the copy with the lowest value stays."""
 
     GIVEN_TEST = 0
     TEST = 1
@@ -19,7 +19,11 @@ class Bucket(IntEnum):
     DUPLICATE = 4
 
 
-BUCKETS = {"train": [Bucket.TRAIN], "validation": [Bucket.VALIDATION], "test": [Bucket.GIVEN_TEST, Bucket.TEST]}
+PLACEMENTS = {
+    "train": [Placement.TRAIN],
+    "validation": [Placement.VALIDATION],
+    "test": [Placement.GIVEN_TEST, Placement.TEST],
+}
 
 
 def key_of(identity: str) -> bytes:
@@ -27,8 +31,8 @@ def key_of(identity: str) -> bytes:
     return sha256(identity.encode()).digest()[:16]
 
 
-def buckets_of(keys: Iterable[bytes], shares: SplitSettings) -> np.ndarray:
+def placements_of(keys: Iterable[bytes], shares: SplitSettings) -> np.ndarray:
     """Test takes the low end of the range and validation the high end, so neither's share moves the other."""
     points = (np.frombuffer(b"".join(keys), ">u8")[::2] >> 16) / 2**48
     choices = [points < shares.test, points >= 1 - shares.validation]
-    return np.select(choices, [Bucket.TEST, Bucket.VALIDATION], Bucket.TRAIN).astype(np.uint8)
+    return np.select(choices, [Placement.TEST, Placement.VALIDATION], Placement.TRAIN).astype(np.uint8)

@@ -12,7 +12,7 @@ from lmloom.base.workspace import SPLITS
 from lmloom.data.convert import Converted, needed_fields
 from lmloom.data.labels import Labels
 from lmloom.data.reading import source_key
-from lmloom.data.split import BUCKETS, Bucket
+from lmloom.data.split import PLACEMENTS, Placement
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
 
@@ -42,7 +42,7 @@ class Tally:
     def add(self, result: Converted) -> None:
         if result.rejected and not self.rejected:
             self._first_rejection = ": ".join(result.rejected[0])
-        self.read += len(result.rejected) + result.filtered.total() + len(result.buckets)
+        self.read += len(result.rejected) + result.filtered.total() + len(result.placements)
         self.rejected += len(result.rejected)
         self.filtered += result.filtered
         self.notes += result.notes
@@ -54,12 +54,14 @@ class Tally:
             self.parts.append(replace(result, rejected=[]))
 
     def figures(self) -> dict[str, int]:
-        counts = sum((np.bincount(part.buckets, minlength=len(Bucket)) for part in self.parts), np.zeros(len(Bucket)))
-        splits = {split: int(counts[BUCKETS[split]].sum()) for split in SPLITS}
+        counts = sum(
+            (np.bincount(part.placements, minlength=len(Placement)) for part in self.parts), np.zeros(len(Placement))
+        )
+        splits = {split: int(counts[PLACEMENTS[split]].sum()) for split in SPLITS}
         outcomes = {
             "kept": sum(splits.values()),
             "filtered": self.filtered.total(),
-            "duplicate": int(counts[Bucket.DUPLICATE]),
+            "duplicate": int(counts[Placement.DUPLICATE]),
             "rejected": self.rejected,
         }
         return {"read": sum(outcomes.values()), **outcomes, **splits, "secrets": self.secrets.total()}

@@ -3,17 +3,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmloom.data.duplicates import mark_duplicates
-from lmloom.data.split import Bucket
+from lmloom.data.split import Placement
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 1), st.integers(0, 3), st.booleans()), min_size=1))
 def test_the_first_copy_in_the_most_held_out_split_stays(records):
     expected, seen = {}, set()
-    for at, (*digest, bucket, exempt) in sorted(enumerate(records), key=lambda pair: pair[1][2]):
-        stays = tuple(digest) not in seen or exempt or bucket == Bucket.GIVEN_TEST
-        expected[at] = bucket if stays else Bucket.DUPLICATE
+    for at, (*digest, placement, exempt) in sorted(enumerate(records), key=lambda pair: pair[1][2]):
+        stays = tuple(digest) not in seen or exempt or placement == Placement.GIVEN_TEST
+        expected[at] = placement if stays else Placement.DUPLICATE
         seen.add(tuple(digest))
     table = np.array(records, np.uint64)
-    buckets = table[:, 2].astype(np.uint8)
-    mark_duplicates(table[:, :2].copy(), buckets, table[:, 3].astype(bool))
-    assert dict(enumerate(buckets)) == expected
+    placements = table[:, 2].astype(np.uint8)
+    mark_duplicates(table[:, :2].copy(), placements, table[:, 3].astype(bool))
+    assert dict(enumerate(placements)) == expected

@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmloom.data.records import Chat, stored
-from lmloom.data.split import Bucket, buckets_of, key_of
+from lmloom.data.split import Placement, key_of, placements_of
 from lmloom.params.schema import SplitSettings
 from tests.samples import chat
 
 
 def split_of(identity, shares):
-    return Bucket(buckets_of([key_of(identity)], shares)[0]).name.lower()
+    return Placement(placements_of([key_of(identity)], shares)[0]).name.lower()
 
 
 def test_the_shares_are_met():
@@ -40,4 +40,7 @@ def test_the_hashes_never_change():
 @given(st.lists(st.text()), st.text(), st.lists(st.text()))
 def test_a_records_split_does_not_depend_on_the_records_around_it(before, key, after):
     shares = SplitSettings(validation=0.3, test=0.3)
-    assert buckets_of(map(key_of, [*before, key, *after]), shares)[len(before)] == buckets_of([key_of(key)], shares)[0]
+    assert (
+        placements_of(map(key_of, [*before, key, *after]), shares)[len(before)]
+        == placements_of([key_of(key)], shares)[0]
+    )

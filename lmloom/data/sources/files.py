@@ -17,19 +17,19 @@ from lmloom.data.containers import read_container
 from lmloom.data.pins import Pin, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.folders import data_among, splits_of
-from lmloom.data.sources.s3 import Bucket
+from lmloom.data.sources.s3 import S3Files
 from lmloom.storage.s3 import is_s3
 
 
 def pin(reading: Reading) -> dict[str, list[Pin]]:
-    path, bucket = reading.settings.path, Bucket(reading)
+    path, s3_files = reading.settings.path, S3Files(reading)
     given: Any = path if isinstance(path, dict) else {"train": path}
     pinned = {}
     for split, patterns in given.items():
         files: dict[str, Pin] = {}
         below: dict[str, str] = {}
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            for file in _data_files(pattern, bucket, reading):
+            for file in _data_files(pattern, s3_files, reading):
                 files[file["path"]] = file
                 if below.get(file["path"]) != "":
                     below[file["path"]] = _below(pattern, file["path"], reading.workspace)
@@ -37,8 +37,8 @@ def pin(reading: Reading) -> dict[str, list[Pin]]:
     return pinned if isinstance(path, dict) else _by_name(pinned["train"], below, reading)
 
 
-def _data_files(pattern: str, bucket: Bucket, reading: Reading) -> list[Pin]:
-    found = bucket.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
+def _data_files(pattern: str, s3_files: S3Files, reading: Reading) -> list[Pin]:
+    found = s3_files.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
     data = data_among(found)
     if skipped := sorted({file["path"] for file in found} - {file["path"] for file in data}):
         reading.info(f"{reading.key()}: skipped as no data: {_some(skipped)}. To read such a file, name it in `path`.")
@@ -72,11 +72,11 @@ def _some(paths: list[str]) -> str:
 
 
 def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
-    bucket = Bucket(reading)
+    s3_files = S3Files(reading)
 
     def chunks(files: list[Pin]) -> Iterator[Chunk]:
         for file in files:
-            opened = bucket.open(file) if is_s3(file["path"]) else _open_local(file, reading.workspace)
+            opened = s3_files.open(file) if is_s3(file["path"]) else _open_local(file, reading.workspace)
             with opened as fetch:
                 buffer = 8 * CHUNK_BYTES if is_s3(file["path"]) else io.DEFAULT_BUFFER_SIZE
                 yield from read_container(

@@ -13,7 +13,7 @@ from lmloom.data.reading import Reading
 from lmloom.storage import s3
 
 
-class Bucket:
+class S3Files:
     """One source's way to S3. It connects on first use."""
 
     def __init__(self, reading: Reading) -> None:
