@@ -136,11 +136,11 @@ def _write_shards(groups: dict[Path, int], results: Iterator[Piece], folder: Pat
             counts.update(encoded.counts)
             counts["dropped"] += len(dropped_ids)
             totals.omitted += encoded.omitted
+            totals.too_long |= encoded.too_long > 0
             totals.has_dialogues |= encoded.has_dialogues
             totals.longest = max(totals.longest, encoded.longest_chat, min(encoded.longest_text, AUTO_TEXT_LENGTH))
             for identity, (_, reason) in zip(dropped_ids, encoded.dropped, strict=True):
                 totals.first_drop = totals.first_drop or f"{identity} of sources.{source}: {reason}"
-                totals.too_long |= "max_length" in reason
                 listing.write(json.dumps({"source": source, "split": split, "id": identity, "reason": reason}) + "\n")
         if any(len(piece.encoded.shard.records) for piece in pieces):
             shard = Shard.joined([(piece.encoded.shard, piece.records) for piece in pieces])

@@ -32,6 +32,8 @@ class Encoded:
     shard: Shard = field(init=False)
     dropped: list[tuple[int, str]] = field(default_factory=list)
     """Each record's position and the reason."""
+    too_long: int = 0
+    """How many of the dropped records were dropped for their length."""
     counts: Counter[str] = field(default_factory=Counter)
     """`cut`, `lost_target_tokens` and `unknown_tokens`."""
     omitted: Counter[str] = field(default_factory=Counter)
@@ -132,7 +134,7 @@ class Encoder:
         for (at, messages, chat), encoding in zip(chats, encodings, strict=True):
             ids, offsets = (encoding.ids, encoding.offsets) if chat.markers is None else self._around_markers(chat)
             try:
-                mask = self._mask(chat, trained_turns(messages, self.turns), offsets, result.counts)
+                mask = self._mask(chat, trained_turns(messages, self.turns), offsets, result)
             except BadRecord as error:
                 result.dropped.append((at, str(error)))
             else:
@@ -149,8 +151,9 @@ class Encoder:
                 raise BadRecord(f"the chat template leaves out {', '.join(needed)}")
         return rendered
 
-    def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], counts: Counter[str]) -> bytearray:
+    def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], result: Encoded) -> bytearray:
         """Cut to the limit. It comes from the offsets of one encoding: pieces encoded apart merge otherwise."""
+        counts = result.counts
         mask, spans = bytearray([PROMPT if self.with_prompts else 0]) * len(offsets), []
         for turn, start, end, is_whole in chat.answers:
             first = bisect_right(offsets, start, key=itemgetter(1))
@@ -175,6 +178,7 @@ class Encoder:
         end = max((last for _, last in spans if last <= limit), default=limit)
         counts["lost_target_tokens"] += mask.count(TARGET, end)
         if spans[0][0] >= limit:
+            result.too_long += 1
             raise BadRecord(f"its first answer starts after model.max_length, which is {limit}")
         counts["cut"] += end < spans[-1][1]
         return mask[:end]
