@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 
 from lmloom.api.sample_data import python_reference
+from lmloom.evaluation import gate
+from lmloom.evaluation.figures import SCHEMA
 from lmloom.params.schema import PublishSettings
-from lmloom.tasks import gate
-from lmloom.tasks.figures import SCHEMA
 
-SCORES = Path(__file__).parent.parent / "tests" / "tasks" / "real_scores.csv"
+SCORES = Path(__file__).parent.parent / "tests" / "evaluation" / "real_scores.csv"
 MODELS = ("openai-community/gpt2", "distilbert/distilgpt2")
 TRIALS = 5000
 Trial = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -24,11 +24,11 @@ from lmloom.flows.service import recovery, up
 from lmloom.flows.stages import Stages
 from lmloom.flows.workspace import Plan, plan_run
 from lmloom.operations.notify import Audience, Notifier
+from lmloom.operations.own_files import has_finished
+from lmloom.operations.results import RunResult
 from lmloom.params import environment
 from lmloom.params.overrides import flatten
 from lmloom.stored import run_state
-from lmloom.tasks.outputs import has_finished
-from lmloom.tasks.summary import RunResult
 
 listener: ContextVar[Callable[[Event], None]] = ContextVar("listener", default=lambda event: None)
 """Gets the run's events. It is no parameter, since Prefect stores those."""

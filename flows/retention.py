@@ -16,18 +16,18 @@ from lmloom.base.locks import required
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
 from lmloom.data.copies import run_copies_in
-from lmloom.flows import python_inputs, workspace_files
+from lmloom.flows import workspace_files
 from lmloom.flows.dvc import cache as dvc_cache
 from lmloom.flows.dvc import commands as dvc
+from lmloom.operations import checkpoint_folders, deletion, python_inputs
+from lmloom.operations.references import References
 from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.schema import Params
-from lmloom.registry import deletion, open_store
+from lmloom.registry import open_store
 from lmloom.registry.versions import Versions
 from lmloom.storage.s3 import is_s3
 from lmloom.stored import run_state
-from lmloom.tasks import checkpoint_store
-from lmloom.tasks.references import References
 
 _DISCARDED = ".discarded-"
 # Under `.lmloom/`: what can be made again, and what killed commands leave.
@@ -93,8 +93,8 @@ def _files(
     if paths := dvc.unused(home.project, old, stale):
         size = sum(_size(path, shared_too=True) for path in paths)
         yield Removal("cache", f"{len(paths):,} of DVC's files", size, partial(dvc_cache.remove, paths))
-    for folder in checkpoint_store.abandoned(home, {each.root.name for each in old}, stale, references):
-        yield _path("checkpoints", folder, home, checkpoint_store.discard)
+    for folder in checkpoint_folders.abandoned(home, {each.root.name for each in old}, stale, references):
+        yield _path("checkpoints", folder, home, checkpoint_folders.discard)
     for each, files in own.items():
         size = sum(map(_size, files))
         yield Removal("workspace", f"runs/{each.root.name}", size, partial(workspace_files.remove, each, files))

@@ -11,13 +11,13 @@ from lmloom.base.hashing import hash_file, hash_value
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import SPLITS, STAGES, Workspace
 from lmloom.data.records import record_files
+from lmloom.evaluation.ancestry import keys_of
 from lmloom.flows.workspace import Plan
 from lmloom.params.load import dump
 from lmloom.params.overrides import apply
 from lmloom.params.schema import Params
 from lmloom.registry import open_store, pointer
 from lmloom.registry.versions import Versions
-from lmloom.tasks.ancestry import keys_of
 from lmloom.trainer.data.shards import save_array
 
 FORMAT_VERSION = 2

@@ -13,8 +13,8 @@ from lmloom.flows.privacy import public_errors
 from lmloom.flows.ui import RunLog
 from lmloom.flows.workspace import Plan
 from lmloom.operations.notify import Notifier
+from lmloom.operations.own_files import require_own
 from lmloom.params.operations import Notice, StageSettings
-from lmloom.tasks.outputs import require_own
 
 _LONGEST_WAIT_SECONDS = 3600
 _DAY_MINUTES = 24 * 60

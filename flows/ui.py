@@ -13,10 +13,10 @@ from prefect.settings import get_current_settings
 from lmloom.base.errors import LmloomError
 from lmloom.base.events import Event, Progress
 from lmloom.base.workspace import Workspace
+from lmloom.evaluation.figures import LABELS, shown
 from lmloom.flows.privacy import public_event
 from lmloom.flows.service import prefect_server
-from lmloom.tasks.figures import LABELS, shown
-from lmloom.tasks.summary import RunResult, progress_line
+from lmloom.operations.results import RunResult, progress_line
 
 _PROGRESS_SECONDS = 15
 

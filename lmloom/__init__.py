@@ -6,7 +6,7 @@ from typing import Any
 # Loaded on first use, so that `import lmloom` costs nothing and the trainer runs without Prefect.
 _HOMES = {
     "run": "lmloom.api.running",
-    "RunResult": "lmloom.tasks.summary",
+    "RunResult": "lmloom.operations.results",
     "generate": "lmloom.api.running",
     "init": "lmloom.api.init",
     "check": "lmloom.api.check",

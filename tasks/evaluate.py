@@ -7,11 +7,12 @@ import pyarrow.parquet as pq
 
 from lmloom.base import atomic
 from lmloom.base.errors import UnusableTokenizer
+from lmloom.catalog import models, starts
+from lmloom.evaluation import samples as sampling
+from lmloom.evaluation.figures import figures_of, summarize
 from lmloom.params.load import load
 from lmloom.params.schema import EvaluateSettings
 from lmloom.params.validate import validate
-from lmloom.tasks import models, sampling, starts
-from lmloom.tasks.figures import figures_of, summarize
 from lmloom.tasks.scoring import Protocol, protocol_of, score, score_once
 from lmloom.tasks.stage import Context
 from lmloom.trainer.data.shards import Tokens

@@ -26,11 +26,11 @@ from lmloom.data.pins import unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk
 from lmloom.data.sources import source_for
 from lmloom.data.tally import Tally
+from lmloom.evaluation import guards
 from lmloom.params.load import load
 from lmloom.params.schema import IngestSettings, PublishSettings, SplitSettings
 from lmloom.params.sources import SourceSettings
 from lmloom.params.validate import validate
-from lmloom.tasks import guards
 from lmloom.tasks.stage import Context
 
 _FILE_BYTES = 16 << 20

@@ -10,12 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from lmloom.catalog import models, starts
+from lmloom.evaluation import ancestry, continuity, gate, guards
+from lmloom.evaluation.comparison import paired, with_loss
+from lmloom.evaluation.figures import figures_of, read_scores, summarize
 from lmloom.params.schema import PublishSettings
 from lmloom.registry import pointer
 from lmloom.registry.versions import Damaged, Versions
-from lmloom.tasks import ancestry, continuity, gate, guards, models, starts
-from lmloom.tasks.comparison import paired, with_loss
-from lmloom.tasks.figures import figures_of, read_scores, summarize
 from lmloom.tasks.scoring import Protocol, protocol_of, remember, score_once
 from lmloom.tasks.stage import Context
 

@@ -11,9 +11,9 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder, visible_files
 from lmloom.base.workspace import SPLITS, Workspace, stored_name
+from lmloom.catalog import models
 from lmloom.data.pins import unchanged
 from lmloom.stored import adapters, checkpoints
-from lmloom.tasks import models
 from lmloom.tasks.stage import Context
 
 NAMED = "named"

@@ -9,17 +9,18 @@ from safetensors import SafetensorError, safe_open
 from lmloom.base.errors import LmloomError, TransientError, UserError, first_line
 from lmloom.base.hashing import hash_files
 from lmloom.base.workspace import Workspace, experiment_baseline
+from lmloom.evaluation import ancestry
+from lmloom.evaluation.card import card
+from lmloom.operations.results import state_of
 from lmloom.params.load import load, parse
 from lmloom.params.schema import PublishSettings
 from lmloom.registry import hub, open_store, pointer
 from lmloom.registry.pointer import Pointer
 from lmloom.registry.versions import Versions, identity_of
 from lmloom.stored.adapters import is_adapter
-from lmloom.tasks import ancestry, lineage, report
-from lmloom.tasks.card import card
+from lmloom.tasks import lineage, report
 from lmloom.tasks.judging import Judge, Judgement
 from lmloom.tasks.stage import Context
-from lmloom.tasks.summary import state_of
 
 Verdict = dict[str, Any]
 _NEVER = "publish.promote is `never`, as it is for every experiment that does not set it"

@@ -16,12 +16,12 @@ import pyarrow.parquet as pq
 
 from lmloom.base import atomic
 from lmloom.base.hashing import hash_value
+from lmloom.catalog.models import length_limit
 from lmloom.data.conversations import answer_text, trained_turns
 from lmloom.data.records import Record, read_file, record_files
+from lmloom.evaluation.figures import SCHEMA, read_scores
 from lmloom.params.load import load
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.tasks.figures import SCHEMA, read_scores
-from lmloom.tasks.models import length_limit
 from lmloom.tasks.stage import Context
 
 _PROTOCOL = b"lmloom_protocol"

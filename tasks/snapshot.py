@@ -14,16 +14,18 @@ from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import Workspace
+from lmloom.catalog import models, starts, tokenizers
 from lmloom.data.filters.python import code_files
 from lmloom.data.pins import pin_file, pin_named
 from lmloom.data.sources import source_for
+from lmloom.operations import checkpoint_folders
 from lmloom.params.load import load
 from lmloom.params.schema import Params
 from lmloom.registry import open_store
 from lmloom.storage.s3 import is_s3
+from lmloom.stored import snapshot as pinned
 from lmloom.stored.checkpoints import Checkpoint, weights_only
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.tasks import checkpoint_store, models, pinned, starts, tokenizers
 from lmloom.tasks.resolving import continuing, resolved
 from lmloom.tasks.stage import Context
 from lmloom.trainer.launch.training import check_installed
@@ -49,7 +51,7 @@ def run(context: Context) -> str:
     resume_from = params.train.resume_from and _pin_checkpoint(params.train.resume_from, workspace)
     for pin in (base, resume_from):
         if pin and "checkpoint" in pin and not context.sample:
-            checkpoint_store.spare(workspace.resolve(pin["reference"]), workspace)
+            checkpoint_folders.spare(workspace.resolve(pin["reference"]), workspace)
     atomic.remove(workspace.artifacts / "snapshot" / "dumps")
     files = tokenizers.pin(params.tokenize, workspace)
     pins = {name: pin_source(name, params, context) for name in sorted(params.sources)}

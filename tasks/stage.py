@@ -16,11 +16,12 @@ from lmloom.base.secrets import redact
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.data.copies import remove_run_copies
 from lmloom.data.reading import Reading
+from lmloom.operations import own_files as outputs
 from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
-from lmloom.tasks import outputs, pinned
+from lmloom.stored import snapshot as pinned
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from typing import IO
 from lmloom.base import atomic
 from lmloom.base.errors import UnusableTokenizer, UserError, writing
 from lmloom.base.parallel import Workers, worker_count
+from lmloom.catalog import models, starts
+from lmloom.catalog.tokenizers import starting_tokenizer
 from lmloom.data.records import has_conversations, read_split, record_files, row_groups
 from lmloom.params.load import load
 from lmloom.params.schema import TokenizeSettings
 from lmloom.params.validate import validate
-from lmloom.tasks import models, starts
 from lmloom.tasks.stage import Context
-from lmloom.tasks.tokenizers import starting_tokenizer
 from lmloom.tokenization.encoder import Encoder
 from lmloom.tokenization.omissions import PARTS
 from lmloom.tokenization.shard_worker import Piece, ShardWorker

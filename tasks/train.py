@@ -10,14 +10,15 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_folder, hash_value
 from lmloom.base.settings import shaping, shaping_fields
+from lmloom.catalog import models, starts
+from lmloom.operations import checkpoint_folders
+from lmloom.operations.results import nearby
 from lmloom.params.load import load
 from lmloom.params.validate import validate
 from lmloom.stored.checkpoints import Checkpoint, latest
 from lmloom.stored.rules import Rules
-from lmloom.tasks import checkpoint_store, models, starts
 from lmloom.tasks.resolving import resolved
 from lmloom.tasks.stage import Context
-from lmloom.tasks.summary import nearby
 from lmloom.tokenization.examples import marked_example
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Job
@@ -33,10 +34,10 @@ def run(context: Context) -> str:
     workspace = context.workspace
     job, key = job_of(context)
     _introduce(Tokens.open(job.tokens), context)
-    with checkpoint_store.claimed(workspace, key, context.events) as (folder, run_id):
+    with checkpoint_folders.claimed(workspace, key, context.events) as (folder, run_id):
         launch(_as_recorded(replace(job, checkpoints=folder, run_id=run_id)))
     if (keep := job.train.checkpoint.keep_runs) != "all":
-        checkpoint_store.prune(workspace, keep)
+        checkpoint_folders.prune(workspace, keep)
     if folder.exists() and not workspace.restored:
         context.events.info(f"The checkpoints are in {nearby(folder)}.")
 

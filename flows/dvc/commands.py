@@ -16,7 +16,7 @@ from lmloom.base.events import EventReader, first_error
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows.dvc.cache import Cache
-from lmloom.tasks.outputs import has_finished
+from lmloom.operations.own_files import has_finished
 
 CACHED_STAGES = STAGES[1:-1]
 _LINKS = "reflink,hardlink,copy"

@@ -13,11 +13,12 @@ from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, NoRecords, TransientError, UserError, explain, first_line
 from lmloom.base.events import Event
 from lmloom.base.secrets import read_secret
+from lmloom.catalog import starts, tokenizers
 from lmloom.data.filters import steps_of
 from lmloom.data.sources import source_for
 from lmloom.registry import hub, open_store
 from lmloom.storage.s3 import is_s3
-from lmloom.tasks import snapshot, starts, tokenizers
+from lmloom.tasks import snapshot
 from lmloom.tasks.resolving import resolved
 from lmloom.trainer.launch.training import check_installed
 from lmloom.trainer.model.weight_files import weight_files

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lmloom.api.rehearsal import Rehearsal
 from lmloom.base import atomic
 from lmloom.base.events import EventReader
-from lmloom.tasks import starts
+from lmloom.catalog import starts
 from lmloom.tasks.resolving import resolved
 from lmloom.trainer import strategies
 from lmloom.trainer.costs import Costs, Shape, matmul_speed

@@ -8,7 +8,7 @@ from typing import Any
 
 from lmloom.api.init import set_up
 from lmloom.base.errors import UserError, first_line
-from lmloom.flows import python_inputs
+from lmloom.operations import python_inputs
 from lmloom.params.load import dump, validated
 from lmloom.params.overrides import apply, flatten
 

@@ -6,8 +6,8 @@ from typing import Any
 from lmloom.api.registry import Registry, Version
 from lmloom.api.scratch import scratch_workspace
 from lmloom.base.remote_code import trusting
+from lmloom.catalog import models, starts
 from lmloom.params import environment
-from lmloom.tasks import models, starts
 
 
 def load(

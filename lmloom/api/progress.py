@@ -12,7 +12,7 @@ from rich.text import Text
 
 from lmloom.base import events
 from lmloom.base.events import Event
-from lmloom.tasks.summary import progress_line
+from lmloom.operations.results import progress_line
 
 _STYLES = {
     "finished": "green",

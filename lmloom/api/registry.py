@@ -11,16 +11,17 @@ from lmloom.base.errors import UserError
 from lmloom.base.gitignore import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
+from lmloom.catalog.models import version_in
+from lmloom.operations import deletion
 from lmloom.operations.notify import Audience, Notifier
+from lmloom.operations.references import References
 from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.schema import NAME, Params, check_registry_name
 from lmloom.params.sources import S3Settings
-from lmloom.registry import deletion, hub, open_store, pointer
+from lmloom.registry import hub, open_store, pointer
 from lmloom.registry.versions import Damaged, Versions
 from lmloom.storage.s3 import is_s3
-from lmloom.tasks.models import version_in
-from lmloom.tasks.references import References
 
 Version = int | str | None
 _log = logging.getLogger(__name__)

@@ -14,11 +14,13 @@ from lmloom.base.events import Event, following
 from lmloom.base.hashing import hash_file, hash_folder
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import Workspace
+from lmloom.catalog import models
 from lmloom.params import environment
 from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
+from lmloom.stored import snapshot as pinned
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.tasks import lineage, models, pinned
+from lmloom.tasks import lineage
 from lmloom.tasks.stage import run_stage
 
 _SET_UP = ("strategy", "processes", "micro_batch_size", "precision", "threads", "device")

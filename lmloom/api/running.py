@@ -15,14 +15,14 @@ from lmloom.base.events import Event
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.flows import python_inputs
+from lmloom.catalog import models, starts
 from lmloom.flows.service.prefect_server import prefect_api, project_settings
 from lmloom.flows.workspace import plan_run
+from lmloom.operations import python_inputs
+from lmloom.operations.results import RunResult
 from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.overrides import flatten
-from lmloom.tasks import models, starts
-from lmloom.tasks.summary import RunResult
 
 
 def run(

@@ -15,17 +15,18 @@ from lmloom.base.events import Event, following
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
+from lmloom.catalog import models, starts
 from lmloom.data.containers import streams
 from lmloom.data.fields import lookup
 from lmloom.data.records import BadRecord
 from lmloom.data.sources import source_for
+from lmloom.evaluation.figures import summarize
 from lmloom.params import environment
 from lmloom.params.overrides import apply, flatten
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
 from lmloom.storage.s3 import is_s3
-from lmloom.tasks import ingest, models, snapshot, starts
-from lmloom.tasks.figures import summarize
+from lmloom.tasks import ingest, snapshot
 from lmloom.tasks.scoring import Protocol, protocol_of, score, score_joined
 from lmloom.tasks.stage import Context
 

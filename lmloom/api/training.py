@@ -10,9 +10,10 @@ from lmloom.base.gitignore import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
+from lmloom.catalog import starts
+from lmloom.operations import checkpoint_folders
 from lmloom.params import environment
 from lmloom.stored.checkpoints import Checkpoint
-from lmloom.tasks import checkpoint_store, starts
 from lmloom.trainer.launch import training
 
 
@@ -33,9 +34,9 @@ def checkpoints(project: str | Path = ".") -> list[SavedCheckpoint]:
         SavedCheckpoint(
             folder=each.folder,
             **{name: each.index[name] for name in ("name", "step", "loss", "validation_loss")},
-            is_finished=checkpoint_store.is_finished(each.folder.parent),
+            is_finished=checkpoint_folders.is_finished(each.folder.parent),
         )
-        for each in checkpoint_store.listed(Workspace.at(Path(project)))
+        for each in checkpoint_folders.listed(Workspace.at(Path(project)))
     ]
 
 

@@ -20,7 +20,7 @@ def shaping(settings: Any) -> Any:
     """The result-shaping settings that differ from their defaults, as plain data.
 
     So a key that a later release adds changes no identity. A release that changes a default must migrate what was
-    stored without that key: see `tasks/pinned.py`.
+    stored without that key: see `lmloom/stored/snapshot.py`.
     """
     if isinstance(settings, dict):
         return {key: shaping(value) for key, value in settings.items()}

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lmloom.api.progress import printable
-from lmloom.tasks.summary import RunResult, nearby
+from lmloom.operations.results import RunResult, nearby
 
 if TYPE_CHECKING:
     from lmloom.api.check import Finding

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lmloom.api.progress import printable
-from lmloom.tasks.figures import LABELS, shown
-from lmloom.tasks.summary import nearby
+from lmloom.evaluation.figures import LABELS, shown
+from lmloom.operations.results import nearby
 
 if TYPE_CHECKING:
     from lmloom.api.training import SavedCheckpoint

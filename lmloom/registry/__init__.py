@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from lmloom.base.workspace import Workspace
 from lmloom.params.sources import S3Settings
-from lmloom.registry.store import Bucket, Folder, Store
 from lmloom.storage.s3 import is_s3
+from lmloom.storage.store import Bucket, Folder, Store
 
 
 def open_store(

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lmloom.registry.store import MANIFEST, Store, read_json, write_json
+from lmloom.storage.store import MANIFEST, Store, read_json, write_json
 
 FORMAT_VERSION = 2
 POINTER_VERSION = 1

@@ -8,8 +8,8 @@ from typing import Any
 
 from lmloom.base.errors import UserError
 from lmloom.registry import index
-from lmloom.registry.store import write_json
 from lmloom.registry.versions import Versions, now
+from lmloom.storage.store import write_json
 
 # What moved the pointer: a run, or a person.
 PUBLISH, PROMOTE, ROLLBACK = "publish", "promote", "rollback"

@@ -17,7 +17,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_file, hash_value
 from lmloom.registry import index
-from lmloom.registry.store import MANIFEST, Damaged, Store, read_json, write_json
+from lmloom.storage.store import MANIFEST, Damaged, Store, read_json, write_json
 
 FORMAT_VERSION = 1
 _MODEL = ("model/", "adapter/")

@@ -14,8 +14,8 @@ from lmloom.base.hashing import hash_file, hash_value
 from lmloom.base.workspace import Workspace
 from lmloom.data.conversations import answer_text
 from lmloom.data.records import Record, read_split
-from lmloom.tasks import sampling
-from lmloom.tasks.figures import LABELS, shown
+from lmloom.evaluation import samples as sampling
+from lmloom.evaluation.figures import LABELS, shown
 from lmloom.tasks.stage import Context
 from lmloom.trainer.data.shards import Tokens
 

@@ -18,9 +18,9 @@ from lmloom.flows import retention
 from lmloom.flows.dvc import cache as dvc_cache
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import plan_run
+from lmloom.operations import checkpoint_folders
 from lmloom.params.load import load
 from lmloom.stored import run_state
-from lmloom.tasks import checkpoint_store
 from tests import samples
 from tests.projects import Project
 from tests.registry.test_registry import publish
@@ -181,8 +181,8 @@ def test_checkpoints_and_workspaces_stay_while_something_names_them(project, she
 
     home = Workspace.home(project.root)
     checkpoint(project, "unnamed")
-    checkpoint_store.prune(home, 0)
-    with checkpoint_store.claimed(home, "resumed", home.events("train")) as (folder, _):
+    checkpoint_folders.prune(home, 0)
+    with checkpoint_folders.claimed(home, "resumed", home.events("train")) as (folder, _):
         assert folder.name == "resumed-1"
     assert [each.exists() for each in steps.values()] == [True, True, False]
 

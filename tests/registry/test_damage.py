@@ -9,8 +9,8 @@ import pytest
 
 from lmloom import UserError
 from lmloom.registry import pointer
-from lmloom.registry.store import Folder
 from lmloom.registry.versions import Damaged
+from lmloom.storage.store import Folder
 from tests.registry.test_registry import location, opened, publish, stand_ins  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]

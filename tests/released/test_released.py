@@ -15,7 +15,7 @@ from lmloom.data.records import read_split
 from lmloom.params.load import load, parse
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
-from lmloom.tasks import pinned
+from lmloom.stored import snapshot as pinned
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 from tests.projects import Project

@@ -12,8 +12,8 @@ import lmloom
 from lmloom import UserError
 from lmloom.base.errors import TransientError
 from lmloom.base.hashing import hash_files
+from lmloom.evaluation import gate
 from lmloom.registry import pointer
-from lmloom.tasks import gate
 from lmloom.trainer.inference.score import Scorer
 from tests import samples
 from tests.servers import serving

@@ -11,9 +11,9 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
+from lmloom.catalog.models import length_limit
 from lmloom.data.records import BadRecord, Record, read_file, record_files, row_groups
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.tasks.models import length_limit
 from lmloom.trainer.settings import SampleSettings
 
 FORMAT_VERSION = 1

@@ -16,7 +16,7 @@ from lmloom.base import atomic
 from lmloom.base.hashing import hash_file, hash_value
 from lmloom.base.locks import is_held
 from lmloom.base.workspace import Workspace
-from lmloom.tasks.references import References
+from lmloom.operations.references import References
 
 _DATA, _PARAMS, _PARAMS_FILE = "data", "params", "python.yaml"
 _HASH = "[0-9a-f]" * 16

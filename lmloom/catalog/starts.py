@@ -12,13 +12,13 @@ from typing import Any
 from lmloom.base.errors import UnusableTokenizer, UserError, first_line
 from lmloom.base.hashing import hash_folder
 from lmloom.base.workspace import Workspace
+from lmloom.catalog import models
+from lmloom.catalog.models import Pin
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.validate import validate
 from lmloom.stored import adapters
 from lmloom.stored.checkpoints import Checkpoint
 from lmloom.stored.rules import Rules
-from lmloom.tasks import models
-from lmloom.tasks.models import Pin
 from lmloom.trainer.job import Start
 from lmloom.trainer.model import weight_files
 from lmloom.trainer.settings import SCRATCH_SIZES, ModelSettings

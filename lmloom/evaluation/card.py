@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from lmloom.tasks.figures import LABELS, shown
+from lmloom.evaluation.figures import LABELS, shown
 
 
 def card(manifest: dict[str, Any]) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmloom.tasks import intervals
-from lmloom.tasks.figures import of_sources
+from lmloom.evaluation import intervals
+from lmloom.evaluation.figures import of_sources
 
 _BYTE_NATS = math.log(256)  # What a byte costs a model that knows nothing.
 _WORST_LOSS = 1e30  # Stands for a rival's loss that is not finite.

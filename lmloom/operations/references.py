@@ -11,8 +11,8 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.workspace import Workspace
+from lmloom.operations.deletion import Key, pins_in, versions_named
 from lmloom.params.load import parse
-from lmloom.registry.deletion import Key, pins_in, versions_named
 from lmloom.registry.versions import Versions
 from lmloom.stored import adapters, checkpoints
 

@@ -8,8 +8,8 @@ from typing import Any
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
 from lmloom.registry import pointer
-from lmloom.registry.store import Damaged, Store
 from lmloom.registry.versions import Versions, every_version
+from lmloom.storage.store import Damaged, Store
 
 Key = tuple[str, int]
 """A model's name and a version's number."""

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from lmloom.evaluation import gate, intervals
+from lmloom.evaluation.comparison import compare, with_loss
+from lmloom.evaluation.figures import SCHEMA
 from lmloom.params.schema import PublishSettings
-from lmloom.tasks import gate, intervals
-from lmloom.tasks.comparison import compare, with_loss
-from lmloom.tasks.figures import SCHEMA
 
 TRIALS = 5000
 

@@ -11,8 +11,8 @@ from lmloom.base.errors import UserError
 from lmloom.base.events import Events
 from lmloom.base.locks import locked, tried
 from lmloom.base.workspace import Workspace
+from lmloom.operations.references import References
 from lmloom.stored.checkpoints import INDEX, PROGRESS, VOCABULARY, Checkpoint
-from lmloom.tasks.references import References
 
 _RUN_ID, _FINISHED, _NEEDED, _OWNER, _DISCARDED = "run-id", "finished", "needed", "workspace", "discarded"
 

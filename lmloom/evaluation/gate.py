@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lmloom.evaluation import intervals
+from lmloom.evaluation.comparison import compare, is_clearly_worse, paired
+from lmloom.evaluation.figures import of_sources, sources_in, summarize
 from lmloom.params.schema import PublishSettings
-from lmloom.tasks import intervals
-from lmloom.tasks.comparison import compare, is_clearly_worse, paired
-from lmloom.tasks.figures import of_sources, sources_in, summarize
 
 
 def decide(

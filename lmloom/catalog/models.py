@@ -17,9 +17,9 @@ from lmloom.params.load import load
 from lmloom.params.schema import NAME
 from lmloom.registry import open_store
 from lmloom.registry.pointer import production
-from lmloom.registry.store import Store
 from lmloom.registry.versions import Versions
 from lmloom.storage.s3 import is_s3
+from lmloom.storage.store import Store
 from lmloom.stored import checkpoints
 from lmloom.stored.adapters import is_adapter
 

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 from lmloom.base import atomic
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
+from lmloom.catalog.models import Pin
 from lmloom.data.records import record_files
 from lmloom.data.split import key_of
-from lmloom.registry.store import Store
 from lmloom.registry.versions import Versions, every_version
+from lmloom.storage.store import Store
 from lmloom.stored import checkpoints
-from lmloom.tasks.models import Pin
 
 FILE = "trained.npy"
 _NONE = np.empty(0, "<u8")

@@ -11,9 +11,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lmloom.evaluation.comparison import compare, is_clearly_worse, with_loss
+from lmloom.evaluation.figures import of_sources
 from lmloom.params.schema import PublishSettings
-from lmloom.tasks.comparison import compare, is_clearly_worse, with_loss
-from lmloom.tasks.figures import of_sources
 
 _LEAST_SHARE = 0.5  # A source that keeps less than this of its records, or of its size, has changed.
 

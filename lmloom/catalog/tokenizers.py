@@ -6,9 +6,9 @@ from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.workspace import Workspace
+from lmloom.catalog import models, starts
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.schema import TokenizeSettings
-from lmloom.tasks import models, starts
 
 _TEMPLATES = ("auto", "plain", "chatml")
 _KEY = "tokenize.tokenizer"
