@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -133,13 +132,12 @@ def _joined_text(params: Params, context: Context) -> str:
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Each with its newline. Blank ones count here, and a source drops those."""
-    with path.open("rb") as file:
-        blocks, _ = streams.unpacked(file, path.name)
-        start = next(blocks, b"")
-        content = b"".join(streams.as_utf8(start, chain([start], blocks), path.name, encoding))
     try:
-        return io.StringIO(content.decode(), newline=None)
-    except UnicodeDecodeError:
+        with path.open("rb") as file:
+            content = streams.open_text(file, path.name, encoding).read()
+        content.encode()  # A bad byte was read as a lone surrogate.
+        return io.StringIO(content)
+    except UnicodeError:
         raise UserError(f"FILE: {path} is not UTF-8. Save it as UTF-8, or add --set encoding=NAME.") from None
 
 

@@ -11,6 +11,10 @@ from lmloom.data.labels import Labels
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message
 from lmloom.params.sources import FieldSettings, SourceSettings
 
+FILE_FORMATS = {"json": "json", "csv": "table", "unquoted": "table"}
+"""The values of `format` that name a file's reader, and leave the records' shape open."""
+TEXT_FORMATS = ("text", "lines", "wikitext")
+NAME_THE_FIELDS = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
 Row = dict[str, Any]
 Shape = Callable[[Row], Content | None]
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -23,6 +27,11 @@ _LABELS = ("label", "kto_tag")
 _EXTRAS = {"system", "system_prompt", "tools", "functions", *_LABELS}
 _BY_COLUMN = 'it holds a whole table, column by column. In pandas, save it with orient="records"'
 _PREFERENCE_NOTE = "are preference pairs. Only the preferred answer of each is trained"
+
+
+def shape_of(settings: SourceSettings) -> str:
+    """Returns the records' shape that `format` names, or `auto`."""
+    return "auto" if settings.format in FILE_FORMATS else settings.format
 
 
 class _Layout(NamedTuple):
@@ -42,7 +51,7 @@ class Shapes:
         self.seen: set[str] = set()
         """Of the fields that params name and that a record may lack, those that some record has had."""
         self.labels = Labels()
-        self._format, self._names = settings.format, settings.fields
+        self._format, self._names = shape_of(settings), settings.fields
         self._declared = self._names.text or self._names.messages or self._names.prompt
         self._verdicts = _verdict_fields(settings.fields)
         self._turns = TurnReader(settings.fields, self.notes)
@@ -117,7 +126,7 @@ class Shapes:
         if declared.messages:
             return [*preference, self._declared_chat]
         text: list[Shape] = [partial(self._text, "text")] if "text" in names else []
-        if self._format in ("text", "lines", "wikitext"):
+        if self._format in TEXT_FORMATS:
             return text
         chats = [partial(self._chat, name) for name in _MESSAGES if name in names and self._format != "alpaca"]
         usual = [partial(self._exchange, *pair) for pair in _USUAL_PAIRS if names.issuperset(pair)]
@@ -247,7 +256,7 @@ class Shapes:
         elif "role" in row or "from" in row:
             fix = "This is one turn. Save a conversation's turns together, as `messages`"
         else:
-            fix = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
+            fix = NAME_THE_FIELDS
         wanted = "text or conversation" if self._format == "auto" else f"{self._format} record"
         return BadRecord(f"no {wanted} among the fields {listed(row)}. {fix}")
 

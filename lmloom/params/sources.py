@@ -155,8 +155,8 @@ class SourceSettings:
     splits: dict[Split, str] = setting(dict, "The dataset's own names for the splits to read: `{train: train_sft}`.")
     mongo: MongoSettings | None = setting(None, "MongoDB collections.")
     s3: S3Settings = setting(S3Settings, "How to reach `s3://` paths.", operational=True)
-    format: Literal["auto", "wikitext", "text", "lines", "chat", "alpaca"] = setting(
-        "auto", "The records' shape. `auto` decides from the content."
+    format: Literal["auto", "wikitext", "text", "lines", "chat", "alpaca", "json", "csv", "unquoted"] = setting(
+        "auto", "The records' shape or the files' reader. `auto` goes by their fields and the suffix."
     )
     encoding: str | None = setting(None, "Of files without a byte-order mark, such as `cp1252`. Absent: UTF-8.")
     passage_chars: int = setting(

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmloom.base.errors import UserError
-from lmloom.data.containers import read_container, streams
+from lmloom.data.containers import jsons, read_container
 from lmloom.data.formats import Shapes
 from lmloom.data.reading import Reading
 from lmloom.data.records import BadRecord, Chat
@@ -58,12 +58,12 @@ def parquet(rows):
     return data.getvalue()
 
 
-@pytest.mark.parametrize("name", ["data", "data.csv", "data.txt", "data.jsonl.gz"])
+@pytest.mark.parametrize("name", ["data", "data.txt", "DATA.JSON", "data.jsonl.gz"])
 @pytest.mark.parametrize(
     "data",
     [
         JSONL,
-        *(JSONL.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(JSONL.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32")),
         JSONL.replace("\n", "\r\n"),
         JSONL.replace("\n", "\r"),
         "\n\n" + JSONL.replace("\n", "\n \n").rstrip(),
@@ -94,14 +94,14 @@ def test_a_fence_or_a_comment_is_no_record(frame, body):
     st.sampled_from(["lines", None, 1]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n"]),
-    st.integers(120, 200),
+    st.integers(1, 200),
 )
 def test_no_block_boundary_changes_what_json_holds(rows, layout, encoding, newline, block):
     lines = (json.dumps(row, ensure_ascii=False) for row in rows)
     text = "\n".join(lines) if layout == "lines" else json.dumps(rows, indent=layout, ensure_ascii=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streams, "CHUNK_BYTES", block)
-        items = read(text.replace("\n", newline).encode(encoding))
+        patch.setattr(jsons, "CHUNK_BYTES", block)
+        items = read(text.replace("\n", newline).encode(encoding), limit=250)
     assert [value for _, value in items] == rows
     step, first = {"lines": (1, 1), None: (0, 1), 1: (4, 2)}[layout]
     assert [location for location, _ in items] == [f"data:{first + step * at}" for at in range(len(rows))]
@@ -158,13 +158,13 @@ def test_a_table_gives_back_every_cell(rows, separator, newline):
 
 
 def test_a_bad_row_spoils_no_other():
-    items = read('text,n\n"open,1\nfine,2\ntoo,many,3\n"two\nlines",4\nshort\n', "data.csv")
+    items = read('text,n\n"stray" quote,1\nfine,2\ntoo,many,3\n"two\nlines",4\nshort\n', "data.csv")
     assert [location[-1] for location, value in items if isinstance(value, BadRecord)] == ["2", "4", "7"]
     assert [value["text"] for _, value in items if isinstance(value, dict)] == ["fine", "two\nlines"]
 
 
 def test_unquoted_cells_keep_their_quotes_and_commas():
-    assert contents('text\tn\n"Go," she said\t1\n"Open\t2\n') == ['"Go," she said', '"Open']
+    assert contents('text\tn\n"Go," she said\t1\n"Open\t2\n', format="unquoted") == ['"Go," she said', '"Open']
     assert contents("Notes\n\nText\none, two\n", "data.csv") == ["one, two"]
 
 
@@ -172,6 +172,28 @@ def test_other_encodings_are_named_and_never_guessed():
     data = table(PAIRS).encode("cp1252")
     assert contents(data, encoding="cp1252") == [Chat(chat(*pair)) for pair in PAIRS]
     assert "\udce9" in values(data)[1]["prompt"]
+    assert values(JSONL.encode("utf-16-be"), encoding="utf-16-be") == ROWS
+    assert values(JSONL.encode("utf-16"), encoding="cp1252") == ROWS
+
+
+def test_format_goes_before_the_suffix():
+    assert contents(JSONL, "data.csv", format="json") == [row["text"] for row in ROWS]
+    assert contents(table(PAIRS), "data.json", format="csv") == [Chat(chat(*pair)) for pair in PAIRS]
+    assert values("text,n\na,1", "data.csv", format="lines") == ["text,n", "a,1"]
+    assert values(JSONL, "data.txt", format="text") == values(JSONL, "data.md") == [JSONL.removesuffix("\n")]
+
+
+def test_what_python_writes_in_an_unused_field_fails_no_line():
+    data = json.dumps({"text": "one", "score": float("nan"), "title": "cut \ud83d"}).encode()
+    assert contents(data + b'\n{"text": "two", "by": "\xe9"}', "data.jsonl") == ["one", "two"]
+
+
+def test_two_records_on_one_line_are_rejected_and_not_halved():
+    assert "Extra data" in str(*values('{"text": "a"}{"text": "b"}', "data.jsonl"))
+
+
+def test_the_limit_counts_the_bytes_of_a_json_line():
+    assert "max_record_mb" in str(*values(json.dumps("\u4e2d" * 40, ensure_ascii=False), "data.jsonl", limit=100))
 
 
 def test_a_cell_holds_a_conversation_as_json_or_as_pandas_writes_it():
@@ -186,7 +208,7 @@ def test_parquet_gives_each_tool_call_only_its_own_arguments(pack):
         return [*chat("Go"), {"role": "assistant", "content": "", "tool_calls": [call]}]
 
     rows = [{"messages": calling(up=3), "at": datetime(2026, 1, 1)}, {"messages": calling(left=4), "at": None}]
-    assert contents(pack(parquet(rows)), "data.jsonl") == [Chat(row["messages"]) for row in rows]
+    assert contents(pack(parquet(rows))) == [Chat(row["messages"]) for row in rows]
 
 
 def test_a_parquet_column_that_python_cannot_hold_fails_nothing():
@@ -223,9 +245,8 @@ def test_prose_that_resembles_json_or_a_table_is_text(text):
     assert values(text) == values(text.encode("utf-16")) == values(text.replace("\n", "\r\n")) == [text]
 
 
-def test_prose_under_the_name_of_json_is_rejected_unless_it_is_read_by_lines():
+def test_prose_under_the_name_of_json_is_rejected():
     assert "not valid JSON" in str(*values("Only words.", "data.jsonl"))
-    assert values("Only words.", "data.jsonl", format="lines") == ["Only words."]
 
 
 def test_lines_are_records_when_asked():
@@ -246,6 +267,12 @@ def test_lines_are_records_when_asked():
         ("Some words here.,1\n", "data.csv", "no header"),
         ("text,Text\na,b\n", "data.csv", "2 columns are named `text`"),
         ('[\n{"text": "a"},\n{"text": b} ' + " " * 20 + "\n]", "data.json", "data.json:3: not valid JSON"),
+        (JSONL.encode("utf-16-le"), "data.jsonl", "without a byte-order mark.*`encoding`"),
+        (JSONL.encode("utf-16")[:-1], "data.jsonl", r"not valid utf-16.*sources\.notes\.encoding"),
+        (JSONL, "data.csv", r"set sources\.notes\.format to `json`"),
+        ("Access denied", "data.parquet", "incomplete Parquet file"),
+        ('text,n\n"open,1\nfine,2\n"next",3\n', "data.csv", "data.csv:2: a quote is not closed.*`unquoted`"),
+        ('text,n\n"' + "long\n" * 300_000, "data.csv", "data.csv:2: .*max_record_mb"),
         ('[\n{"text": "a"},\n', "data.json", "cut short"),
         ('[\n{"text": "a"},\n{"text": "b', "data.json", "data.json:3: .*cut short"),
         ('[{"text": "' + "x" * 3_000_000, "data.json", "max_record_mb"),

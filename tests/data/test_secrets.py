@@ -184,5 +184,5 @@ def test_a_secret_reaches_no_rejection_message_or_preview(project):
     assert "[SECRET]" in "".join(text for text, _ in shown[0].runs)
     assert KEY[:22] not in str(events)
     (project.root / "data.csv").write_text(f"a,{KEYS[5]}\n1,2\n3,4\n")
-    with pytest.raises(UserError, match=r"columns a, \[SECRET\] is"):
+    with pytest.raises(UserError, match=r"columns a, \[SECRET\], and"):
         project.set({"sources.notes.path": "data.csv"}).stages("ingest")

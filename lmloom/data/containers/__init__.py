@@ -1,78 +1,103 @@
-"""Reads a file as JSON, Parquet, a table or text. Its content decides which, and its suffix only breaks a tie."""
+"""Reads a file as JSON, Parquet, a table or text. The source's `format` or else the suffix chooses the reader."""
 
+import io
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, TextIO
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UserError, first_line
 from lmloom.data.containers import arrow, jsons, prose, streams, tables
 from lmloom.data.fields import lookup
-from lmloom.data.formats import Shapes
+from lmloom.data.formats import FILE_FORMATS, TEXT_FORMATS, Shapes, shape_of
 from lmloom.data.reading import Chunk, Reading, in_chunks
 from lmloom.data.records import BadRecord
+from lmloom.params.sources import SourceSettings
 
+RECORD_SUFFIXES = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    ".parquet": "parquet",
+}
+COMPRESSION_SUFFIX = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
 _HEAD_LINES = 200
-_SUFFIX = re.compile(r"(\.\w+?)(\.(gz|zst|zstd|bz2|xz))?$")
-_TEXT_FORMATS = ("text", "lines", "wikitext")
 _WEB_PAGE = re.compile(r"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 
 
-def read_container(file: Any, name: str, reading: Reading) -> Iterator[Chunk]:
-    """`file` is binary and can seek. `name` is how locations spell it."""
-    settings, limit = reading.settings, reading.max_record_bytes
-    blocks, compressed = streams.unpacked(file, name)
-    start = next(blocks, b"")
-    if re.match(arrow.MAGIC + rb"[\x00-\x1f]", start):
-        with tempfile.TemporaryFile() as copy:
-            if compressed:
-                copy.writelines(chain([start], blocks))
-            yield from as_articles(arrow.read_parquet(copy if compressed else file, name, limit), name, reading)
+def suffix_of(path: str) -> str:
+    """Returns the suffix in lower case, and without that of a compression."""
+    return PurePosixPath(COMPRESSION_SUFFIX.sub("", path.lower())).suffix
+
+
+def read_container(file: BinaryIO, name: str, reading: Reading) -> Iterator[Chunk]:
+    """Yields the records of a file that can seek. `name` is how locations spell it."""
+    is_plain_parquet = arrow.MAGIC.match(file.read(8))
+    file.seek(0)
+    if is_plain_parquet:
+        yield from as_articles(arrow.read_parquet(file, name, reading.max_record_bytes), name, reading)
         return
+    stream = streams.decompress(file, name)
+    if arrow.MAGIC.match(stream.peek()) or suffix_of(name) == ".parquet":
+        with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
+            shutil.copyfileobj(stream, copy)
+            yield from as_articles(arrow.read_parquet(copy, name, reading.max_record_bytes), name, reading)
+        return
+    text = streams.decode(stream, name, reading.settings.encoding)
+    head = list(islice(io.StringIO(stream.peek().decode(text.encoding, "replace"), newline=None), _HEAD_LINES))
+    try:
+        yield from _read_text(head, text, name, reading)
+    except UnicodeError as error:
+        fix = f"Save it as UTF-8, or correct {reading.key('encoding')}."
+        raise UserError(f"{name} is not valid {text.encoding}: {first_line(error)} {fix}") from None
 
-    blocks = streams.as_utf8(start, chain([start], blocks), name, settings.encoding)
-    start = next(blocks, b"")
-    head = [f"{line.decode(errors='replace')}\n" for line in start.split(b"\n", _HEAD_LINES)[:_HEAD_LINES]]
-    yield from _read_text(head, chain([start], blocks), name, reading)
 
-
-def _read_text(head: list[str], blocks: Iterator[bytes], name: str, reading: Reading) -> Iterator[Chunk]:
-    settings, limit = reading.settings, reading.max_record_bytes
+def _read_text(head: list[str], text: TextIO, name: str, reading: Reading) -> Iterator[Chunk]:
+    settings, limit, suffix = reading.settings, reading.max_record_bytes, suffix_of(name)
     filled = [line.removesuffix("\n") for line in head if line.strip()][:20]
-    suffix = match[1] if (match := _SUFFIX.search(name.lower())) else ""
-    says_json, says_table = suffix in (".json", ".jsonl", ".ndjson"), suffix in (".csv", ".tsv", ".tab")
-    as_it_stands = settings.format in _TEXT_FORMATS and suffix in (".txt", ".md") and not settings.fields.text
-    if not as_it_stands and (
-        jsons.is_json(filled) or (says_json and any(line.lstrip()[0] in '{["' for line in filled[:5]))
-    ):
-        return as_articles(jsons.read_json(filled, blocks, name, limit), name, reading)
-    if (says_json or says_table) and filled and _WEB_PAGE.match(filled[0]):
+    if suffix in RECORD_SUFFIXES and filled and _WEB_PAGE.match(filled[0]):
         raise UserError.quoting_nothing(f"{name} is a web page, and not the data. Download the raw file.")
-
-    lines, fits = streams.numbered_lines(blocks, limit), Shapes(settings).fits
-    may_be_table = not as_it_stands and settings.format != "lines" and suffix != ".md"
-    if may_be_table and (header := tables.find_header(head, name, fits, likely=says_table)):
-        if not says_table and any(map(str.strip, head[: header.line - 1])):
+    reader = _reader_for(suffix, head, filled, settings)
+    if reader == "json":
+        return as_articles(jsons.read_json(filled, text, name, limit), name, reading)
+    if reader == "table" and filled and settings.format != "lines":
+        header = tables.find_header(head, name, reading)
+        if suffix not in RECORD_SUFFIXES and any(map(str.strip, head[: header.line - 1])):
             reading.warn(f"{name} is read as a table, and what stands above line {header.line} as its title.")
-        return as_articles(in_chunks(name, tables.read_table(header, lines, name, limit, fits)), name, reading)
-    names = settings.fields
-    if filled and (settings.format in ("chat", "alpaca") or names.messages or names.prompt):
+        return as_articles(in_chunks(name, tables.read_table(header, text, name, reading)), name, reading)
+
+    if filled and (settings.format in ("chat", "alpaca") or settings.fields.messages or settings.fields.prompt):
         raise UserError.quoting_nothing(
-            f"{name} is plain text, and {reading.key()} expects conversations. Save them as JSONL or as a "
-            "table, or narrow `path` so that it leaves this file out."
+            f"{name} is read as plain text, and {reading.key()} expects conversations. If it holds them, set "
+            f"{reading.key('format')} to `json` or `csv`. If not, narrow `path` so that it leaves this file out."
         )
-    if says_json and settings.format not in ("lines", "wikitext"):  # Such as the error that an export ended in.
-        return jsons.json_lines(blocks, name, limit)
+    lines = streams.numbered_lines(text, limit)
     if settings.format == "lines":
         return in_chunks(name, prose.lines(lines, limit))
-    if settings.format == "wikitext" or (settings.format == "auto" and prose.is_wikitext(filled)):
+    if _is_wikitext(filled, settings):
         return in_chunks(name, prose.articles(lines, limit))
     return in_chunks(name, prose.passages(lines, settings.passage_chars, limit))
 
 
+def _reader_for(suffix: str, head: list[str], filled: list[str], settings: SourceSettings) -> str:
+    """Exports are also named `.txt` or `part-00000`. There the first lines decide, or records would pass for prose."""
+    if reader := FILE_FORMATS.get(settings.format) or RECORD_SUFFIXES.get(suffix):
+        return reader
+    if suffix == ".md" or (suffix == ".txt" and settings.format in TEXT_FORMATS and not settings.fields.text):
+        return "text"
+    if jsons.looks_like_json(filled):
+        return "json"
+    return "table" if tables.looks_like_table(head, Shapes(settings)) else "text"
+
+
+def _is_wikitext(filled: list[str], settings: SourceSettings) -> bool:
+    return settings.format == "wikitext" or (shape_of(settings) == "auto" and prose.is_wikitext(filled))
+
+
 def as_articles(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterator[Chunk]:
-    """In the Hub's wikitext a row is only a line. Such rows are joined into articles, and any others pass."""
+    """Joins the rows of the Hub's wikitext, each of which is only a line, into articles. Other records pass."""
     settings, first = reading.settings, list(islice(chunks, 1))
     column = settings.fields.text or "text"
 
@@ -81,7 +106,7 @@ def as_articles(chunks: Iterator[Chunk], name: str, reading: Reading) -> Iterato
 
     head = [text_of(value) for chunk in first for _, value in islice(chunk.items(), 20)]
     filled = [text for text in head if isinstance(text, str) and text.strip()]
-    if not (filled and (settings.format == "wikitext" or (settings.format == "auto" and prose.is_wikitext(filled)))):
+    if not (filled and _is_wikitext(filled, settings)):
         yield from chain(first, chunks)
         return
 

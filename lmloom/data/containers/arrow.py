@@ -1,6 +1,7 @@
 """Parquet files and Arrow batches, as the JSON values that they were made from."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from lmloom.base.errors import UserError, first_line
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Placed
 from lmloom.data.records import too_large
 
-MAGIC = b"PAR1"
+MAGIC = re.compile(rb"PAR1[\x00-\x1f]")
 _FAULTS = (ValueError, OverflowError, RecursionError, pa.ArrowException)
 
 

@@ -1,4 +1,4 @@
-"""Undoes compression, encoding and line ends, so that every reader gets UTF-8 with \\n, a block at a time."""
+"""Decompresses a file and decodes it, as a stream."""
 
 import bz2
 import codecs
@@ -7,26 +7,24 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
 
 from lmloom.base.errors import UserError, first_line
 from lmloom.data.reading import CHUNK_BYTES
 
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[[BinaryIO], Any]]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
     "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda file: pa.CompressedInputStream(file, "zstd")),
     "bzip2": (rb"BZh\d1AY&SY", bz2.open),
     "xz": (rb"\xfd7zXZ\x00", lzma.open),
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+_BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
 }
 _UNREADABLE = {
     rb"PK\x03\x04": "a zip or Office file. Unpack it, or save the sheet as CSV",
@@ -38,85 +36,70 @@ _UNREADABLE = {
 }
 
 
-def unpacked(file: Any, name: str) -> tuple[Iterator[bytes], bool]:
-    """The file's blocks, and whether it is compressed."""
+def open_text(file: BinaryIO, name: str, encoding: str | None) -> TextIO:
+    """Opens a file that can seek as text, decompressed and decoded. Every line ends in \\n."""
+    return decode(decompress(file, name), name, encoding)
+
+
+def decompress(file: BinaryIO, name: str) -> io.BufferedReader:
+    """Returns the file's content. `peek` gives its first megabyte."""
     start = file.read(16)
     file.seek(0)
-    for kind, (magic, opener) in _COMPRESSIONS.items():
-        if re.match(magic, start):
-            return _decompressed(opener(file), name, kind), True
-    return iter(lambda: file.read(CHUNK_BYTES), b""), False
-
-
-def _decompressed(stream: Any, name: str, kind: str) -> Iterator[bytes]:
-    try:
-        yield from iter(lambda: stream.read(CHUNK_BYTES), b"")
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise UserError(f"{name} is a damaged or incomplete {kind} file: {first_line(error)} Copy it again.") from None
-
-
-def as_utf8(start: bytes, blocks: Iterable[bytes], name: str, declared: str | None) -> Iterator[bytes]:
-    """`start` is the first of the blocks. A byte that is not UTF-8 passes, so that it spoils just its own record."""
-    encoding = _encoding(start[:4096], name, declared)
-    if encoding != "utf-8":
-        blocks = _transcoded(blocks, encoding, name)
-    after_return, first = False, True
-    for block in blocks:
-        if first:
-            block, first = block.removeprefix(codecs.BOM_UTF8), False
-        if after_return:
-            block = block.removeprefix(b"\n")
-        after_return = block.endswith(b"\r")
-        yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
-
-
-def _encoding(start: bytes, name: str, declared: str | None) -> str:
+    kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if re.match(magic, start)), "")
+    stream = io.BufferedReader(_Content(_COMPRESSIONS[kind][1](file) if kind else file, name, kind), CHUNK_BYTES)
+    start = stream.peek()
     for magic, what in _UNREADABLE.items():
         if re.match(magic, start):
             raise UserError.quoting_nothing(f"{name} is {what}, or narrow `path` so that it leaves this file out.")
-    if known := next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), declared):
-        return known
-    # In UTF-16 without a mark, most ASCII characters and every line end have a zero on the same side.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 10 and min(even, odd) <= max(even, odd) / 20:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > max(len(start) / 50, 1) or sum(byte < 9 for byte in start) > max(len(start) / 50, 4):
+    return stream
+
+
+class _Content(io.RawIOBase):
+    """Turns each decompressor's own errors into one that names the file."""
+
+    def __init__(self, stream: Any, name: str, compression: str) -> None:
+        self._stream, self._fault = stream, f"{name} is a damaged or incomplete {compression} file"
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._stream.readinto(buffer)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise UserError(f"{self._fault}: {first_line(error)} Copy it again.") from None
+
+
+def decode(stream: io.BufferedReader, name: str, encoding: str | None) -> TextIO:
+    """Decodes by the byte-order mark, else by `encoding`, else as UTF-8.
+
+    A bad byte becomes a lone surrogate, so that it spoils only its own record. UTF-16 that is cut short raises
+    UnicodeError when it is read.
+    """
+    start = stream.peek()[:4096]
+    encoding = next((each for marks, each in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), encoding)
+    if encoding is None and b"\0" in start:
         raise UserError.quoting_nothing(
-            f"{name} is a binary file. Give JSONL, JSON, Parquet, CSV or text, or narrow `path` so that it leaves "
-            "this file out. If it is text, set the source's `encoding`."
+            f"{name} is a binary file, or UTF-16 without a byte-order mark. If it is text, set the source's "
+            "`encoding`, such as to utf-16-le. If not, narrow `path` so that it leaves this file out."
         )
-    return "utf-8"
+    is_wide = encoding and encoding.startswith(("utf-16", "utf-32"))
+    return io.TextIOWrapper(stream, encoding or "utf-8", "surrogatepass" if is_wide else "surrogateescape")
 
 
-def _transcoded(blocks: Iterable[bytes], encoding: str, name: str) -> Iterator[bytes]:
-    wide = encoding.startswith(("utf-16", "utf-32"))
-    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass" if wide else "surrogateescape")
-    try:
-        for block in blocks:
-            yield decoder.decode(block).encode(errors="surrogatepass")
-        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
-    except UnicodeError as error:
-        raise UserError(f"{name} is not valid {encoding}: {first_line(error)} Save it as UTF-8.") from None
+def read_line(text: TextIO, limit: int) -> str:
+    """Reads to the end of the line. Of a line over `limit` characters, it keeps only enough to show that."""
+    line = part = text.readline(limit + 1)
+    while part and not part.endswith("\n"):
+        part = text.readline(CHUNK_BYTES)
+    return line
 
 
-def as_text(blocks: Iterable[bytes]) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    yield from map(decoder.decode, blocks)
-    yield decoder.decode(b"", final=True)
-
-
-def numbered_lines(blocks: Iterable[bytes], limit: int) -> Iterator[tuple[int, str]]:
-    """Only \\n ends a line, and it stays on. A line of over `limit` characters comes in parts with one number."""
-    number, rest = 1, ""
-    for text in as_text(blocks):
-        lines = io.StringIO(rest + text, newline="\n").readlines()
-        rest = lines.pop() if lines and not lines[-1].endswith("\n") else ""
-        yield from enumerate(lines, number)
-        number += len(lines)
-        if len(rest) > limit:
-            yield number, rest
-            rest = ""
-    if rest:
-        yield number, rest
+def numbered_lines(text: TextIO, limit: int) -> Iterator[tuple[int, str]]:
+    """Yields each line with its number. A line of over `limit` characters comes in parts with one number."""
+    number = 1
+    while line := text.readline(limit + 1):
+        yield number, line
+        number += line.endswith("\n")

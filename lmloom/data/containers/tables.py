@@ -2,13 +2,15 @@
 
 import csv
 import re
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple, TextIO
 
 from lmloom.base.errors import UserError
+from lmloom.data.containers.streams import read_line
 from lmloom.data.fields import folded, listed
-from lmloom.data.reading import Item
+from lmloom.data.formats import NAME_THE_FIELDS, Shapes
+from lmloom.data.reading import Item, Reading
 from lmloom.data.records import BadRecord, too_large
 from lmloom.data.secrets import masked
 
@@ -17,7 +19,7 @@ _NO_SEPARATOR = "\x1f"
 _COLUMN_NAME = re.compile(r"[\w.$#()/-][\w .$#()/%-]{0,39}")
 _MARKDOWN_RULE = re.compile(r"[\s:|]*--[\s:|-]*")
 _HEADER_LINES = 20
-_FIX = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
+_STRAY_QUOTE = "a quote is not closed at its cell's end"
 
 
 class Header(NamedTuple):
@@ -28,64 +30,51 @@ class Header(NamedTuple):
     """Whether a space follows each separator."""
 
 
-def find_header(head: list[str], name: str, fits: Callable[[list[str]], bool], *, likely: bool) -> Header | None:
-    """The first line whose columns hold a record. None if this is no table.
-
-    Prose can have the word "text" between two commas. So unless the suffix makes a table `likely`, the
-    rows below must agree with the header.
-    """
-    unfit = None
-    for at, line in enumerate(head[:_HEADER_LINES]):
-        for separator in [each for each in _SEPARATORS if each in line[:10_000]] or [_NO_SEPARATOR]:
+def _possible_headers(head: list[str]) -> Iterator[Header]:
+    csv.field_size_limit(2**31 - 1)  # `_rows` holds a whole row to ingest.max_record_mb.
+    for number, line in enumerate(head[:_HEADER_LINES], 1):
+        for separator in [each for each in _SEPARATORS if each in line] or [_NO_SEPARATOR]:
             columns = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             padded = line.count(separator) == line.count(separator + " ") > 0
-            header = Header(at + 1, separator, [column.strip() for column in columns], padded)
-            if fits(header.columns):
-                alone = separator == _NO_SEPARATOR and not any(map(str.strip, head[:at]))
-                if likely or (alone and line.strip().strip('"').islower()) or _rows_agree(header, head, least=1):
-                    return header
-            elif not unfit and _looks_like_names(header) and _rows_agree(header, head, least=1 if likely else 3):
-                unfit = header
-    if unfit:
+            yield Header(number, separator, [column.strip() for column in columns], padded)
+
+
+def looks_like_table(head: list[str], shapes: Shapes) -> bool:
+    """Prose can have the word "text" between two commas, so the rows below a header must have its width."""
+    for header in _possible_headers(head):
+        names, below = list(filter(None, header.columns)), head[header.line :]
+        is_known = shapes.fits(names) and (len(header.columns) > 1 or (header.line == 1 and names[0].islower()))
+        has_names = len(names) > 1 and not header.padded and all(map(_COLUMN_NAME.fullmatch, names))
+        if (is_known or has_names) and not _MARKDOWN_RULE.fullmatch("".join(below[:1])):
+            widths = [len(row) for row in csv.reader(below, delimiter=header.separator) if row]
+            if widths.count(len(header.columns)) >= max(1 if is_known else 3, 0.8 * (len(widths) - 1)):
+                return True
+    return False
+
+
+def find_header(head: list[str], name: str, reading: Reading) -> Header:
+    """Returns the first line whose columns hold a record."""
+    shapes, headers = Shapes(reading.settings), list(_possible_headers(head))
+    if not (header := next((each for each in headers if shapes.fits(each.columns)), None)):
+        widest = max(headers, key=lambda each: sum(map(bool, each.columns)))
         raise UserError(
-            f"{name}:{unfit.line}: this is a table, and none of its columns {listed(map(masked, unfit.columns))} is a "
-            f"known one. {_FIX}. To train on the file as it stands, set `format: lines`."
+            f"{name}:{widest.line}: this line has the columns {listed(map(masked, widest.columns[:12]))}, and no "
+            f"header in the first {_HEADER_LINES} lines has a known one such as `text`. {NAME_THE_FIELDS}. If this is "
+            f"no table, set {reading.key('format')} to `json` or `lines`."
         )
-    if likely and any(map(str.strip, head)):
-        raise UserError.quoting_nothing(
-            f"{name}: no header with a column such as `text` is in its first {_HEADER_LINES} lines. Add one. {_FIX} "
-            "for other names. To train on the file as it stands, set `format: lines`."
-        )
-    return None
-
-
-def _looks_like_names(header: Header) -> bool:
-    names = list(filter(None, header.columns))
-    return len(names) > 1 and not header.padded and all(_COLUMN_NAME.fullmatch(name) for name in names)
-
-
-def _rows_agree(header: Header, head: list[str], least: int) -> bool:
-    if header.separator == _NO_SEPARATOR or _MARKDOWN_RULE.fullmatch("".join(head[header.line : header.line + 1])):
-        return False
-    rows = [value for (_, value), _ in _rows(header, enumerate(head, 1), 1 << 24)]
-    sound = sum(not isinstance(row, BadRecord) and len(row) == len(header.columns) for row in rows)
-    return sound >= least and sound >= 0.8 * (len(rows) - 1)  # The head may end in mid-row.
-
-
-def read_table(
-    header: Header, lines: Iterable[tuple[int, str]], name: str, limit: int, fits: Callable[[list[str]], bool]
-) -> Iterator[tuple[Item, int]]:
-    """Rows as records. An empty cell is null."""
-    columns = header.columns
-    for column, count in Counter(map(folded, filter(None, columns))).items():
-        if count > 1 and not fits([each for each in columns if folded(each) != column]):
+    for column, count in Counter(map(folded, filter(None, header.columns))).items():
+        if count > 1 and not shapes.fits(each for each in header.columns if folded(each) != column):
             raise UserError(f"{name}:{header.line}: {count} columns are named `{column}`. Rename all but one.")
+    return header
+
+
+def read_table(header: Header, text: TextIO, name: str, reading: Reading) -> Iterator[tuple[Item, int]]:
+    """Yields each row as a record. An empty cell is null."""
+    columns = header.columns
     width = max(at for at, column in enumerate(columns, 1) if column)
-    for (number, cells), size in _rows(header, lines, limit):
+    for (number, cells), size in _rows(header, text, name, reading):
         if isinstance(cells, BadRecord):
             yield (number, cells), size
-        elif size > limit:
-            yield (number, too_large(limit)), 0
         elif len(cells) < width or any(map(str.strip, cells[len(columns) :])):
             fix = "Put quotes round a cell that holds the separator or a line break"
             yield (number, BadRecord(f"it has {len(cells)} cells, and the header has {len(columns)}. {fix}")), size
@@ -93,41 +82,40 @@ def read_table(
             yield (number, {column: cell or None for column, cell in zip(columns, cells, strict=False) if column}), size
 
 
-def _rows(header: Header, lines: Iterable[tuple[int, str]], limit: int) -> Iterator[tuple[Item, int]]:
-    """The cells of each row below the header. After a stray quote, reading goes on at the very next line."""
-    source = ((number, line) for number, line in lines if number > header.line)
-    again: deque[tuple[int, str]] = deque()
-    taken: list[tuple[int, str]] = []
+def _rows(header: Header, text: TextIO, name: str, reading: Reading) -> Iterator[tuple[Item, int]]:
+    """Yields the cells of each row below the header.
 
-    def feed() -> Iterator[str]:
-        while item := again.popleft() if again else next(source, None):
-            taken.append(item)
-            if len(item[1]) > limit:
-                raise csv.Error("field larger than field limit")
-            yield item[1]
+    A fault within one line rejects that line. One across lines stops the run, since rows may lie among them.
+    """
+    limit, last, size = reading.max_record_bytes, header.line, 0
+    fix = f"Write each quote inside a cell twice or, if no cell is quoted, set {reading.key('format')} to `unquoted`"
 
-    csv.field_size_limit(max(limit, 1 << 17))  # It is global, so never below its default.
-    refused = 0
+    def next_line() -> str:
+        nonlocal last, size
+        line = read_line(text, limit)
+        last, size = last + bool(line), size + len(line)
+        if size > limit:
+            raise csv.Error
+        return line
+
+    for _ in range(header.line):
+        read_line(text, limit)
+    reader = csv.reader(
+        iter(next_line, ""),
+        delimiter=header.separator,
+        skipinitialspace=header.padded,
+        quoting=csv.QUOTE_NONE if reading.settings.format == "unquoted" else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     while True:
+        first, size = last + 1, 0
         try:
-            for cells in csv.reader(feed(), delimiter=header.separator, skipinitialspace=header.padded, strict=True):
-                if any(map(str.strip, cells)) and taken[0][0] != refused:
-                    yield (taken[0][0], cells), sum(map(len, cells))
-                taken.clear()
-            return
-        except csv.Error as error:
-            (number, line), *others = taken
-            again.extendleft(reversed(others))
-            taken.clear()
-            if number != refused:
-                refused = number
-                yield (number, _unquoted(line, header, limit, str(error))), len(line)
-
-
-def _unquoted(line: str, header: Header, limit: int, error: str) -> list[str] | BadRecord:
-    if "field limit" in error:
-        return too_large(limit)
-    cells = line.removesuffix("\n").split(header.separator)
-    if header.separator in ("\t", _NO_SEPARATOR) and len(cells) == len(header.columns):  # These often go unquoted.
-        return cells
-    return BadRecord("a quote is not closed at its cell's end. Inside a quoted cell, write each quote twice")
+            if (cells := next(reader, None)) is None:
+                return
+            if any(map(str.strip, cells)):
+                yield (first, cells), size
+        except csv.Error:
+            if last > first:
+                doubt = ", or the row is over ingest.max_record_mb" if size > limit else ""
+                raise UserError.quoting_nothing(f"{name}:{first}: {_STRAY_QUOTE}{doubt}. {fix}.") from None
+            yield (first, too_large(limit) if size > limit else BadRecord(f"{_STRAY_QUOTE}. {fix}")), 0

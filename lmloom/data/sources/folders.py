@@ -3,10 +3,9 @@
 import re
 from pathlib import PurePosixPath
 
+from lmloom.data.containers import COMPRESSION_SUFFIX, RECORD_SUFFIXES, suffix_of
 from lmloom.data.pins import Pin
 
-_PACKED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
-_RECORDS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".tab")
 _CORPORA = (".txt", ".raw", ".tokens", "")
 
 _NEVER_DATA = re.compile(
@@ -31,13 +30,13 @@ def data_among(files: list[Pin]) -> list[Pin]:
     files = [file for file in files if not _NEVER_DATA.fullmatch(_name(file))] or files
     tools = [file for file in files if _TOOLS.fullmatch(_name(file))]
     content = [file for file in files if not _PAPERS.fullmatch(_name(file))]
-    records = [file for file in content if _suffix(file["path"]) in _RECORDS]
+    records = [file for file in content if suffix_of(file["path"]) in RECORD_SUFFIXES]
     if records and (len(records) >= len(tools) or _size(records) > _size(tools)):
         content = [file for file in content if not _TOOLS.fullmatch(_name(file))]
     names = [PurePosixPath(file["path"]).name for file in content]
     if (records and (2 * len(records) >= len(content) or 2 * _size(records) > _size(content))) or splits_of(names):
         return content
-    if content and not any(_suffix(name) == ".md" for name in names):
+    if content and not any(suffix_of(name) == ".md" for name in names):
         return [file for file in files if _name(file) != "readme.md"]
     return files
 
@@ -55,15 +54,15 @@ def splits_of(paths: list[str]) -> dict[str, str]:
     return {
         path: split
         for path, (split, rest) in named.items()
-        if split != "train" and (rest in twins or _suffix(path) in _RECORDS)
+        if split != "train" and (rest in twins or suffix_of(path) in RECORD_SUFFIXES)
     }
 
 
 def _named(path: str) -> tuple[str, tuple[str, ...]] | None:
     """The split, and the other words of the name that gives it. A bare `test` goes before `test_cases`."""
-    *folders, name = PurePosixPath(_PACKED.sub("", path)).parts
-    stem = [PurePosixPath(name).stem] if _suffix(path) in _RECORDS + _CORPORA else []
-    if _SPLIT_WORD.fullmatch(_suffix(path)[1:]):  # As in `wiki.test`.
+    *folders, name = PurePosixPath(COMPRESSION_SUFFIX.sub("", path)).parts
+    stem = [PurePosixPath(name).stem] if suffix_of(path) in (*RECORD_SUFFIXES, *_CORPORA) else []
+    if _SPLIT_WORD.fullmatch(suffix_of(path)[1:]):  # As in `wiki.test`.
         stem = [name]
     found = []
     for part in (*folders, *stem):
@@ -77,10 +76,6 @@ def _named(path: str) -> tuple[str, tuple[str, ...]] | None:
 
 def _name(file: Pin) -> str:
     return PurePosixPath(file["path"]).name.lower()
-
-
-def _suffix(path: str) -> str:
-    return PurePosixPath(_PACKED.sub("", path.lower())).suffix
 
 
 def _size(files: list[Pin]) -> int:

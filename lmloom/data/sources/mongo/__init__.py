@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from lmloom.data.containers.jsons import JsonLines, json_lines
 from lmloom.data.copies import kept_copy, run_copies
 from lmloom.data.fields import key_text
 from lmloom.data.pins import changed
-from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Reading
+from lmloom.data.reading import Chunk, Item, Reading
 from lmloom.data.records import BadRecord
 from lmloom.data.sources.mongo.connection import connect, explained
 from lmloom.data.sources.mongo.dump import Dump
@@ -84,10 +84,9 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
             path = _dump_path(reading, name)
             if hash_file(path) != dumped["sha256"]:
                 raise changed(f"{reading.key('mongo')}: the result of `{name}`")
-            with path.open("rb") as file:
+            with path.open(encoding="utf-8") as file:
                 place = f"{name} " if len(pinned) > 1 else ""
-                blocks = iter(partial(file.read, CHUNK_BYTES), b"")
-                yield from json_lines(blocks, place, reading.max_record_bytes, _Documents)
+                yield from json_lines(file, place, reading.max_record_bytes, _Documents)
 
     return {"train": chunks()}
 
@@ -102,15 +101,15 @@ class _Documents(JsonLines):
 
     def locate(self, number: int, value: Any) -> str:
         """From the line's start, since it may have been too long to parse."""
-        start = self._lines[number - self.first_line][:2000].decode(errors="replace")
+        start = self._lines[number - self.first_line][:2000]
         if start.startswith(_ID):
             with suppress(ValueError, BadRecord):
                 return f"{self.place}_id {key_text(json.JSONDecoder().raw_decode(start, len(_ID))[0])}"
         return f"{self.place}result {number}"
 
     @cached_property
-    def _lines(self) -> list[bytes]:
-        return self.data.split(b"\n")
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
 
 
 def _dump_path(reading: Reading, collection: str) -> Path:
