@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=.lmloom/params.schema.json
 # Fine-tunes distilgpt2 on Python's language reference, in a few minutes on two CPU cores.
 name: python-reference
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from lmloom.base.settings import setting, shaping
+from lmloom.base.settings import SettingError, setting, shaping
 
 # GPT-2 shapes, as (layers, heads, width).
 SCRATCH_SIZES = {"tiny": (2, 4, 128), "half": (6, 12, 768), "small": (12, 12, 768), "medium": (24, 16, 1024)}
@@ -60,15 +60,15 @@ class ModelSettings:
         if self.base and self.base.startswith("scratch:") and not self.scratch:
             size = self.base.removeprefix("scratch:").strip()
             if size not in SCRATCH_SIZES:
-                raise ValueError(f"`{size}` is no scratch size. Use one of: {', '.join(SCRATCH_SIZES)}")
+                raise SettingError(f"`{size}` is no scratch size. Use one of: {', '.join(SCRATCH_SIZES)}.")
             self.base, self.scratch = None, size  # type: ignore[assignment]
         if [self.base, self.scratch, self.config].count(None) != 2:
-            raise ValueError(
+            raise SettingError(
                 "give exactly one of `base`, `scratch` and `config`, such as `base: distilbert/distilgpt2` or "
-                "`base: scratch:tiny`"
+                "`base: scratch:tiny`."
             )
         if self.is_new and self.lora:
-            raise ValueError("LoRA adapts a trained model. Remove `lora`, or give a `base`")
+            raise SettingError("LoRA adapts a trained model. Remove `lora`, or give a `base`.")
 
     @property
     def is_new(self) -> bool:
@@ -86,7 +86,7 @@ class DeepSpeedSettings:
 
     def __post_init__(self) -> None:
         if self.offload_params and self.stage != 3 and not self.config:
-            raise ValueError("only stage 3 can offload the weights. Set `stage: 3`", "offload_params")
+            raise SettingError("only stage 3 can offload the weights. Set `stage: 3`.", "offload_params")
 
 
 @dataclass(kw_only=True)
@@ -131,7 +131,7 @@ class SampleSettings:
 
     def __post_init__(self) -> None:
         if not all(prompt.strip() for prompt in self.prompts):
-            raise ValueError("a prompt cannot be empty. Remove it", "prompts")
+            raise SettingError("a prompt cannot be empty. Remove it.", "prompts")
 
 
 @dataclass(kw_only=True)
@@ -204,17 +204,17 @@ class TrainSettings:
         if self.strategy == "auto" and self.deepspeed.config:
             self.strategy = "deepspeed"
         if self.strategy == "single" and (self.processes_per_node not in ("auto", 1) or self.nodes > 1):
-            raise ValueError(
-                "`strategy: single` runs one process. Use `ddp`, or remove `processes_per_node` and `nodes`"
+            raise SettingError(
+                "`strategy: single` runs one process. Use `ddp`, or remove `processes_per_node` and `nodes`."
             )
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
-            raise ValueError("expected two numbers from 0 to below 1, such as [0.9, 0.95]", "betas")
+            raise SettingError("expected two numbers from 0 to below 1, such as [0.9, 0.95].", "betas")
         if self.mixture and (min(self.mixture.values()) < 0 or not any(self.mixture.values())):
-            raise ValueError("no share may be negative, and one must be above 0", "mixture")
+            raise SettingError("no share may be negative, and one must be above 0.", "mixture")
         if self.rendezvous is not None:
             address = re.fullmatch(r"\w[\w.-]*(?::(\d+))?", self.rendezvous)
             if not address or int(address[1] or 0) > 65535:
-                raise ValueError("expected HOST or HOST:PORT, such as node1:29400", "rendezvous")
+                raise SettingError("expected HOST or HOST:PORT, such as node1:29400.", "rendezvous")
 
     def shaping_weights(self) -> dict[str, Any]:
         """The result-shaping settings without `samples`, which shape only the report."""

@@ -1,4 +1,4 @@
-"""Writes a project. It adds what is missing, and overwrites nothing."""
+"""Writes a project. It adds what is missing, and overwrites nothing of the user's."""
 
 import glob
 import json
@@ -15,6 +15,7 @@ from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import require_own_files
+from lmloom.params.reference import SCHEMA_FILE, SCHEMA_LINE, json_schema
 from lmloom.storage.s3 import is_s3
 
 _HERE = Path(__file__).parent
@@ -29,14 +30,17 @@ def init(
     folder, is_own = Path(folder).resolve(), data is not None or model is not None
     if example is not None and is_own:
         raise UserError("--example brings its own data and model. Give either that, or --data and --model.")
-    if example is None and not is_own:
-        return set_up(folder, example_files(_DEFAULT_EXAMPLE))
+    is_plain = example is None and not is_own
+    example = _DEFAULT_EXAMPLE if is_plain else example
     files = {"params.yaml": _own_params(folder, data, model)} if example is None else example_files(example)
+    files = {name: SCHEMA_LINE + text if name.endswith(".yaml") else text for name, text in files.items()}
     for name, text in files.items():
-        if (folder / name).exists() and (folder / name).read_bytes() != text.encode():
+        if not is_plain and (folder / name).exists() and (folder / name).read_bytes() != text.encode():
             raise UserError(f"{folder / name} already holds something else. Use a new folder: `lmloom init DIR ...`.")
     is_local = data is not None and not is_s3(str(data))
-    return set_up(folder, files, Path(str(data)).expanduser().resolve() if is_local else None)
+    written = set_up(folder, files, Path(str(data)).expanduser().resolve() if is_local else None)
+    atomic.write_text(folder / SCHEMA_FILE, json_schema())
+    return written
 
 
 def set_up(folder: Path, files: dict[str, str], data: Path | None = None) -> list[str]:

@@ -48,7 +48,7 @@ class Registry:
         try:
             check_registry_name(self.location)
         except ValueError as error:
-            raise UserError(f"--registry: {error.args[0]}.") from None
+            raise UserError(f"--registry: {error}") from None
         self._is_own = self.params is not None and self.location == self.params.registry
         self.s3 = self.params.registry_s3 if self.params else S3Settings()
         with environment.of(self.workspace.project):

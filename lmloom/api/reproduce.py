@@ -101,8 +101,11 @@ def _reproduce(
 
 def _write_params(workspace: Workspace, manifest: dict[str, Any], here: dict[str, Any], given: dict[str, Any]) -> None:
     """The stored params, with the set-up that trained the version, since that decides the rounding."""
-    # An empty `lora:` once meant that every weight is trained.
-    params, raw = load(workspace.params_file, {} if manifest["params"]["model"]["lora"] else {"model.lora": None})
+    # The manifest says what the file meant: an empty `lora:` once was no LoRA, and a lone filter needed no list.
+    meant = {"sources": manifest["params"]["sources"]}
+    if not manifest["params"]["model"]["lora"]:
+        meant["model.lora"] = None
+    params, raw = load(workspace.params_file, meant)
     trained = manifest["metrics"]["train"]
     strategy, _, stage = trained["strategy"].partition(" stage ")
     quiet = {

@@ -8,12 +8,6 @@ _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^\s/]+)@")
 _known: set[str] = set()
 
 
-def check_variable_name(key: str, value: str) -> None:
-    # The value is not repeated: it is likely the secret itself.
-    if not re.fullmatch(r"[A-Za-z_]\w*", value):
-        raise ValueError(f"`{key}` must be the name of an environment variable. Put the value itself in .env")
-
-
 def read_secret(variable: str) -> str:
     """The variable's value, or "". From now on `redact` hides it."""
     value = os.environ.get(variable, "").strip()

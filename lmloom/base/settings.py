@@ -4,8 +4,16 @@ from dataclasses import MISSING, Field, field, fields, is_dataclass
 from typing import Any
 
 
+class SettingError(ValueError):
+    """A section's `__post_init__` refuses its values. `key` leads from the section to the setting at fault."""
+
+    def __init__(self, message: str, *key: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def setting(default: Any, description: str, *, operational: bool = False, **bounds: Any) -> Any:
-    """A dataclass field. `bounds` are `ge`, `gt`, `le`, `lt` and `min_length`.
+    """Returns a dataclass field. `bounds` are `ge`, `gt`, `le`, `lt`, `min_length` and `pattern`.
 
     A callable default is a factory, and `...` means required. An operational setting changes how a
     result is reached and not what it is, so changing one reruns nothing.
@@ -16,8 +24,13 @@ def setting(default: Any, description: str, *, operational: bool = False, **boun
     return field(default=MISSING if default is ... else default, metadata=metadata)
 
 
+def variable_name(default: str, description: str) -> Any:
+    """A setting that names an environment variable. Its key ends in `_env`."""
+    return setting(default, description, pattern="^[A-Za-z_][A-Za-z0-9_]*$")
+
+
 def shaping(settings: Any) -> Any:
-    """The result-shaping settings that differ from their defaults, as plain data.
+    """Returns the result-shaping settings that differ from their defaults, as plain data.
 
     So a key that a later release adds changes no identity. A release that changes a default must migrate what was
     stored without that key: see `lmloom/stored/snapshot.py`.
@@ -37,5 +50,5 @@ def shaping_fields(settings: Any) -> list[Field[Any]]:
 
 
 def default_of(entry: Field[Any]) -> Any:
-    """`MISSING` for a required setting."""
+    """Returns the setting's default, or `MISSING` if it is required."""
     return entry.default if entry.default_factory is MISSING else entry.default_factory()

@@ -13,21 +13,23 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.params.overrides import apply, flatten
 from lmloom.params.schema import Params
-from lmloom.params.validate import Key, validate
+from lmloom.params.validate import Key, dotted, validate
 
 
 def load(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Params, dict[str, Any]]:
-    """The validated params, and the file's own content with the overrides applied."""
+    """Returns the validated params, and the file's own content with the overrides applied."""
     text = _read(path)
     raw = parse(text, str(path))
     if not isinstance(raw, dict):
         raise UserError(f"{path}: expected a mapping with `sources` and `model`. See docs/params.md.")
+    if _has_empty_lora(raw):  # In a file, that means LoRA with its defaults.
+        raw["model"] = raw["model"] | {"lora": {}}
     overrides = flatten(overrides)
     apply(raw, overrides)
 
     def place(key: Key) -> str:
-        dotted = ".".join(map(str, key)) + "."
-        if any(dotted.startswith(f"{each}.") or (key and each.startswith(dotted)) for each in overrides):
+        prefix = f"{dotted(key)}."
+        if any(prefix.startswith(f"{each}.") or each.startswith(prefix) for each in overrides):
             return "override"
         return f"{path}{_line_of(text, key)}"
 
@@ -35,13 +37,19 @@ def load(path: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Params
 
 
 def validated(raw: dict[str, Any], place: Callable[[Key], str]) -> Params:
-    """`place` says, in an error, where a key came from."""
+    """Validates params that will be saved as a file. `place` says, in an error, where a key came from."""
+    if _has_empty_lora(raw):  # A None from Python or from an override means no LoRA, and must not be saved as `lora:`.
+        del raw["model"]["lora"]
     _refuse_unstorable(raw, (), place)
     return validate(Params, raw, place)
 
 
+def _has_empty_lora(raw: dict[str, Any]) -> bool:
+    return isinstance(model := raw.get("model"), dict) and "lora" in model and model["lora"] is None
+
+
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` strings, with each value read as YAML."""
+    """Reads `KEY=VALUE` strings, each value as YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -85,14 +93,13 @@ def _read(path: Path) -> str:
 
 def _refuse_unstorable(value: Any, key: Key, place: Callable[[Key], str]) -> None:
     """DVC crashes on anything in params that JSON could not hold, and a bare date is an easy slip."""
-    where = ".".join(map(str, key))
     if isinstance(value, datetime.date):
         raise UserError(
-            f"{place(key)}: {where}: DVC cannot read a bare date. Quote it, or in a MongoDB query write "
+            f"{place(key)}: {dotted(key)}: DVC cannot read a bare date. Quote it, or in a MongoDB query write "
             f'{{$date: "{value:%Y-%m-%d}T00:00:00Z"}}.'
         )
     if len(key) > 50 or not isinstance(value, dict | list | str | int | float | None):
-        raise UserError(f"{place(key)}: {where[:200]}: use only text, numbers, lists and mappings.")
+        raise UserError(f"{place(key)}: {dotted(key)[:200]}: use only text, numbers, lists and mappings.")
     if isinstance(value, dict | list):
         for name, each in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_unstorable(each, (*key, name), place)

@@ -1,12 +1,11 @@
 """The keys that say how runs are scheduled, retried, reported and cleared away. All are operational."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Literal
 from zoneinfo import ZoneInfo, available_timezones
 
-from lmloom.base.errors import did_you_mean
-from lmloom.base.secrets import check_variable_name
-from lmloom.base.settings import setting
+from lmloom.base.settings import SettingError, setting, variable_name
 
 StageNotice = Literal["stage_finished", "stage_retried", "stage_failed"]
 Notice = Literal[
@@ -40,27 +39,23 @@ class RetrainSettings:
 
     def __post_init__(self) -> None:
         if self.cron is not None and len(self.cron.split()) not in (5, 6) and not self.cron.startswith("@"):
-            raise ValueError('expected minute, hour, day, month and weekday, such as "0 3 * * *"', "cron")
+            raise SettingError('expected minute, hour, day, month and weekday, such as "0 3 * * *".', "cron")
         try:
             ZoneInfo(self.timezone)
         except (LookupError, ValueError, OSError):
-            hint = did_you_mean(self.timezone, available_timezones()).rstrip(".")
-            fix = hint if hint.startswith("Did") else "Give a name such as Europe/Berlin"
-            raise ValueError(f"there is no such time zone. {fix}", "timezone") from None
+            near = get_close_matches(self.timezone.title(), available_timezones(), n=1, cutoff=0.7)
+            fix = f"Did you mean `{near[0]}`?" if near else "Give a name such as Europe/Berlin."
+            raise SettingError(f"there is no such time zone. {fix}", "timezone") from None
 
 
 @dataclass(kw_only=True)
 class NotifySettings:
-    urls_env: str = setting("LMLOOM_NOTIFY", "The environment variable that holds the URLs, separated by spaces.")
+    urls_env: str = variable_name("LMLOOM_NOTIFY", "The environment variable that holds the URLs, separated by spaces.")
     events: list[Notice] = setting(_DEFAULT_NOTICES.split, "What to send. `held`: a version waits for a person.")
     no_promotion_runs: int = setting(3, "Send `no_promotion` after this many such retrainings in a row.", ge=1)
-    heartbeat_env: str = setting(
+    heartbeat_env: str = variable_name(
         "LMLOOM_HEARTBEAT", "The variable that holds a URL to fetch whenever a retraining finishes or is not needed."
     )
-
-    def __post_init__(self) -> None:
-        check_variable_name("urls_env", self.urls_env)
-        check_variable_name("heartbeat_env", self.heartbeat_env)
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""Prints docs/params.md: `python -m lmloom.params.reference`."""
+"""What is generated from the settings: the JSON Schema for editors, and docs/params.md, which this module prints."""
 
 import json
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ from typing import Any
 
 from lmloom.base.settings import default_of
 from lmloom.params.schema import Params
-from lmloom.params.validate import describe, section_of
+from lmloom.params.validate import adapter, describe, section_of
 
-_HEAD = """\
+SCHEMA_FILE = ".lmloom/params.schema.json"
+SCHEMA_LINE = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
+_HEAD = f"""\
 # params.yaml
 
 <!-- Generated: python -m lmloom.params.reference > docs/params.md -->
@@ -20,8 +22,17 @@ variable, which may be set in the project's `.env`.
 
 A change to an operational key, marked *op*, reruns nothing.
 
+An editor with the YAML language server, such as VS Code with Red Hat's YAML extension, completes keys, shows their help
+and marks mistakes. It needs `{SCHEMA_LINE.strip()}` as the first line, which a new
+project has. `lmloom init` writes that schema: run it again after a clone or an upgrade. Runs never read the schema.
+
 | Key | Takes | Default | Meaning |
 |---|---|---|---|"""
+
+
+def json_schema() -> str:
+    """The schema knows each key's type and bounds, and not the rules that tie several keys together."""
+    return json.dumps(adapter(Params).json_schema(), indent=2) + "\n"
 
 
 def markdown() -> str:

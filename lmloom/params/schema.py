@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmloom.base.errors import did_you_mean
-from lmloom.base.secrets import check_variable_name
-from lmloom.base.settings import setting
+from lmloom.base.settings import SettingError, setting, variable_name
 from lmloom.params.operations import NotifySettings, RetentionSettings, RetrainSettings, StageSettings
 from lmloom.params.sources import S3Settings, SourceSettings
 from lmloom.trainer.settings import ModelSettings, TrainSettings
@@ -17,7 +16,7 @@ NAME = re.compile(r"\w[\w.-]{0,99}")
 
 def check_registry_name(registry: str) -> None:
     if "://" in registry and not re.fullmatch(r"s3://[\w.-]+(/[^*?]*)?", registry):
-        raise ValueError("expected a folder, or s3://BUCKET/PREFIX with no password or wildcard", "registry")
+        raise SettingError("expected a folder, or s3://BUCKET/PREFIX with no password or wildcard.", "registry")
 
 
 def _workers() -> Any:
@@ -31,7 +30,7 @@ class SplitSettings:
 
     def __post_init__(self) -> None:
         if self.validation + self.test >= 1:
-            raise ValueError("`validation` and `test` leave nothing to train on. Make their sum less than 1")
+            raise SettingError("`validation` and `test` leave nothing to train on. Make their sum less than 1.")
 
 
 @dataclass(kw_only=True)
@@ -80,10 +79,10 @@ class TokenizeSettings:
 
     def __post_init__(self) -> None:
         if self.merges and not self.tokenizer:
-            raise ValueError("give the `vocab.json` that goes with it as `tokenizer`", "merges")
+            raise SettingError("give the `vocab.json` that goes with it as `tokenizer`.", "merges")
         for key in ("added_tokens", "special_tokens"):
             if not all(getattr(self, key)):
-                raise ValueError("a token cannot be empty. Remove it", key)
+                raise SettingError("a token cannot be empty. Remove it.", key)
 
 
 @dataclass(kw_only=True)
@@ -100,19 +99,18 @@ class EvaluateSettings:
 
     def __post_init__(self) -> None:
         if self.max_length and self.stride and self.stride > self.max_length:
-            raise ValueError("a stride above `max_length` would skip tokens. Lower it", "stride")
+            raise SettingError("a stride above `max_length` would skip tokens. Lower it.", "stride")
 
 
 @dataclass(kw_only=True)
 class HubSettings:
     repo: str = setting(..., "The model repository, as `OWNER/NAME`. It is made if need be.")
     private: bool = setting(True, "Make it private, and refuse one that is public.")
-    token_env: str = setting("HF_TOKEN", "The environment variable that holds a token which may write.")
+    token_env: str = variable_name("HF_TOKEN", "The environment variable that holds a token which may write.")
 
     def __post_init__(self) -> None:
-        check_variable_name("token_env", self.token_env)
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.repo):
-            raise ValueError("expected OWNER/NAME, such as my-team/support-bot", "repo")
+            raise SettingError("expected OWNER/NAME, such as my-team/support-bot.", "repo")
 
 
 @dataclass(kw_only=True)
@@ -163,38 +161,38 @@ class Params:
     def __post_init__(self) -> None:
         # These names become file names.
         if not NAME.fullmatch(self.name):
-            raise ValueError(f"`{self.name}` may hold only letters, digits, `_`, `.` and `-`", "name")
+            raise SettingError(f"`{self.name}` may hold only letters, digits, `_`, `.` and `-`.", "name")
         for name in self.sources:
             if not NAME.fullmatch(name) or "." in name:
-                raise ValueError("a source's name may hold only letters, digits, `_` and `-`", "sources", name)
+                raise SettingError("a source's name may hold only letters, digits, `_` and `-`.", "sources", name)
         check_registry_name(self.registry)
         if Path(self.registry).parts[:1] in [("artifacts",), ("runs",)]:
-            raise ValueError("runs replace what is in that folder. Give another, such as `registry`", "registry")
+            raise SettingError("runs replace what is in that folder. Give another, such as `registry`.", "registry")
         if self.train.learning_rate is None:
             self.train.learning_rate = 6e-4 if self.model.is_new else 2e-4 if self.model.lora else 5e-5
         if self.train.precision == "auto":
             self.train.precision = self.model.dtype  # type: ignore[assignment]
         if self.model.dtype not in ("auto", "fp32", self.train.precision):
             cause = f"weights in {self.model.dtype} cannot be computed with in {self.train.precision}"
-            raise ValueError(f"{cause}. Remove it or train.precision", "model", "dtype")
+            raise SettingError(f"{cause}. Remove it or train.precision.", "model", "dtype")
         if self.model.weights and not self.model.base and self.tokenize.tokenizer is None:
-            cause = "weights come without a tokenizer. In tokenize.tokenizer, name the one that they were trained with"
-            raise ValueError(cause, "model", "weights")
+            cause = "weights come without a tokenizer. In tokenize.tokenizer, name the one that they were trained with."
+            raise SettingError(cause, "model", "weights")
         self._check_source_names()
 
     def _check_source_names(self) -> None:
         trained = [name for name, source in self.sources.items() if not source.evaluate_only]
         if not trained:
-            raise ValueError(
-                "every source is `evaluate_only`. Add one to train on, or use `lmloom evaluate`", "sources"
+            raise SettingError(
+                "every source is `evaluate_only`. Add one to train on, or use `lmloom evaluate`.", "sources"
             )
         for name in self.train.mixture or ():
             if name not in trained:
-                hint = did_you_mean(name, trained).rstrip(".")
-                raise ValueError(f"there is no such source to train on. {hint}", "train", "mixture", name)
+                hint = did_you_mean(name, trained)
+                raise SettingError(f"there is no such source to train on. {hint}", "train", "mixture", name)
         if self.train.mixture and (missing := [name for name in trained if name not in self.train.mixture]):
-            raise ValueError(f"`{missing[0]}` has no share. Give it one, or 0 to leave it out", "train", "mixture")
+            raise SettingError(f"`{missing[0]}` has no share. Give it one, or 0 to leave it out.", "train", "mixture")
         for name in self.publish.ignore_sources:
             if name not in self.sources:
-                hint = did_you_mean(name, self.sources).rstrip(".")
-                raise ValueError(f"there is no source `{name}`. {hint}", "publish", "ignore_sources")
+                hint = did_you_mean(name, self.sources)
+                raise SettingError(f"there is no source `{name}`. {hint}", "publish", "ignore_sources")

@@ -6,8 +6,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal
 
-from lmloom.base.secrets import check_variable_name
-from lmloom.base.settings import setting
+from lmloom.base.settings import SettingError, setting, variable_name
 
 Split = Literal["train", "validation", "test"]
 _REFUSED_STAGES = {"$out": "writes to the database", "$merge": "writes to the database", "$changeStream": "never ends"}
@@ -22,7 +21,7 @@ class WindowSettings:
 
 @dataclass(kw_only=True)
 class MongoSettings:
-    uri_env: str = setting("MONGO_URI", "The environment variable that holds the connection string.")
+    uri_env: str = variable_name("MONGO_URI", "The environment variable that holds the connection string.")
     database: str = setting(..., "The database.", min_length=1)
     collection: str | list[str] = setting(..., "A collection or view, or several.", min_length=1)
     query: dict[str, Any] = setting(dict, "A `find` filter. Dates and ids are Extended JSON: `$date`, `$oid`.")
@@ -38,17 +37,16 @@ class MongoSettings:
     )
 
     def __post_init__(self) -> None:
-        check_variable_name("uri_env", self.uri_env)
         _refuse_stages(self.pipeline)
         if self.order_by != "_id" and not self.group_by:
-            raise ValueError("this orders the turns of a conversation. Add `group_by`, or remove it", "order_by")
+            raise SettingError("this orders the turns of a conversation. Add `group_by`, or remove it.", "order_by")
 
 
 def _refuse_stages(value: Any) -> None:
     """At any depth, since `$facet`, `$lookup` and `$unionWith` hold pipelines of their own."""
     if isinstance(value, dict):
         for stage in value.keys() & _REFUSED_STAGES:
-            raise ValueError(f"`{stage}` {_REFUSED_STAGES[stage]}, and is not allowed. Remove that stage", "pipeline")
+            raise SettingError(f"`{stage}` {_REFUSED_STAGES[stage]}, and is not allowed. Remove it.", "pipeline")
         value = list(value.values())
     for each in value if isinstance(value, list) else ():
         _refuse_stages(each)
@@ -63,7 +61,7 @@ class S3Settings:
 
     def __post_init__(self) -> None:
         if self.endpoint_url and not re.fullmatch(r"https?://[^@\s]+", self.endpoint_url):
-            raise ValueError("give a URL such as https://s3.example.com, with no password in it", "endpoint_url")
+            raise SettingError("give a URL such as https://s3.example.com, with no password in it.", "endpoint_url")
 
 
 @dataclass(kw_only=True)
@@ -89,9 +87,9 @@ class FieldSettings:
 
     def __post_init__(self) -> None:
         if bool(self.prompt) != bool(self.completion):
-            raise ValueError("`prompt` and `completion` go together. Name both")
+            raise SettingError("`prompt` and `completion` go together. Name both.")
         if sum(map(bool, (self.text, self.messages, self.prompt))) > 1:
-            raise ValueError("a record has one shape: give `text`, or `messages`, or `prompt` and `completion`")
+            raise SettingError("a record has one shape: give `text`, or `messages`, or `prompt` and `completion`.")
 
 
 @dataclass(kw_only=True)
@@ -124,24 +122,24 @@ class FilterSettings:
         given = self.given()
         tests = [name for name in _FIELD_TESTS if name in given]
         if not given or (self.field and not (tests or self.matches or self.excludes)):
-            raise ValueError("this filter tests nothing. Write one such as {min_chars: 20} or {field: rating, min: 4}")
+            raise SettingError("this filter tests nothing. Try {min_chars: 20} or {field: rating, min: 4}.")
         if tests and not self.field:
-            raise ValueError(f"`{tests[0]}` tests a field. Name it in the same filter, with `field`")
+            raise SettingError(f"`{tests[0]}` tests a field. Name it in the same filter, with `field`.")
         if self.python is not None and not re.fullmatch(r".+\.py:\w+", self.python):
-            raise ValueError("expected FILE.py:FUNCTION, such as filters.py:keep", "python")
+            raise SettingError("expected FILE.py:FUNCTION, such as filters.py:keep.", "python")
         if self.deps and not self.python:
-            raise ValueError("this goes with `python`. Remove it", "deps")
+            raise SettingError("this goes with `python`. Remove it.", "deps")
         for name in ("min", "max"):
             if isinstance(bound := given.get(name), str):
                 try:
                     datetime.fromisoformat(bound if "-" in bound else "")
                 except ValueError:
-                    raise ValueError('expected a number, or a quoted date such as "2026-01-31"', name) from None
+                    raise SettingError('expected a number, or a quoted date such as "2026-01-31".', name) from None
         for name in given.keys() & {"matches", "excludes"}:
             try:
                 re.compile(given[name])
             except re.error as error:
-                raise ValueError(f"not a valid regex: {error}. Put it in single quotes, and correct it", name) from None
+                raise SettingError(f"not a valid regex: {error}. Correct it, and use single quotes.", name) from None
 
 
 @dataclass(kw_only=True)
@@ -169,12 +167,12 @@ class SourceSettings:
 
     def __post_init__(self) -> None:
         if sum(bool(kind) for kind in (self.path, self.dataset, self.mongo)) != 1:
-            raise ValueError("give exactly one of `path`, `dataset` and `mongo`")
+            raise SettingError("give exactly one of `path`, `dataset` and `mongo`.")
         for key, owner in {"subset": "dataset", "revision": "dataset", "splits": "dataset", "encoding": "path"}.items():
             if getattr(self, key) and not getattr(self, owner):
-                raise ValueError(f"`{key}` goes with `{owner}`. Remove it")
+                raise SettingError(f"`{key}` goes with `{owner}`. Remove it.")
         try:
             self.encoding = self.encoding and codecs.lookup(self.encoding).name
             "".encode(self.encoding or "utf-8")
         except LookupError:
-            raise ValueError("Python knows no such encoding. Try cp1252, latin-1 or gb18030", "encoding") from None
+            raise SettingError("Python knows no such encoding. Try cp1252, latin-1 or gb18030.", "encoding") from None

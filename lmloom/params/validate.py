@@ -1,20 +1,26 @@
-"""Checks plain data against the schema, and says where each mistake is and how to mend it."""
+"""Has pydantic check plain data against the settings classes, and words its errors for the user.
 
-import operator
-from collections.abc import Callable, Iterator
+The classes are plain dataclasses, since the trainer runs without pydantic. What pydantic checks is derived from them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
-from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NotRequired, TypeVar, Union, get_args, get_origin
 
-from pydantic import TypeAdapter, ValidationError
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from lmloom.base.errors import UserError, did_you_mean
+from lmloom.base.settings import SettingError, default_of
 
 T = TypeVar("T")
 Key = tuple[Any, ...]
+_CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 _NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", Any: "any value"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
-_NOT_A_FILE = ("", "override", "params")
 # Other trainers' names that are too unlike ours for the nearest spelling to find.
 _ALIASES = {
     "lr": "learning_rate",
@@ -38,113 +44,113 @@ def validate(
 
     A mistake's line starts with the `place` of its key, such as a file and line, and then the key's `name`.
     """
-    problems: list[tuple[Key, str]] = []
-    built = _build(section, _with_lora_settled(data, place), (), problems)
-    if problems:
-        lines = ([place(key), name(key), text] for key, text in problems)
-        raise UserError("\n".join(": ".join(filter(None, line)) for line in lines))
-    return built
-
-
-def _with_lora_settled(data: Any, place: Callable[[Key], str]) -> Any:
-    """In a file, an empty `lora:` means LoRA with its defaults.
-
-    A None from an override or from Python means no LoRA. Its key is removed, since those params are saved as a file.
-    """
-    model = data.get("model") if isinstance(data, dict) else None
-    if not isinstance(model, dict) or model.get("lora", ...) is not None:
-        return data
-    if place(("model", "lora")) in _NOT_A_FILE:
-        del model["lora"]
-        return data
-    return data | {"model": model | {"lora": {}}}
-
-
-def _build(section: Any, data: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:
-    """Walks the sections itself, and leaves each value to pydantic, whose errors on unions name no one cause."""
-    known = {entry.name: entry for entry in fields(section)}
-    if not isinstance(data, dict):
-        problems.append((key, f"expected a mapping with keys such as `{next(iter(known))}`."))
-        return None
-    before, values = len(problems), {}
-    for name, value in data.items():
-        if name not in known:
-            problems.append(((*key, name), f"unknown key. {_fix_for(str(name), known)}"))
-        elif value is not None:  # An empty key means its default.
-            values[name] = _build_field(known[name], value, (*key, name), problems)
-    if len(problems) == before:  # After a misspelt key, "missing" would only repeat the mistake.
-        for name, entry in known.items():
-            if name not in values and entry.default is MISSING and entry.default_factory is MISSING:
-                problems.append(((*key, name), f"this key is required. {entry.metadata['description']}"))
-    if len(problems) > before:
-        return None
     try:
-        return section(**values)
-    except ValueError as error:
-        message, *inner_key = error.args  # A section may say which of its keys is at fault.
-        problems.append(((*key, *inner_key), message if message.endswith("?") else f"{message}."))
-        return None
+        return adapter(section).validate_python(data)  # type: ignore[arg-type]
+    except ValidationError as failure:
+        errors = failure.errors()
+    misspelt = {each["loc"][:-1] for each in errors if each["type"] == "extra_forbidden"}
+    lines: dict[Key, str] = {}
+    for error in errors:
+        if error["type"] != "missing" or error["loc"][:-1] not in misspelt:  # That would only repeat the mistake.
+            key, text = _explain(section, error)
+            lines.setdefault(key, ": ".join(filter(None, [place(key), name(key), text])))  # A union has several.
+    raise UserError("\n".join(lines.values()))
+
+
+@cache
+def adapter(section: Any) -> TypeAdapter[Any]:
+    """Validates a section, and gives its JSON Schema."""
+    return TypeAdapter(_section_type(section))
+
+
+@cache
+def _section_type(section: Any) -> Any:
+    """A mapping with the keys of the dataclass, from which the dataclass is then built."""
+    keys = {entry.name: _setting_type(entry) for entry in fields(section)}
+
+    def without_empty_keys(data: Any) -> Any:
+        """An empty key means its default. A misspelt one stays, to be refused."""
+        if not isinstance(data, dict | None):
+            return data
+        return {name: value for name, value in (data or {}).items() if value is not None or name not in keys}
+
+    mapping = pydantic.with_config(_CONFIG)(TypedDict(section.__name__, keys))  # type: ignore[operator]
+    return Annotated[mapping, BeforeValidator(without_empty_keys), AfterValidator(lambda values: section(**values))]
+
+
+def _setting_type(entry: Field[Any]) -> Any:
+    bounds = {name: bound for name, bound in entry.metadata.items() if name not in ("description", "operational")}
+    kind, default = _value_type(entry.type, bounds), default_of(entry)
+    shown = {} if default in (MISSING, None) or is_dataclass(default) else {"default": default}
+    notes = pydantic.Field(description=entry.metadata["description"], json_schema_extra=shown)
+    return Annotated[kind, notes] if default is MISSING else NotRequired[Annotated[kind | None, notes]]
+
+
+def _value_type(kind: Any, bounds: dict[str, Any]) -> Any:
+    """The bounds go on each option of a union, since `auto` cannot be compared with a number."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if _settings(kind):
+        return _section_type(kind)
+    if origin in (Union, UnionType):
+        return Union[tuple(_value_type(option, bounds) for option in _options(kind))]  # noqa: UP007
+    if origin is dict and _settings(arguments[1]):
+        named: Any = Annotated[_section_type(arguments[1]) | None, BeforeValidator(lambda section: section or {})]
+        kind = origin[arguments[0], named]
+    elif origin is list:
+        kind = origin[_value_type(arguments[0], {})]
+    checks: list[Any] = [pydantic.Field(**bounds)] if bounds and origin is not Literal else []
+    if kind in (int, float) or (origin is Literal and 1 in arguments):
+        checks.append(BeforeValidator(_refuse_bool))
+    return Annotated[kind, *checks] if checks else kind
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would take it for 0 or 1.
+        raise ValueError
+    return value
+
+
+def _explain(kind: Any, error: Mapping[str, Any]) -> tuple[Key, str]:
+    """Follows the error's location down the sections. Returns the key at fault, and the cause and the fix."""
+    location = error["loc"]
+    for depth, name in enumerate(location, 1):
+        key, entry = location[:depth], _settings(kind).get(name)
+        if location[depth:] == ("[key]",) and not is_dataclass(kind):
+            allowed = get_args(get_args(kind)[0])
+            return key, f"unknown key. {did_you_mean(str(name), allowed)}" if allowed else "put this name in quotes."
+        if entry is None and is_dataclass(kind):
+            return key, f"unknown key. {_fix_for(str(name), _settings(kind))}"
+        if entry and error["type"] == "missing" and key == location:
+            return key, f"this key is required. {entry.metadata['description']}"
+        if entry and entry.name.endswith("_env"):  # The value is not repeated: it is likely the secret itself.
+            return key, "expected the name of an environment variable. Put the value itself in .env."
+        if entry and not section_of(entry.type)[0]:
+            return key, f"expected {describe(entry)}, not {repr(error['input'])[:80]}."
+        kind = next(_options(entry.type)) if entry else get_args(kind)[-1]
+    if cause := error.get("ctx", {}).get("error"):
+        return location + (cause.key if isinstance(cause, SettingError) else ()), str(cause)
+    section, several = section_of(kind)
+    first = fields(section)[0].name
+    if several is list:
+        return location, f"expected a list of mappings. Write {location[-1]}: [{{{first}: ...}}]."
+    if several is dict:
+        return location, f"expected a mapping. Write {location[-1]}: {{NAME: {{{first}: ...}}}}."
+    return location, f"expected a mapping with keys such as `{first}`."
 
 
 def _fix_for(name: str, known: dict[str, Field[Any]]) -> str:
     if _ALIASES.get(name) in known:
         return f"Did you mean `{_ALIASES[name]}`?"
-    inner = ((outer, *section_of(entry.type)) for outer, entry in known.items())
-    homes = [
-        f"`{outer}`"
-        for outer, section, several in inner
-        if section and not several and name in {entry.name for entry in fields(section)}
-    ]
+    homes = [f"`{outer}`" for outer, entry in known.items() if name in _settings(next(_options(entry.type)))]
     return f"It goes under {' or '.join(homes)}." if homes else did_you_mean(name, known)
 
 
-def _build_field(entry: Field[Any], value: Any, key: Key, problems: list[tuple[Key, str]]) -> Any:
-    section, several = section_of(entry.type)
-    if section and not several:
-        return _build(section, value, key, problems)
-    if several is list:
-        listed = value if isinstance(value, list) else [value]
-        return [_build(section, each, (*key, at), problems) for at, each in enumerate(listed)]
-    try:
-        if not section:
-            return _checked(entry, value)
-        if not isinstance(value, dict) or (not value and entry.metadata.get("min_length")):
-            raise ValueError
-    except ValueError:
-        shape = f" Write {key[-1]}: {{NAME: {{{fields(section)[0].name}: ...}}}}." if section else ""
-        problems.append((key, f"expected {describe(entry)}{_got(key, value)}.{shape}"))
-        return None
-    allowed = get_args(get_args(entry.type)[0])
-    for name in value:
-        if allowed and name not in allowed:
-            problems.append(((*key, name), f"unknown key. {did_you_mean(str(name), allowed)}"))
-    return {str(name): _build(section, each or {}, (*key, name), problems) for name, each in value.items()}
-
-
-def _checked(entry: Field[Any], value: Any) -> Any:
-    if isinstance(value, bool) and not {bool, Any} & set(_options(entry.type)):
-        raise ValueError
-    annotation: Any = entry.type
-    config: Any = {"allow_inf_nan": False, "coerce_numbers_to_str": True}
-    try:
-        value = TypeAdapter(annotation, config=config).validate_python(value)
-    except ValidationError:
-        raise ValueError from None
-    bounds = entry.metadata
-    if isinstance(value, int | float):
-        if not all(getattr(operator, bound)(value, bounds[bound]) for bound in _BOUNDS if bound in bounds):
-            raise ValueError
-    elif len(value) < bounds.get("min_length", 0):
-        raise ValueError
-    return value
-
-
-def _got(key: Key, value: Any) -> str:
-    return "" if str(key[-1]).endswith("_env") else f", not {repr(value)[:80]}"
+def _settings(kind: Any) -> dict[str, Field[Any]]:
+    return {entry.name: entry for entry in fields(kind)} if is_dataclass(kind) else {}
 
 
 def section_of(annotation: Any) -> tuple[Any, type | None]:
-    """The dataclass that a field holds, if any, and `dict` or `list` if it holds several."""
+    """Returns the dataclass that a field holds, if any, and `dict` or `list` if it holds several."""
     for option in _options(annotation):
         if is_dataclass(option):
             return option, None
@@ -154,7 +160,7 @@ def section_of(annotation: Any) -> tuple[Any, type | None]:
 
 
 def describe(entry: Field[Any]) -> str:
-    """The values that a setting takes, in words."""
+    """Says in words which values a setting takes."""
     limits = " and ".join(
         f"{words} {entry.metadata[bound]}" for bound, words in _BOUNDS.items() if bound in entry.metadata
     )
@@ -168,17 +174,22 @@ def _describe(annotation: Any, limits: str = "") -> str:
         if origin is Literal:
             words += [f"`{each}`" for each in arguments]
         elif origin is list:
-            each = _describe(arguments[0])
-            words.append("a list" if arguments[0] is Any else f"a list of {each.replace('a mapping', 'mappings')}")
+            words.append("a list" if arguments[0] is Any else f"a list of {_plural(arguments[0])}")
         elif origin is dict:
             sides = zip(("from", "to"), arguments, strict=True)
-            named = (f"{side} {_describe(each)}" for side, each in sides if get_origin(each) is Literal)
+            named = (f"{side} {_plural(each)}" for side, each in sides if get_origin(each) is Literal or each is float)
             words.append(" ".join(["a mapping", *named]))
         else:
             words.append(_NOUNS.get(option, "a mapping") + (limits if option in (int, float) else ""))
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
+def _plural(kind: Any) -> str:
+    if is_dataclass(kind) or get_origin(kind) is dict:
+        return "mappings"
+    return "numbers" if kind is float else _describe(kind)
+
+
 def _options(annotation: Any) -> Iterator[Any]:
     is_union = get_origin(annotation) in (Union, UnionType)
-    return (each for each in (get_args(annotation) if is_union else (annotation,)) if each is not type(None))
+    return (each for each in (get_args(annotation) if is_union else (annotation,)) if each is not NoneType)

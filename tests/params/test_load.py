@@ -5,7 +5,7 @@ import pytest
 
 from lmloom.base.errors import UserError
 from lmloom.base.settings import shaping
-from lmloom.params.load import dump, load, parse, parse_overrides
+from lmloom.params.load import dump, load, parse, parse_overrides, validated
 from lmloom.params.overrides import flatten
 from lmloom.params.reference import markdown
 from tests.projects import CHECKOUT
@@ -51,12 +51,36 @@ def read(tmp_path):
         ("model: {base: m}\nsources: {a: {path: x, dataset: y}}", "sources.a: give exactly one"),
         ("model: {base: m}\nsources: {a: {path: {dev: x}}}", "`train`, `validation` or `test`"),
         ("model: {base: m}\nsources: {}", "sources: expected a mapping"),
+        ("model: {base: m}\nsources: {a: {path: x, filters: {min_chars: 2}}}", r"Write filters: \[\{min_chars"),
+        ("model: {base: m}\nsources: {a: {path: x, filters: [{min_chars: 2}, 3]}}", "filters.1: expected a mapping"),
+        ("model: {base: m}\nsources: {a: }", "sources.a: give exactly one"),
+        ("model: {base: m}\nsources: {true: {path: x}}", "put this name in quotes"),
+        (MINIMAL + "train: {deepspeed: {stage: true}}", "stage: expected `0`, `1`, `2` or `3`, not True"),
+        (MINIMAL + "train: {mixture: {notes: all}}", "train.mixture: expected a mapping to numbers, not 'all'"),
+        (MINIMAL + "train: {epoch: }", "train.epoch: unknown key"),
+        (MINIMAL + "publish: {hub: {repo: }}", "publish.hub.repo: this key is required"),
         ("", "expected a mapping with `sources` and `model`"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(read, text, message):
     with pytest.raises(UserError, match=message):
         read(text)
+
+
+def test_every_mistake_is_listed_once(read, tmp_path):
+    with pytest.raises(UserError) as refusal:
+        read(SOURCES + "model: {base: m, max_length: long}\nsplit: {test: 0.99}\npublish:\n  hub: {rep: a/b}")
+    assert str(refusal.value).replace(str(tmp_path / "params.yaml"), "").splitlines() == [
+        ":4: split: `validation` and `test` leave nothing to train on. Make their sum less than 1.",
+        ":3: model.max_length: expected a whole number (at least 8) or `auto`, not 'long'.",
+        ":6: publish.hub.rep: unknown key. Did you mean `repo`?",
+    ]
+
+
+def test_an_empty_key_means_its_default(read):
+    params = read(MINIMAL + "seed:\ntrain: {epochs: , checkpoint: }\nstages: {train: }")
+    assert (params.seed, params.train.epochs, params.train.checkpoint.steps) == (42, 1, 200)
+    assert params.stages["train"].retries == 2
 
 
 @pytest.mark.parametrize("key", ["uri", "uri_env"])
@@ -116,3 +140,10 @@ def test_an_empty_lora_is_lora_and_an_override_of_null_turns_it_off(tmp_path):
         path.write_text(text)
         params, raw = load(path, parse_overrides(["model.lora=null"]))
         assert (params.model.lora, raw["model"]) == (None, {"base": "some/model"})
+
+
+@pytest.mark.parametrize("place", ["params", "the notebook"])
+def test_a_lora_of_none_from_python_is_no_lora_also_once_saved(read, place):
+    raw = {"sources": {"notes": {"path": "a.txt"}}, "model": {"base": "some/model", "lora": None}}
+    assert validated(raw, lambda key: place).model.lora is None
+    assert read(dump(raw)).model.lora is None

@@ -15,6 +15,7 @@ from lmloom.data.records import read_split
 from lmloom.params.load import load, parse
 from lmloom.params.schema import Params
 from lmloom.params.validate import validate
+from lmloom.registry.versions import Versions
 from lmloom.stored import snapshot as pinned
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.settings import ModelSettings, TrainSettings
@@ -87,6 +88,20 @@ def test_a_version_is_reproduced_under_the_defaults_that_made_it(released, versi
     assert result["same_tokens"]
     assert result["validation_loss"][1] == pytest.approx(result["validation_loss"][0], abs=0.02)
     assert result["identical"] or 0 < result["largest_difference"] < 0.05
+
+
+def test_a_version_whose_params_give_a_filter_without_a_list_is_reproduced(released, monkeypatch):
+    """The first release allowed that spelling."""
+
+    def pull_with_a_lone_filter(versions, number, folder):
+        pull(versions, number, folder)
+        raw = load(folder / "params.yaml")[1]
+        next(iter(raw["sources"].values()))["filters"] = {"min_chars": 0}
+        (folder / "params.yaml").write_text(json.dumps(raw))
+
+    pull = Versions.pull_inputs
+    monkeypatch.setattr(Versions, "pull_inputs", pull_with_a_lone_filter)
+    assert lmloom.reproduce(1, project=released.root)["same_tokens"]
 
 
 def test_no_default_has_changed_without_a_new_snapshot_format(released):
