@@ -217,5 +217,5 @@ class TrainSettings:
                 raise SettingError("expected HOST or HOST:PORT, such as node1:29400.", "rendezvous")
 
     def shaping_weights(self) -> dict[str, Any]:
-        """The result-shaping settings without `samples`, which shape only the report."""
+        """Returns the result-shaping settings without `samples`, which shape only the report."""
         return shaping(replace(self, samples=SampleSettings()))

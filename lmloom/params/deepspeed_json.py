@@ -4,25 +4,23 @@ A value in the file replaces a default of ours, `auto` leaves it to ours, and a 
 one that the user has set in params is an error.
 """
 
-import copy
 import json
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.params.overrides import apply
 from lmloom.params.schema import Params
-from lmloom.params.validate import validate
+from lmloom.params.validate import dotted, validate
 from lmloom.trainer.launch.devices import processes_per_node
 from lmloom.trainer.settings import TrainSettings
 
-_KEY = "train.deepspeed.config"
 # A later row beats an earlier one, as DeepSpeed's scheduler beats its optimizer.
 _SAME_AS = {
     "train_batch_size": "global_batch_size",
@@ -58,28 +56,28 @@ _UNSUPPORTED = (
 
 @dataclass(frozen=True)
 class DeepSpeedFile:
-    """What the file says that `train` cannot."""
+    """The parts of the file that no key of `train` stands for. They go to DeepSpeed as JSON."""
 
     engine: dict[str, Any] = field(default_factory=dict)
     scheduler: dict[str, Any] | None = None
 
 
 def with_config(params: Params, raw: dict[str, Any], path: Path) -> tuple[TrainSettings, DeepSpeedFile]:
-    place = f"{_KEY}: {params.train.deepspeed.config}"
+    """Returns `train` with the file's values, and the rest of the file. `raw` shows which keys the user has set."""
+    place = f"train.deepspeed.config: {params.train.deepspeed.config}"
     config = _read(path, place)
     _check_supported(config, place)
-    said = {ours: (theirs, value) for theirs, ours, value in _values(config, place)}
-    merged = copy.deepcopy(raw["train"])
-    apply(merged, {ours: value for ours, (_, value) in said.items()})
-    names = {tuple(ours.split(".")): theirs for ours, (theirs, _) in said.items()}
-    train = validate(TrainSettings, merged, lambda key: f"{place}: {names.get(key, '')}".rstrip(": "))
+    given = list(_values(config, place))
+    names, merged = {ours: theirs for theirs, ours, _ in given}, dict(raw["train"])
+    apply(merged, {ours: value for _, ours, value in given})
+    train = validate(TrainSettings, merged, lambda key: place, name=lambda key: names.get(dotted(key), dotted(key)))
     train.learning_rate = train.learning_rate or params.train.learning_rate
-    train.precision = train.precision if "precision" in said else params.train.precision
+    train.precision = train.precision if "precision" in names else params.train.precision
 
     conflicts = [
         f"{theirs} is {_at(config, theirs)}, and params.yaml has {key}: {_at(raw, key)}"
-        for ours, (theirs, _) in said.items()
-        for key in _rivals(ours, train, params)
+        for ours, theirs in names.items()
+        for key in _conflicting_keys(ours, train, params)
         if _at(raw, key) not in (None, "auto")
     ]
     if _at(config, f"{train.precision}.enabled") is False:
@@ -144,7 +142,7 @@ def _check_supported(config: dict[str, Any], place: str) -> None:
 
 
 def _values(config: dict[str, Any], place: str) -> Iterator[tuple[str, str, Any]]:
-    """For each thing that the file decides: its key there, our key, and our value."""
+    """Yields each setting that the file decides, as its key in the file, its key in `train`, and its value."""
     for theirs, ours in _SAME_AS.items():
         if (value := _at(config, theirs)) not in (None, "auto"):
             yield theirs, ours, value
@@ -162,10 +160,10 @@ def _values(config: dict[str, Any], place: str) -> Iterator[tuple[str, str, Any]
         yield next(f"{name}.enabled" for name, each in enabled.items() if each is not None), "precision", "fp32"
 
 
-def _rivals(ours: str, train: TrainSettings, params: Params) -> list[str]:
-    """The keys of params that, if the user has set them, disagree with the file about this setting."""
-    values = [reduce(getattr, ours.split("."), each) for each in (train, params.train)]
-    keys = [f"train.{ours}", *(["model.dtype"] if ours == "precision" else [])] if values[0] != values[1] else []
+def _conflicting_keys(ours: str, train: TrainSettings, params: Params) -> list[str]:
+    """Returns the keys of params that, if the user has set them, disagree with the file about this setting."""
+    differs = attrgetter(ours)(train) != attrgetter(ours)(params.train)
+    keys = [f"train.{ours}", *(["model.dtype"] if ours == "precision" else [])] if differs else []
     return [*keys, "train.warmup_ratio"] if ours == "warmup_steps" else keys
 
 
@@ -188,7 +186,7 @@ def _with_accumulation(train: TrainSettings, steps: Any, has_global_batch: bool,
     return replace(train, global_batch_size=implied)
 
 
-def _at(section: Any, dotted: str) -> Any:
-    for name in dotted.split("."):
+def _at(section: Any, key: str) -> Any:
+    for name in key.split("."):
         section = section.get(name) if isinstance(section, dict) else None
     return section

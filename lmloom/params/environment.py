@@ -23,7 +23,7 @@ _is_own_process = False
 
 
 def own_the_process() -> None:
-    """For the `lmloom` command, which serves one project. Libraries' threads and C code then see `.env` too."""
+    """Makes `.env` reach the whole process, C code too. The `lmloom` command may, since it serves one project."""
     global _is_own_process
     _is_own_process = True
 
@@ -56,7 +56,7 @@ def of_own_project(method: Method) -> Method:
 
 
 def read(project: Path) -> dict[str, str]:
-    """A `$` in a password stays a `$`."""
+    """Returns the variables in the project's `.env`. A `$` in a password stays a `$`."""
     try:
         values = dotenv_values(project / ".env", interpolate=False, encoding="utf-8-sig")
     except ValueError:
@@ -70,6 +70,8 @@ def _current() -> dict[str, str]:
 
 
 class _WithProject(os._Environ[str]):
+    """`os.environ` changes class, and is not replaced, since a module may have done `from os import environ`."""
+
     def __getitem__(self, name: str) -> str:
         try:
             return super().__getitem__(name)

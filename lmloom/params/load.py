@@ -106,7 +106,7 @@ def _refuse_unstorable(value: Any, key: Key, place: Callable[[Key], str]) -> Non
 
 
 def _line_of(text: str, key: Key) -> str:
-    """`:LINE` of the deepest part of the key that the file has."""
+    """Returns `:LINE` for the deepest part of the key that the file has."""
     line = ""
     with suppress(LookupError, TypeError, AttributeError, YAMLError):
         node = YAML().load(text)

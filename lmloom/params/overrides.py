@@ -8,7 +8,7 @@ from lmloom.base.errors import UserError
 
 
 def flatten(overrides: Mapping[str, Any] | None, prefix: str = "") -> dict[str, Any]:
-    """One dotted key for each value, so that `{"train": {"epochs": 2}}` leaves the rest of `train` alone.
+    """Gives each value a dotted key, so that `{"train": {"epochs": 2}}` leaves the rest of `train` alone.
 
     A mapping under `sources` stays whole and replaces what was there: half of one query or source
     merged into another would mean neither.
@@ -43,7 +43,7 @@ def apply(raw: dict[str, Any], overrides: dict[str, Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """A copy that YAML can hold. Sweeps pass NumPy numbers, and scripts pass paths."""
+    """Returns a copy that YAML can hold. Sweeps pass NumPy numbers, and scripts pass paths."""
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
