@@ -58,7 +58,8 @@ def train(params: dict[str, Any]) -> None:
     start = Start(seed=42, model=model, base_folder=Path(str(model.base)), base_pin={"reference": model.base})
     places = {"tokens": ARTIFACTS / "tokens", "output": ARTIFACTS, "checkpoints": Path("checkpoints").resolve()}
     events = Events("train", partial(append, ARTIFACTS / "events.jsonl"))
-    launch(Job(name="benchmark", run_id="benchmark", start=start, train=settings, origin={}, events=events, **places))
+    job = Job(name="benchmark", run_id="benchmark", start=start, train=settings, origin={}, events=events, **places)
+    atomic.write_json(ARTIFACTS / "metrics" / "train.json", launch(job))
 
 
 if __name__ == "__main__":

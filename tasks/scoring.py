@@ -4,9 +4,11 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
+from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
 from lmloom.catalog.models import length_limit
 from lmloom.data.conversations import answer_text, trained_turns
@@ -23,6 +26,7 @@ from lmloom.evaluation.figures import SCHEMA, read_scores
 from lmloom.params.load import load
 from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks.stage import Context
+from lmloom.trainer.launch.ranks import run_on_ranks
 
 _PROTOCOL = b"lmloom_protocol"
 _MEASURED = ("loss", "tokens", "hits", "lost", "unscored")
@@ -143,10 +147,20 @@ def _lost_bytes(records: list[Record], shard: Any, backend: Any, turns: str) -> 
 
 
 def _scoring(folder: Path, protocol: Protocol, context: Context) -> AbstractContextManager[Any]:
+    settings = load(context.workspace.params_file)[0].evaluate
+
+    def score(*arguments: Any, **options: Any) -> Any:
+        work = partial(_on_rank, (folder, protocol.precision, protocol.window, settings.batch_size), arguments, options)
+        return run_on_ranks(work, settings.workers, context.events, context.workspace.log("scoring"))
+
+    return nullcontext(SimpleNamespace(score=score))
+
+
+def _on_rank(model: tuple[Path, str, int, int | str], arguments: Any, options: Any, events: Events) -> Any:
     from lmloom.trainer.inference.score import scoring
 
-    settings = load(context.workspace.params_file)[0].evaluate
-    return scoring(folder, protocol.precision, protocol.window, settings.batch_size, settings.workers, context.events)
+    with scoring(*model, events) as scorer:
+        return scorer.score(*arguments, **options)
 
 
 def _described(tokenizer: Any, protocol: Protocol) -> dict[str, Any]:

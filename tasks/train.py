@@ -35,13 +35,16 @@ def run(context: Context) -> str:
     job, key = job_of(context)
     _introduce(Tokens.open(job.tokens), context)
     with checkpoint_folders.claimed(workspace, key, context.events) as (folder, run_id):
-        launch(_as_recorded(replace(job, checkpoints=folder, run_id=run_id)))
+        recorded = _as_recorded(replace(job, checkpoints=folder, run_id=run_id))
+        metrics = launch(recorded)
+        if recorded.start.rules != job.start.rules:
+            metrics["rules"] = asdict(recorded.start.rules)
+        atomic.write_json(workspace.metrics("train"), metrics)
     if (keep := job.train.checkpoint.keep_runs) != "all":
         checkpoint_folders.prune(workspace, keep)
     if folder.exists() and not workspace.restored:
         context.events.info(f"The checkpoints are in {nearby(folder)}.")
 
-    metrics = atomic.read_json(workspace.metrics("train"))
     validation = "" if metrics["validation_loss"] is None else f", validation loss {metrics['validation_loss']:.3f}"
     return f"{metrics['steps']:,} steps at {metrics['tokens_per_second']:,.0f} tokens/s{validation}"
 
@@ -93,9 +96,7 @@ def _as_recorded(job: Job) -> Job:
     elif job.resume_from:  # This is a new run, but with that one's rows and model.
         theirs = Checkpoint.named(job.resume_from, "train.resume_from").rules
         rules = replace(rules, narrow_rows=theirs.narrow_rows, keep_stored_head=theirs.keep_stored_head)
-    if rules == job.start.rules:
-        return job
-    return replace(job, start=replace(job.start, rules=rules), figures={"rules": asdict(rules)})
+    return replace(job, start=replace(job.start, rules=rules))
 
 
 def _without_defaults(origin: dict[str, Any]) -> dict[str, Any]:

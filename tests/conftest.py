@@ -51,13 +51,14 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def in_process(monkeypatch, request):
-    """The train stage runs its loop here, which saves each run the start of a process.
+    """What a stage launches runs here as one rank, which saves each launch the start of a process.
 
     Drawing would take longer than training, so the report has its charts only where a browser looks at it.
     """
-    from lmloom.trainer.loop import train
+    from lmloom.trainer.launch.ranks import LAUNCHERS
+    from tests.trainer.ranks import in_this_process
 
-    monkeypatch.setattr("lmloom.tasks.train.launch", train)
+    monkeypatch.setitem(LAUNCHERS, "local", in_this_process)
     if "page" not in request.fixturenames:
         monkeypatch.setattr("lmloom.tasks.report.charts.charts", lambda facts: defaultdict(str))
 

@@ -1,12 +1,14 @@
-"""Everything that a rank needs to know."""
+"""Everything that a rank needs to know, and the figures that a run returns."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from lmloom.base.events import Events
 from lmloom.stored.rules import Rules
 from lmloom.trainer.settings import ModelSettings, TrainSettings
+
+MICRO_BATCH_EVENT = "micro_batch"  # The ranks tell their launcher the `size` that they have chosen.
 
 
 @dataclass(kw_only=True)
@@ -45,14 +47,33 @@ class Job:
     """What the user's DeepSpeed JSON says beyond `train`."""
     scheduler: dict[str, Any] | None = None
     """Its `scheduler` section."""
-    figures: dict[str, Any] = field(default_factory=dict)
-    """Further entries for `metrics/train.json`."""
-
-    @property
-    def stop_file(self) -> Path:
-        """A launcher makes this file to ask for a checkpoint and a stop."""
-        return self.checkpoints / "stop"
 
     @property
     def ranks_log(self) -> Path:
         return self.output / "logs" / "ranks.log"
+
+
+class TrainMetrics(TypedDict):
+    """The content of `metrics/train.json`. The validation's figures are the exported step's."""
+
+    steps: int
+    input_tokens: int
+    tokens_per_second: float
+    validation_loss: float | None
+    validation_perplexity: float | None
+    validation_token_accuracy: float | None
+    exported_step: int
+    resumed_from_step: int
+    epochs: dict[str, float]
+    strategy: str
+    processes: int
+    threads: int
+    device: str
+    precision: str
+    global_batch_size: int
+    row_length: int
+    micro_batch_size: int
+    peak_gpu_bytes: NotRequired[int]
+    rules: NotRequired[dict[str, bool]]
+    """The stage adds these if a resumed run kept other rules than the snapshot's."""
+    run_id: str

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -15,9 +15,9 @@ from lmloom.trainer.checkpoint.saver import Saver
 from lmloom.trainer.checkpoint.selection import candidates, named_checkpoint, to_export
 from lmloom.trainer.export.writing import export
 from lmloom.trainer.inference.sample import samples_of
-from lmloom.trainer.job import Job
+from lmloom.trainer.job import MICRO_BATCH_EVENT, Job, TrainMetrics
 from lmloom.trainer.launch import heartbeat
-from lmloom.trainer.logging.run_log import VALIDATION_FIGURES, Journal
+from lmloom.trainer.logging.run_log import Journal
 from lmloom.trainer.plan import Feed, Plan, load
 from lmloom.trainer.strategies import Strategy
 from lmloom.trainer.validation import is_out_of_patience
@@ -26,13 +26,14 @@ from lmloom.trainer.world import World
 _LAST_WRITE_SECONDS = 5
 
 
-def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
-    """Runs on every rank."""
+def train(job: Job) -> TrainMetrics | None:
+    """Runs on every rank. Rank 0 exports the model and returns the figures."""
     world = World()
     journal = Journal(job, is_main=world.is_main)
     resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, journal.warn) or named_checkpoint(job))
     strategy, paths = load(job, world, resumed, journal)
     plan = Plan(strategy, paths)
+    job.events.emit(MICRO_BATCH_EVENT, size=plan.micro_batch_size)
     plan.announce(journal)
     progress = resumed.progress() if resumed else Progress()
     resumed_from = progress.step
@@ -47,7 +48,7 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
 
     saver = Saver(job, strategy)
     try:
-        is_finished = _run(job, plan, strategy, progress, saver, journal, was_signalled)
+        is_finished = _run(job, plan, strategy, progress, saver, journal)
         saver.wait()
     except Exception:
         with suppress(Exception):
@@ -60,33 +61,43 @@ def train(job: Job, was_signalled: Callable[[], bool] = lambda: False) -> None:
         journal.info(f"Saved step {progress.step:,}. Run again to resume.")
         world.barrier()
         raise Interrupted("Interrupted.")
-    if world.is_main:
-        chosen = _to_export(job, progress, journal)
-        strategy.release()
-        export(job.start, chosen, job.output, journal.info)
-        validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
-        first = progress.validations[0] if progress.validations else {}
-        if validation and first["step"] == 0 and validation["loss"] > first["loss"]:
-            journal.warn(
-                f"The validation loss has risen from {first['loss']:.4f} before training to {validation['loss']:.4f}. "
-                "Lower train.learning_rate."
-            )
-        figures = {
-            **{f"validation_{name}": validation.get(name) for name in VALIDATION_FIGURES},
-            "exported_step": chosen.step,
-            "resumed_from_step": resumed_from,
-            "epochs": plan.epochs(progress.step),
-            "strategy": strategy.name,
-            "processes": world.size,
-            "threads": torch.get_num_threads(),
-            "device": torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu",
-            "precision": strategy.precision,
-            "global_batch_size": job.train.global_batch_size,
-            "row_length": plan.row_length,
-            "micro_batch_size": plan.micro_batch_size,
-            **({"peak_gpu_bytes": torch.cuda.max_memory_allocated()} if world.device.type == "cuda" else {}),
-        }
-        journal.write_metrics(progress, figures | job.figures)
+    if not world.is_main:
+        return None
+    chosen = _to_export(job, progress, journal)
+    strategy.release()
+    export(job.start, chosen, job.output, journal.info)
+    validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
+    first = progress.validations[0] if progress.validations else {}
+    if validation and first["step"] == 0 and validation["loss"] > first["loss"]:
+        journal.warn(
+            f"The validation loss has risen from {first['loss']:.4f} before training to {validation['loss']:.4f}. "
+            "Lower train.learning_rate."
+        )
+    journal.write_tables(progress)
+    input_tokens = sum(int(each["input_tokens"]) for each in progress.steps)
+    metrics = TrainMetrics(
+        steps=progress.step,
+        input_tokens=input_tokens,
+        tokens_per_second=round(input_tokens / sum(progress.seconds), 1),
+        validation_loss=validation.get("loss"),
+        validation_perplexity=validation.get("perplexity"),
+        validation_token_accuracy=validation.get("token_accuracy"),
+        exported_step=chosen.step,
+        resumed_from_step=resumed_from,
+        epochs=plan.epochs(progress.step),
+        strategy=strategy.name,
+        processes=world.size,
+        threads=torch.get_num_threads(),
+        device=torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu",
+        precision=strategy.precision,
+        global_batch_size=job.train.global_batch_size,
+        row_length=plan.row_length,
+        micro_batch_size=plan.micro_batch_size,
+        run_id=job.run_id,
+    )
+    if world.device.type == "cuda":
+        metrics["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
+    return metrics
 
 
 def _run(
@@ -96,7 +107,6 @@ def _run(
     progress: Progress,
     saver: Saver,
     journal: Journal,
-    was_signalled: Callable[[], bool],
 ) -> bool:
     """Trains to the end, or until it is asked to stop. Either way its last step is being saved."""
     settings, world = job.train, strategy.world
@@ -119,7 +129,7 @@ def _run(
         saver.check()
         # Summed over the ranks, so that none saves or leaves alone.
         is_overdue = world.is_main and time.monotonic() - saver.saved_at > 60 * settings.checkpoint.minutes
-        overdue, stop = world.sum(is_overdue, was_signalled() or (world.is_main and job.stop_file.exists()))
+        overdue, stop = world.sum(is_overdue, heartbeat.stop_requested.is_set())
         is_best = has_validated and candidates(job, progress)[:1] == [progress.step]
         if (
             is_finished

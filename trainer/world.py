@@ -12,14 +12,20 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(days=1)  # The launcher ends a stalled run, and first takes each rank's stack.
 
 
+def local_device() -> torch.device:
+    """This rank's device, which also becomes torch's current one."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    return device
+
+
 class World:
     def __init__(self) -> None:
         self.rank, self.size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
         self.is_main = self.rank == 0
-        self.device = torch.device("cpu")
-        if torch.cuda.is_available():
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-            torch.cuda.set_device(self.device)
+        self.device = local_device()
         if self.size > 1:
             self.connect()
 
@@ -36,6 +42,13 @@ class World:
         if self.size > 1:
             distributed.all_reduce(totals)
         return totals.tolist()
+
+    def gather(self, local_value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        values = [local_value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, local_value)
+        return values
 
     def barrier(self) -> None:
         self.sum(0.0)

@@ -14,7 +14,7 @@ from lmloom.catalog import starts
 from lmloom.operations import checkpoint_folders
 from lmloom.params import environment
 from lmloom.stored.checkpoints import Checkpoint
-from lmloom.trainer.launch import training
+from lmloom.trainer.launch import local
 
 
 @dataclass(frozen=True)
@@ -62,4 +62,4 @@ def join(project: Path, name: str | None, minutes: float, log: Callable[[str], N
     if not workspace.params_file.exists():
         raise UserError(f"{workspace.root} has no params.yaml. Go to the project's folder, which all machines share.")
     with environment.of(workspace.project):
-        training.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)
+        local.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)

@@ -15,6 +15,8 @@ from lmloom.trainer.inference.score import Scorer
 from tests import samples
 from tests.projects import Project
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 def evaluated(project, model):
     """Puts a ready model where the train stage would."""

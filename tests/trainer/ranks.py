@@ -1,17 +1,23 @@
 """Runs many calls on the same ranks, since starting those takes far longer than training a tiny model."""
 
-import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import pytest
+
+from lmloom.base import atomic
+from lmloom.base.errors import LmloomError
+from lmloom.base.events import Events
+from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.tasks.stage import Context
 from lmloom.tasks.train import job_of
-from tests.projects import BIN, CHECKOUT, Project
+from lmloom.trainer.launch.ranks import run_on_ranks
+from tests.projects import CHECKOUT, Project
 
 
 def variant(project, name, settings):
@@ -30,23 +36,41 @@ def variant(project, name, settings):
     return other, replace(job, run_id=name, checkpoints=folder)
 
 
+def in_this_process(workload, events):
+    """A launcher with one rank. The work and its result are pickled, as they are for a real one."""
+    with trusting(workload.trusts_remote_code):
+        result = pickle.loads(pickle.dumps(workload.work))(events)
+    return pickle.loads(pickle.dumps(result))
+
+
+def train_and_record(job):
+    """Trains on this rank, and leaves the figures where the train stage would."""
+    from lmloom.trainer.loop import train
+
+    if metrics := train(job):
+        atomic.write_json(job.output / "metrics" / "train.json", metrics)
+
+
+def launched(work, processes):
+    """Returns rank 0's result and events. The ranks can import the tests."""
+    heard = []
+    with tempfile.NamedTemporaryFile() as log, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(CHECKOUT))
+        try:
+            return run_on_ranks(work, processes, Events("test", heard.append), Path(log.name)), heard
+        except LmloomError as error:
+            error.add_note(Path(log.name).read_text()[-8000:])
+            raise
+
+
 def on_ranks(processes, calls):
-    """Each call is a function and its arguments."""
-    with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(pickle.dumps(calls))
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *rendezvous]
-        command = [sys.executable, *(torchrun if processes > 1 else []), "-m", __name__, file.name]
-        environment = {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-        result = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True, timeout=1800)
-    assert result.returncode == 0, result.stderr[-8000:]
+    """Each call is a function and its arguments. Returns what each gave on rank 0."""
+    return launched(partial(_call_each, calls), processes)[0]
 
 
-if __name__ == "__main__":
-    for function, *arguments in pickle.loads(Path(sys.argv[1]).read_bytes()):
+def _call_each(calls, events):
+    results = []
+    for function, *arguments in calls:
         print(function.__name__, getattr(arguments[0], "output", ""), file=sys.stderr, flush=True)
-        function(*arguments)
-    from lmloom.trainer.world import World
-
-    World().barrier()
-    os._exit(0)
+        results.append(function(*arguments))
+    return results

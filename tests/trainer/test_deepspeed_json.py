@@ -11,7 +11,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.params.load import load
 from lmloom.tasks.resolving import resolved
 from lmloom.trainer.loop import train
-from tests.trainer.ranks import on_ranks, variant
+from tests.trainer.ranks import on_ranks, train_and_record, variant
 
 AUTO = dict.fromkeys(["train_batch_size", "gradient_accumulation_steps", "gradient_clipping"], "auto")
 FIXED = {
@@ -133,7 +133,13 @@ def test_files_train_on_two_ranks_and_what_is_recorded_is_what_was_used(project)
     runs["fsdp-fp16"] = variant(project, "fsdp-fp16", {"train": {**same, "precision": "fp16", "strategy": "fsdp"}})
     runs["fsdp-bf16"] = variant(project, "fsdp-bf16", {**lora, "train": {"precision": "bf16", "strategy": "fsdp"}})
     misspelt = runs.pop("misspelt")[1]
-    on_ranks(2, [*((train, job) for _, job in runs.values()), (refused, misspelt, "refuses it: .*stag Extra inputs")])
+    on_ranks(
+        2,
+        [
+            *((train_and_record, job) for _, job in runs.values()),
+            (refused, misspelt, "refuses it: .*stag Extra inputs"),
+        ],
+    )
 
     def column(name, column):
         return [row[column] for row in runs[name][0].steps()]

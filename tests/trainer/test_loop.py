@@ -14,8 +14,8 @@ from lmloom.base.errors import Interrupted
 from lmloom.base.hashing import hash_files
 from lmloom.params.load import load
 from lmloom.stored.checkpoints import Checkpoint
-from lmloom.trainer import loop
 from lmloom.trainer.checkpoint.saver import read_state
+from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.logging import trackers
 from tests import samples
 from tests.trainer.reference import use_sixteen_rows
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 def stopped_after(project, step, monkeypatch):
     answers = iter([False] * (step - 1) + [True])
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr("lmloom.tasks.train.launch", lambda job: loop.train(job, lambda: next(answers)))
+        patch.setattr(heartbeat.stop_requested, "is_set", lambda: next(answers))
         project.stages("train")
     return project
 

@@ -10,10 +10,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lmloom.stored.checkpoints import folder_of
-from lmloom.trainer.loop import train
 from tests import samples
 from tests.projects import Project
-from tests.trainer.ranks import on_ranks, variant
+from tests.trainer.ranks import on_ranks, train_and_record, variant
 from tests.trainer.reference import SETTINGS, reference_run, use_sixteen_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies")]
@@ -100,7 +99,7 @@ def trained(request, tmp_path_factory):
             checkpoint = run.after and folder_of(jobs[family, lora, run.after].checkpoints, run.step)
             jobs[family, lora, run] = replace(job, resume_from=checkpoint)
         if cases:
-            on_ranks(launch[0].processes, [(train, jobs[case]) for case in cases])
+            on_ranks(launch[0].processes, [(train_and_record, jobs[case]) for case in cases])
     return references, results
 
 

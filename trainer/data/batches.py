@@ -26,15 +26,6 @@ class Batch:
     def inputs(self, device: torch.device) -> dict[str, Any]:
         return {name: _moved(each, device) if name != "lengths" else each for name, each in vars(self).items()}
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """For another process. Tensors would travel through shared memory."""
-        return {name: np.asarray(each) for name, each in vars(self).items()}
-
-    @classmethod
-    def of_arrays(cls, arrays: dict[str, np.ndarray]) -> "Batch":
-        tensors = {name: torch.from_numpy(each) for name, each in arrays.items() if name != "lengths"}
-        return cls(**tensors, lengths=arrays["lengths"].tolist())
-
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory, the copy waits in the GPU's queue while the host goes on."""

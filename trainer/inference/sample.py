@@ -1,7 +1,7 @@
 """Continues prompts: with an exported model, or with one that is being trained."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,25 @@ from transformers import PreTrainedTokenizerFast
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import devices, heartbeat
-from lmloom.trainer.model.loading import load_pretrained
+from lmloom.trainer.model.loading import load_pretrained, unload
 from lmloom.trainer.strategies import Strategy
+from lmloom.trainer.world import local_device
 
 
 @contextmanager
 def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
     """Yields a function that gives a prompt's new tokens. A temperature of 0 always takes the likeliest one."""
-    with devices.free_device() as device:
+    with nullcontext(str(local_device())) if heartbeat.is_rank() else devices.free_device() as device:
         model = load_pretrained(folder, dtype=torch.float32 if device == "cpu" else "auto").to(device)
 
         def sample(ids: list[int], count: int, temperature: float, seed: int, **limits: float) -> list[int]:
             torch.manual_seed(seed)
             return model.generate(**_options(ids, model.device, count, temperature, **limits))[0, len(ids) :].tolist()
 
-        yield sample
+        try:
+            yield sample
+        finally:
+            unload(model)
 
 
 def samples_of(strategy: Strategy, job: Job, tokens: Tokens) -> Iterator[dict[str, str]]:

@@ -18,7 +18,6 @@ KEEPING_ALLOCATOR = ":".join(
     f"glibc.malloc.{each}"
     for each in ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 )
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 WAITING = "Another run has the GPUs. Waiting for them."
 _GPU_LOCKS = Path("/tmp")  # Not TMPDIR, which differs between users and between a scheduler's jobs.
 
@@ -52,24 +51,26 @@ def memory() -> int:
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-@contextmanager
-def keeping_heap() -> Iterator[None]:
-    """What a running process can still have of KEEPING_ALLOCATOR. Only glibc offers it."""
-    set_option = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
-    set_option(_M_MMAP_MAX, 0)
-    set_option(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        set_option(_M_MMAP_MAX, 1 << 16)
-        set_option(_M_TRIM_THRESHOLD, 1 << 17)
-        trim_heap()
-
-
 def trim_heap() -> None:
     """Gives the system back what glibc keeps for later tensors."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch has a type for its GPU allocator only. The CPU's, the driver and cuBLAS raise a RuntimeError in words."""
+    import torch
+
+    signs = "can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    in_words = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return in_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def is_lost_link(error: Exception) -> bool:
+    """Whether another rank has gone. gloo, unlike NCCL, raises a plain RuntimeError that names its source file."""
+    import torch
+
+    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
 
 
 def oom_kills() -> int:
@@ -107,24 +108,17 @@ def reserved(visible: dict[str, str], count: int, if_busy: Callable[[], None]) -
 
 
 @contextmanager
-def one_device(if_busy: Callable[[], None]) -> Iterator[str]:
-    """torch's name for a GPU that is reserved for the block, or `cpu` on a machine without one."""
-    with reserved({uuid: f"cuda:{index}" for index, uuid in enumerate(gpus())}, 1, if_busy) as taken:
-        yield taken[0] if taken else "cpu"
-
-
-@contextmanager
 def free_device() -> Iterator[str]:
-    """`one_device`, for work that is not worth a wait: `cpu` if every GPU is taken."""
+    """Reserves a GPU for the block and yields torch's name for it. It never waits: `cpu` if none is free."""
 
     def give_up() -> None:
         raise BlockingIOError
 
     with ExitStack() as held:
-        device = "cpu"
+        names, taken = {uuid: f"cuda:{index}" for index, uuid in enumerate(gpus())}, list[str]()
         with suppress(BlockingIOError):
-            device = held.enter_context(one_device(give_up))
-        yield device
+            taken = held.enter_context(reserved(names, 1, give_up))
+        yield taken[0] if taken else "cpu"
 
 
 def _try_lock(path: Path, held: ExitStack) -> bool:

@@ -1,4 +1,4 @@
-"""Runs one attempt of a job on this machine, and reports the failing rank's own error."""
+"""Runs this machine's ranks of one attempt, and reports the failing rank's own error."""
 
 import os
 import pickle
@@ -7,99 +7,113 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError
-from lmloom.base.events import EventReader, first_error
+from lmloom.base.events import Events
 from lmloom.base.parallel import cores
 from lmloom.base.processes import python_module, supervised
-from lmloom.trainer.job import Job
 from lmloom.trainer.launch import devices, heartbeat, worker
+from lmloom.trainer.launch.channel import Address, Receive, Result
+from lmloom.trainer.launch.workload import Workload
 
+LOOPBACK = "127.0.0.1"
 _JOIN_SECONDS = 900
 _LAST_WORDS_SECONDS = 8  # After one rank's error, for the others to finish a checkpoint that they are writing.
 
 
 @dataclass(frozen=True)
 class Attempt:
-    job: Job
-    processes: int
-    """On each machine."""
-    host: str = "127.0.0.1"
+    workload: Workload[Any]
+    stage: str
+    address: Address
+    """Of the first machine's channel. It tells a retry from the attempt before it."""
     port: int = 0
-    """Of the rendezvous. 0 is any free one, so that runs can overlap."""
-    made_at: int = field(default_factory=time.time_ns)
-    """Tells a retry from the attempt before it."""
+    """Of torchrun's rendezvous on that host. 0 is any free one, so that runs can overlap."""
+    error: LmloomError | None = None
 
 
-def supervise(attempt: Attempt, gpus: list[str], *, leads: bool = True) -> None:
-    """Returns once the ranks have finished. On KeyboardInterrupt they first save a checkpoint."""
-    job, kills = attempt.job, devices.oom_kills()
-    with tempfile.TemporaryDirectory(prefix="lmloom-job-") as name:
-        folder = Path(name)
-        (folder / worker.JOB_FILE).write_bytes(pickle.dumps(job))
-        monitor, reader = heartbeat.Monitor(folder, job.train.stall_minutes), EventReader(job.output / "events.jsonl")
-        command, environment = _command(attempt, folder, leads), _environment(attempt.processes, gpus)
-        with supervised(command, job.output, job.ranks_log, environment, grace=0) as process:
+def supervise(attempt: Attempt, events: Events, receive: Receive, *, leads: bool = True) -> Any:
+    """Returns rank 0's result once the ranks have ended, or None on a machine that has only joined."""
+    workload, results = attempt.workload, list[Result]()
+
+    def wait() -> LmloomError | None:
+        """Passes events on until the process ends, a rank fails or the ranks stall."""
+        while True:
+            has_ended, errors = process.poll() is not None, []
+            for message in receive():
+                if isinstance(message, LmloomError):
+                    errors.append(message)
+                elif isinstance(message, Result):
+                    results.append(message)
+                else:
+                    events.sink(message)
+            if errors:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_LAST_WORDS_SECONDS)
+                return errors[0]
+            if has_ended:
+                return None
+            if monitor.is_stalled():
+                return _stalled(attempt, monitor)
+            time.sleep(0.1)
+
+    with (
+        devices.reserved(devices.gpus(), workload.processes, lambda: events.info(devices.WAITING)) as gpus,
+        tempfile.TemporaryDirectory(prefix="lmloom-job-") as name,
+    ):
+        folder, kills = Path(name), devices.oom_kills()
+        (folder / worker.REPORT_FILE).write_bytes(pickle.dumps((attempt.stage, attempt.address, workload.log)))
+        (folder / worker.WORKLOAD_FILE).write_bytes(pickle.dumps(workload))
+        monitor = heartbeat.Monitor(folder, workload.stall_minutes)
+        command, environment = _command(attempt, folder, leads), _environment(workload.processes, gpus)
+        with supervised(command, workload.folder, workload.log, environment, grace=0) as process:
             try:
-                error = _watch(job, process, monitor, reader)
+                error = wait()
             except KeyboardInterrupt:
-                if monitor.phases() <= {heartbeat.STARTING}:
+                if not (workload.saves_when_stopped and monitor.is_under_way()):
                     raise
-                job.stop_file.touch()
-                job.events.info("Saving a checkpoint after this step. Interrupt again to stop at once.")
-                raise _watch(job, process, monitor, reader) or KeyboardInterrupt from None
+                monitor.signal_ranks(signal.SIGTERM)
+                events.info("Saving a checkpoint after this step. Interrupt again to stop at once.")
+                raise wait() or KeyboardInterrupt from None
             finally:
                 monitor.signal_ranks(signal.SIGKILL)
         has_started = bool(monitor.phases())
-    if error is None and process.returncode == 0:
-        return
+    if error is None and process.returncode == 0 and (results or not leads):
+        return results[0].value if leads else None
     if (error is None or isinstance(error, TransientError)) and devices.oom_kills() > kills:
-        raise OutOfMemory("train: the system killed a process for lack of memory.")
-    if error is None and job.train.nodes > 1 and not has_started:
+        raise OutOfMemory(f"{attempt.stage}: the system killed a process for lack of memory.")
+    if error is None and workload.nodes > 1 and not has_started:
         raise TransientError(
-            f"train.nodes: the {job.train.nodes} machines did not meet at {attempt.host}:{attempt.port}. Run "
-            f"`lmloom join` on each further one, and check train.rendezvous. See {job.ranks_log}."
+            f"train.nodes: the {workload.nodes} machines did not meet at {attempt.address.host}:{attempt.port}. Run "
+            f"`lmloom join` on each further one, and check train.rendezvous. See {workload.log}."
         )
-    raise error or TransientError(f"train: a training process was killed. See {job.ranks_log}.")
+    raise error or TransientError(f"{attempt.stage}: a process was killed. See {workload.log}.")
 
 
-def _watch(
-    job: Job, process: subprocess.Popen[bytes], monitor: heartbeat.Monitor, reader: EventReader
-) -> LmloomError | None:
-    """Waits for the process's end, a rank's error or a stall."""
-    while True:
-        has_ended = process.poll() is not None
-        if error := first_error(reader.read(), worker.RANK_FAILED):
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_LAST_WORDS_SECONDS)
-            return error
-        if has_ended:
-            return None
-        if monitor.is_stalled():
-            with job.ranks_log.open("a", encoding="utf-8") as log:
-                log.write(monitor.stacks())
-            return TransientError(
-                f"train: the run stalled, and was ended. Each rank's stack is in {job.ranks_log}. If it was "
-                "only slow, raise train.stall_minutes."
-            )
-        time.sleep(0.1)
+def _stalled(attempt: Attempt, monitor: heartbeat.Monitor) -> TransientError:
+    stage, log = attempt.stage, attempt.workload.log
+    with log.open("a", encoding="utf-8") as file:
+        file.write(monitor.stacks())
+    fix = f" If it was only slow, raise {stage}.stall_minutes." if attempt.workload.stall_minutes else ""
+    return TransientError(f"{stage}: the run stalled, and was ended. Each rank's stack is in {log}.{fix}")
 
 
 def _command(attempt: Attempt, folder: Path, leads: bool) -> list[str]:
-    nodes = attempt.job.train.nodes
-    if nodes * attempt.processes == 1:
+    nodes, processes, host = attempt.workload.nodes, attempt.workload.processes, attempt.address.host
+    if nodes * processes == 1:
         return python_module(worker.__name__, str(folder))
     return python_module(
         "lmloom.trainer.launch.agent",
         f"--nnodes={nodes}",
-        f"--nproc-per-node={attempt.processes}",
+        f"--nproc-per-node={processes}",
         "--rdzv-backend=c10d",
-        f"--rdzv-endpoint={attempt.host}:{attempt.port}",
-        f"--rdzv-id={attempt.job.run_id}",
+        f"--rdzv-endpoint={host}:{attempt.port}",
+        f"--rdzv-id=lmloom-{attempt.address.port}",
         f"--rdzv-conf=is_host={leads},join_timeout={_JOIN_SECONDS}",
-        *([f"--local-addr={attempt.host}"] if leads or attempt.host == "127.0.0.1" else []),
+        *([f"--local-addr={host}"] if leads or host == LOOPBACK else []),
         f"--shutdown-timeout={_LAST_WORDS_SECONDS}",
         f"--log-dir={folder}",
         "--module",

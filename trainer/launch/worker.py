@@ -1,43 +1,43 @@
 """The program of each rank."""
 
-import errno
 import os
 import pickle
 import signal
 import sys
-import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError, explain, first_line
+from lmloom.base.events import Events
 from lmloom.base.processes import watch_parent
 from lmloom.base.remote_code import trusting
 from lmloom.base.secrets import redact
-from lmloom.trainer.job import Job
-from lmloom.trainer.launch import heartbeat
+from lmloom.trainer.launch import devices, heartbeat
+from lmloom.trainer.launch.channel import Result
 
-RANK_FAILED = "rank_failed"
-JOB_FILE = "job.pickle"
+# In the launcher's private temporary folder. They are apart, so that work which fails to load can be reported.
+REPORT_FILE, WORKLOAD_FILE = "report.pickle", "workload.pickle"
 
 
 def main(folder: Path) -> None:
     watch_parent(lambda: os._exit(1))
-    signalled, rank = threading.Event(), int(os.environ["RANK"])
-    signal.signal(signal.SIGTERM, lambda *_: signalled.set())  # A scheduler sends it to every process of a job.
+    # From the launcher on Ctrl-C, or from a scheduler, which sends it to every process of a job.
+    signal.signal(signal.SIGTERM, lambda *_: heartbeat.stop_requested.set())
+    rank, status = int(os.environ["RANK"]), 1
     heartbeat.start(folder, rank)
-    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())  # From the launcher's private temporary folder.
-    status = 1
+    stage, launcher, log = pickle.loads((folder / REPORT_FILE).read_bytes())
     try:
-        from lmloom.trainer.loop import train
-
-        with trusting(job.start.model.trust_remote_code):
-            train(job, signalled.is_set)
+        workload = pickle.loads((folder / WORKLOAD_FILE).read_bytes())
+        with trusting(workload.trusts_remote_code):
+            result = workload.work(Events(stage, launcher.send if rank == 0 else lambda event: None))
+        if rank == 0:
+            launcher.send(Result(result))
         status = 0
     except Exception as error:
         with suppress(OSError):
             print(f"Rank {rank}: {redact(traceback.format_exc())}", file=sys.stderr)
-        job.events.error(RANK_FAILED, _explain(error, job, rank))
+        launcher.send(error if isinstance(error, LmloomError) else _explain(error, f"{stage}: rank {rank}", log))
     finally:
         with suppress(OSError):
             sys.stdout.flush()
@@ -46,22 +46,13 @@ def main(folder: Path) -> None:
         os._exit(status)
 
 
-def _explain(error: Exception, job: Job, rank: int) -> LmloomError:
-    import torch
-
-    text = str(error)
-    if isinstance(error, LmloomError):
-        return error
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in text for sign in ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    ):
-        return OutOfMemory(f"train: rank {rank} ran out of memory.")
-    if isinstance(error, torch.distributed.DistError) or "gloo/transport" in text:
-        return TransientError(f"train: rank {rank} lost its link to the others. Was one killed? {first_line(error)}")
-    if "(os error 28)" in text:  # As safetensors puts it.
-        error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(job.output))
-    explained = explain(error, job.ranks_log)
-    return type(explained)(f"train: rank {rank}: {explained}")
+def _explain(error: Exception, place: str, log: Path) -> LmloomError:
+    if devices.is_out_of_memory(error):
+        return OutOfMemory(f"{place} ran out of memory.")
+    if devices.is_lost_link(error):
+        return TransientError(f"{place} lost its link to the others. Was one killed? {first_line(error)}")
+    explained = explain(error, log)
+    return type(explained)(f"{place}: {explained}", public=explained.public and f"{place}: {explained.public}")
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ class Journal:
         if self._trackers:
             self._trackers.finish()
 
-    def write_metrics(self, progress: Progress, figures: dict[str, Any]) -> None:
+    def write_tables(self, progress: Progress) -> None:
         folder = self._job.output / "metrics"
         tokens = [each["input_tokens"] for each in progress.steps]
         speeds = [
@@ -99,12 +99,6 @@ class Journal:
             writer.writeheader()
             writer.writerows(rows)
             atomic.write_text(folder / name, table.getvalue())
-        totals = {
-            "steps": progress.step,
-            "input_tokens": sum(tokens),
-            "tokens_per_second": round(sum(tokens) / sum(progress.seconds), 1),
-        }
-        atomic.write_json(folder / "train.json", {**totals, **figures, "run_id": self._job.run_id})
 
     def _tell(self, kind: str, message: str) -> None:
         if self._is_main:

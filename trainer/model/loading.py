@@ -14,6 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from lmloom.base import remote_code
 from lmloom.base.errors import LmloomError, UserError, first_line
+from lmloom.trainer.launch.devices import is_out_of_memory, trim_heap
 from lmloom.trainer.model import weight_files
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -56,6 +57,13 @@ def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> An
     return model
 
 
+def unload(model: torch.nn.Module) -> None:
+    """Gives the weights' memory back now, whatever still refers to the model."""
+    model.to("meta")
+    torch.cuda.empty_cache()
+    trim_heap()
+
+
 @contextmanager
 def _merged(folder: Path) -> Iterator[Path]:
     """The folder without an adapter that was saved beside the merged weights, which transformers would apply again."""
@@ -96,10 +104,10 @@ def skeleton(config: Any) -> Any:
 def explaining(what: str, fix: str) -> Iterator[None]:
     try:
         yield
-    except (LmloomError, MemoryError, torch.OutOfMemoryError):
+    except LmloomError:
         raise
     except Exception as error:  # Each file format and architecture raises its own kind.
-        if "can't allocate memory" in str(error) or getattr(error, "errno", None):
+        if is_out_of_memory(error) or getattr(error, "errno", None):
             raise
         cause = first_line(error)
         if "trust_remote_code" in str(error):
