@@ -1,6 +1,5 @@
-"""Reads DVC's cache folder, to find what lmloom's stages have put there."""
+"""Reads DVC's config, lock files and cache, to find and remove what lmloom's stages have put there."""
 
-import configparser
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,89 +8,93 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UserError, first_line
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import parse
 
-# The hashes of the objects that are being removed. After a kill, nothing else would say that they were lmloom's.
-_JOURNAL = "lmloom-removing.txt"
+# Lists the hashes of the objects that are being removed. After a kill, nothing else would say that they were lmloom's.
+_BEING_REMOVED = "lmloom-removing.txt"
+
+
+def config_of(project: Path) -> dict[str, Any]:
+    from dvc.config import Config, ConfigError
+
+    try:
+        return Config(str(project / ".dvc"))
+    except ConfigError as error:
+        raise UserError(f"{project / '.dvc' / 'config'}: {first_line(error)} Correct it.") from None
 
 
 class Cache:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    """DVC's objects, which are named by their hashes, and the entries of its run cache, which point to them."""
+
+    def __init__(self, project: Path) -> None:
+        self.root = Path(config_of(project)["cache"].get("dir") or project / ".dvc" / "cache")
 
     def locked_in(self, workspaces: Iterable[Workspace]) -> set[str]:
-        locks = (_read(each.root / "dvc.lock") for each in workspaces)
-        return {each for lock in locks for stage in lock.get("stages", {}).values() for each in self._outputs(stage)}
+        """Returns the hashes of all outputs in the workspaces' dvc.lock."""
+        return {digest for each in workspaces for stage in _locked(each) for _, digest in self.outputs_of(stage)}
 
     def made_before(self, time: float) -> set[str]:
-        """And by no stage since."""
-        old = {each for path, hashes in self._runs.items() if path.stat().st_mtime < time for each in hashes}
-        return (old | _journal(self._root)) - {
-            each for path, hashes in self._runs.items() if path.stat().st_mtime >= time for each in hashes
-        }
+        """Returns the hashes that a stage made before that time, and that none has made since."""
+        old, recent = set[str](), set[str]()
+        for path, hashes in self._entries.items():
+            (old if path.stat().st_mtime < time else recent).update(hashes)
+        with suppress(FileNotFoundError):
+            old.update((self.root / _BEING_REMOVED).read_text(encoding="ascii").split())
+        return old - recent
 
     def files_of(self, hashes: set[str]) -> list[Path]:
-        """After the entries of the run cache that would point to them."""
-        entries = [path for path, outputs in self._runs.items() if outputs & hashes]
+        """Returns the entries that point to these objects, and then the objects: the order to remove them in."""
+        entries = [path for path, outputs in self._entries.items() if outputs & hashes]
         return [*entries, *(path for path in map(self._object, sorted(hashes)) if path.exists())]
 
-    @cached_property
-    def _runs(self) -> dict[Path, set[str]]:
-        entries = {path: _read(path) for path in self._root.glob("runs/*/*/*")}
-        ours = {path: each for path, each in entries.items() if _is_ours(each)}
-        return {path: set(self._outputs(each)) for path, each in ours.items()}
-
-    def _outputs(self, stage: dict[str, Any]) -> Iterator[str]:
-        for digest in filter(None, (each.get("md5") for each in stage.get("outs", ()))):
-            yield digest
+    def outputs_of(self, stage: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        """Yields the path and hash of each output, and of each file in a folder whose listing the cache has."""
+        for output in stage.get("outs", ()):
+            if digest := output.get("md5", ""):
+                yield (path := output.get("path", "")), digest
             if digest.endswith(".dir"):
                 with suppress(OSError, ValueError):
-                    yield from [each["md5"] for each in json.loads(self._object(digest).read_bytes())]
+                    listing = json.loads(self._object(digest).read_bytes())
+                    yield from ((f"{path}/{each['relpath']}", each["md5"]) for each in listing)
+
+    @cached_property
+    def _entries(self) -> dict[Path, set[str]]:
+        stages = ((path, _read(path)) for path in self.root.glob("runs/*/*/*"))
+        return {path: {digest for _, digest in self.outputs_of(stage)} for path, stage in stages if _is_ours(stage)}
 
     def _object(self, digest: str) -> Path:
-        return self._root / "files" / "md5" / digest[:2] / digest[2:]
+        return self.root / "files" / "md5" / digest[:2] / digest[2:]
 
 
 def remove(paths: Sequence[Path]) -> None:
+    """Removes files of the cache in such a way that the next cleaning can finish after a kill."""
     objects = [path for path in paths if path.parts[-4:-2] == ("files", "md5")]
-    journal = objects[0].parents[3] / _JOURNAL if objects else None
-    if journal:
-        atomic.write_text(journal, "\n".join(path.parent.name + path.name for path in objects))
+    pending = objects[0].parents[3] / _BEING_REMOVED if objects else None
+    if pending:
+        atomic.write_text(pending, "\n".join(path.parent.name + path.name for path in objects))
     for path in paths:
         atomic.remove(path)
         with suppress(OSError):  # Unless they hold more.
             path.parent.rmdir()
             path.parent.parent.rmdir()
-    if journal:
-        journal.unlink()
+    if pending:
+        pending.unlink()
 
 
 def outputs_in(workspace: Workspace) -> set[Path]:
-    """The files that lmloom's stages wrote there, as far as its dvc.lock and the cache still say."""
-    found = set()
-    with suppress(OSError, KeyError, configparser.Error):
-        config = configparser.ConfigParser(interpolation=None)
-        config.read(workspace.root / ".dvc" / "config.local", encoding="utf-8")
-        objects = workspace.root / ".dvc" / config["cache"]["dir"].strip('"') / "files" / "md5"
-        stages = filter(_is_ours, _read(workspace.root / "dvc.lock").get("stages", {}).values())
-        for output in (each for stage in stages for each in stage.get("outs", ())):
-            found.add(path := workspace.root / output["path"])
-            if (digest := output.get("md5", "")).endswith(".dir"):
-                with suppress(OSError, ValueError):
-                    found |= {
-                        path / each["relpath"] for each in json.loads((objects / digest[:2] / digest[2:]).read_bytes())
-                    }
-    return found
+    """Returns the files that lmloom's stages wrote in the workspace, as far as its dvc.lock and the cache still say."""
+    cache, stages = Cache(workspace.project), filter(_is_ours, _locked(workspace))
+    return {workspace.root / path for stage in stages for path, _ in cache.outputs_of(stage)}
+
+
+def _locked(workspace: Workspace) -> Iterable[dict[str, Any]]:
+    return _read(workspace.root / "dvc.lock").get("stages", {}).values()
 
 
 def _is_ours(stage: dict[str, Any]) -> bool:
     return str(stage.get("cmd")).startswith("lmloom stage ")
-
-
-def _journal(root: Path) -> set[str]:
-    return set((root / _JOURNAL).read_text(encoding="ascii").split()) if (root / _JOURNAL).exists() else set()
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,84 +1,110 @@
-"""What DVC's command line cannot do for us, through its Python API. `commands.py` runs this in a child process.
+"""Calls DVC's Python API, in a child process that `commands.py` starts in a repository's folder.
 
-A workspace borrows the project's remote in memory, since a copy of DVC's config could hold a secret.
-`dvc push --run-cache` and `repro --pull` copy every entry of the run cache each time, and these copy a stage's own.
+The command line would not do. It ends every failure with status 255, whether or not a retry can help. It cannot lend
+the project's remote to a workspace without a copy of the config, which may hold a secret. And `dvc push --run-cache`
+and `dvc repro --pull` copy every entry of the run cache each time, where a stage needs only its own.
 """
 
-import json
 import os
+import pickle
 import sys
+import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dvc.config import Config
+from dvc.exceptions import DvcException
+from dvc.lock import LockError
 from dvc.repo import Repo
-from dvc.stage.cache import RunCacheNotFoundError, _get_stage_hash
+from dvc.stage.cache import RunCacheNotFoundError, StageCache
 
 from lmloom.base import atomic
-from lmloom.base.errors import first_line
+from lmloom.base.errors import LmloomError, TransientError, UserError, explain, failed_write, first_line
 from lmloom.base.processes import watch_parent
-from lmloom.base.secrets import redact
-from lmloom.flows.dvc.commands import CACHED_STAGES
 
 
-def pull(project: str, root: str, name: str) -> None:
+def reproduce(stage: str) -> None:
+    with Repo() as repo:
+        repo.reproduce(stage, single_item=True)
+
+
+def pull(project: str, name: str) -> None:
     """Fetches the stage's outputs, if only the remote has them."""
-    with _with_remote(project, root) as repo, repo.lock:
+    with _with_remote_of(project) as repo, repo.lock:
         stage = repo.stage.get_target(name)
         if not stage.changed():
             return
         with suppress(RunCacheNotFoundError):
             repo.stage_cache.restore(stage)
             return
-        files, here, there = _entries(repo, stage)
-        for path in files.find(there) if files.exists(there) else ():
-            with atomic.replacing(here / files.name(path)) as aside:
-                aside.write_bytes(files.cat_file(path))
+        for files, local, remote in _run_cache_folders(repo, stage):
+            for path in files.find(remote) if files.exists(remote) else ():
+                with atomic.replacing(local / files.name(path)) as aside:
+                    aside.write_bytes(files.cat_file(path))
         with suppress(RunCacheNotFoundError):
             repo.stage_cache.restore(stage, pull=True)
 
 
-def push(project: str, root: str, last: str) -> None:
-    """The outputs up to this stage, and only then the entries that point to them."""
-    names = CACHED_STAGES[: CACHED_STAGES.index(last) + 1]
-    with _with_remote(project, root) as repo:
-        repo.push(["snapshot", *names])
+def push(project: str, *names: str) -> None:
+    """Sends the stages' outputs, and only then the entries of the run cache that point to them."""
+    with _with_remote_of(project) as repo:
+        repo.push(list(names))
         for name in names:
-            files, here, there = _entries(repo, repo.stage.get_target(name))
-            for path in here.glob("*"):
-                files.makedirs(there, exist_ok=True)
-                files.put_file(str(path), files.join(there, path.name))
+            for files, local, remote in _run_cache_folders(repo, repo.stage.get_target(name)):
+                for path in local.glob("*"):
+                    files.makedirs(remote, exist_ok=True)
+                    files.put_file(str(path), files.join(remote, path.name))
 
 
-def survey(project: str, *workspaces: str) -> dict[str, list[str]]:
-    """The hashes that the project uses in any commit or experiment, and the workspaces' folders in the site cache."""
-    with Repo(project) as repo, repo.lock:
+def survey(*workspaces: str) -> tuple[set[str], list[Path]]:
+    """Returns the hashes that any commit or experiment uses, and the workspaces' folders in DVC's site cache."""
+    with Repo() as repo, repo.lock:
         used = repo.used_objs(all_commits=True, all_experiments=True, force=True)
     sites = []
     for root in workspaces:
         with Repo(root) as repo:
-            sites.append(repo.site_cache_dir)
-    return {"used": [each.value for objects in used.values() for each in objects], "sites": sites}
+            sites.append(Path(repo.site_cache_dir))
+    return {each.value for objects in used.values() for each in objects}, sites
 
 
-def _with_remote(project: str, root: str) -> Any:
-    os.chdir(root)  # DVC looks for a stage's name in the current folder.
-    config = Config(str(Path(project) / ".dvc"), validate=False)
-    return Repo(root, config={"core": {"remote": config["core"]["remote"]}, "remote": config["remote"]})
+def _with_remote_of(project: str) -> Repo:
+    config = Config(f"{project}/.dvc", validate=False)
+    return Repo(config={"core": {"remote": config["core"]["remote"]}, "remote": config["remote"]})
 
 
-def _entries(repo: Any, stage: Any) -> tuple[Any, Path, str]:
-    """The remote's file system, and the stage's folder in the run cache here and there."""
+def _run_cache_folders(repo: Repo, stage: Any) -> Iterator[tuple[Any, Path, str]]:
+    """Yields the remote's file system, and the local and remote folder of the entries for the stage's inputs, if any.
+
+    DVC names the folder by a hash of its own, which it shows when it saves an entry into an empty run cache.
+    """
     stage.save_deps()
-    key, remote = _get_stage_hash(stage), repo.cloud.get_remote_odb(hash_name="md5-dos2unix")
-    return remote.fs, Path(repo.stage_cache.cache_dir, key[:2], key), remote.fs.join(remote.path, "runs", key[:2], key)
+    remote, empty = repo.cloud.get_remote_odb(hash_name="md5-dos2unix"), StageCache(repo)
+    with tempfile.TemporaryDirectory(prefix="lmloom-dvc-") as empty.cache_dir:
+        empty.save(stage)
+        for key in (path.parts[-2:] for path in Path(empty.cache_dir).glob("*/*")):
+            yield remote.fs, Path(repo.stage_cache.cache_dir, *key), remote.fs.join(remote.path, "runs", *key)
+
+
+def _explained(error: BaseException) -> LmloomError:
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    if any(isinstance(each, LockError) for each in causes):
+        return TransientError("DVC is busy with another command in this folder. Wait for it.")
+    if lack := failed_write(error):
+        return explain(OSError(lack.errno, lack.strerror, "DVC's cache"))
+    kind = UserError if isinstance(error, DvcException) else LmloomError
+    return kind(f"DVC stopped: {' '.join(map(first_line, causes[:3]))}")
 
 
 if __name__ == "__main__":
-    watch_parent(lambda: os._exit(1))
+    answer_file, function, *arguments = sys.argv[1:]
+    if function != "reproduce":  # There the stage watches, and DVC must wait while training saves its checkpoint.
+        watch_parent(lambda: os._exit(1))
     try:
-        answer = {"result": {"pull": pull, "push": push, "survey": survey}[sys.argv[2]](*sys.argv[3:])}  # type: ignore[operator]
+        answer = globals()[function](*arguments)
     except Exception as error:
-        answer = {"error": redact(first_line(error))}
-    Path(sys.argv[1]).write_text(json.dumps(answer), encoding="utf-8")
+        answer = _explained(error)
+    Path(answer_file).write_bytes(pickle.dumps(answer))

@@ -220,8 +220,8 @@ def test_the_next_cleaning_finishes_one_that_was_killed_at_any_point(project, sh
 
 
 def test_objects_of_dvcs_cache_are_found_again_after_their_entry_has_gone(tmp_path, monkeypatch):
-    weights = write(tmp_path / "files" / "md5" / "ab" / "cdef")
-    aged(write(tmp_path / "runs/a/b/c", "{cmd: lmloom stage train, outs: [{md5: abcdef}]}"))
+    weights = write(tmp_path / ".dvc/cache/files/md5/ab/cdef")
+    aged(write(tmp_path / ".dvc/cache/runs/a/b/c", "{cmd: lmloom stage train, outs: [{md5: abcdef}]}"))
 
     def unused():
         cache = dvc_cache.Cache(tmp_path)
