@@ -76,7 +76,7 @@ def pipeline(
         # A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts.
         if retrain and not stack.enter_context(tried(plan.workspace.lock(f"retrain-{plan.params.name}"))):
             return _skip_for_overlap(plan)
-        recovery.sweep(root, taking_over=series)
+        recovery.recover_dead_runs(root, taking_over=series)
         if earlier := _to_go_on_with(plan, entry):
             workspace, before = earlier
             with suppress(UserError):  # Or a damaged workspace would stop every later retraining.
@@ -160,7 +160,7 @@ def _recorded(workspace: Workspace, entry: run_state.RunState, notifier: Notifie
         entry.state = "failed"
         raise
     except BaseException:
-        # Under a worker the signal may mean a cancel or a shutdown. The sweep asks Prefect which.
+        # Under a worker the signal may mean a cancel or a shutdown. The recovery asks Prefect which.
         entry.was_signalled = True
         if not entry.deployment:
             entry.state = "cancelled"

@@ -5,10 +5,12 @@ the run ended, and `kill -9` would leave it running. This one is supervised, as 
 database is a new one in a temporary folder, whatever Prefect's settings name.
 """
 
+import gc
 import os
 import shutil
 import socket
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import time
@@ -36,6 +38,7 @@ _temporary = ContextVar("temporary", default=False)
 
 
 def is_temporary() -> bool:
+    """Says whether the current run's server ends with the run."""
     return _temporary.get()
 
 
@@ -47,20 +50,28 @@ def client_of(url: str) -> Any:
         return get_client(sync_client=True)
 
 
-def answers(url: str) -> bool:
+def is_healthy(url: str) -> bool:
     with client_of(url) as client:
         return client.api_healthcheck() is None
 
 
+def wait_for_start(server: subprocess.Popen[bytes], is_ready: Callable[[], bool], log: Path) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not is_ready():
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise LmloomError(f"The Prefect server did not start. See {log}. `dvc repro` needs no server.")
+        time.sleep(0.1)
+
+
 def own_database(home: Path) -> dict[str, str]:
-    """Variables that keep a server off the user's database. The URL has two names, and beats a profile's."""
+    """Returns the variables that put a server's database in `home`, whatever the user's Prefect profile says."""
     names = ("PREFECT_SERVER_DATABASE_CONNECTION_URL", "PREFECT_API_DATABASE_CONNECTION_URL")
     return {"PREFECT_HOME": str(home), **dict.fromkeys(names, f"sqlite+aiosqlite:///{home}/prefect.db")}
 
 
 @contextmanager
 def project_settings(project: Path) -> Iterator[None]:
-    """The project's `.env`, for Prefect too, which reads the environment only when it is imported."""
+    """Applies the project's `.env` in the block, also to Prefect, which reads the environment only on import."""
     from prefect import settings
 
     own = {name: value for name, value in environment.read(project).items() if name not in os.environ}
@@ -73,20 +84,13 @@ def project_settings(project: Path) -> Iterator[None]:
 
 @contextmanager
 def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
-    """`meanwhile` is called while a temporary server starts."""
-    from prefect.settings import (
-        PREFECT_API_URL,
-        PREFECT_DEFAULT_RESULT_STORAGE_BLOCK,
-        PREFECT_LOCAL_STORAGE_PATH,
-        get_current_settings,
-        temporary_settings,
-    )
+    """Points Prefect at a working server in the block. It calls `meanwhile` while a temporary server starts."""
+    from prefect import settings
 
-    settings = get_current_settings()
-    if settings.api.url:
-        if not answers(settings.api.url):
+    if url := settings.get_current_settings().api.url:
+        if not is_healthy(url):
             raise UserError(
-                f"PREFECT_API_URL: no Prefect server answers at {settings.api.url}. Start it, or unset "
+                f"PREFECT_API_URL: no Prefect server answers at {url}. Start it, or unset "
                 "the variable (`prefect config unset PREFECT_API_URL`) to run without one."
             )
         yield
@@ -97,17 +101,14 @@ def prefect_api(log: Path, meanwhile: Callable[[], object]) -> Iterator[None]:
         ready = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lmloom-prefect-"))) / "url"
         process = stack.enter_context(supervised(python_module(__name__, str(ready)), ready.parent, log))
         meanwhile()
-        deadline = time.monotonic() + _START_SECONDS
-        while not ready.exists():
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise LmloomError(f"The temporary Prefect server did not start. See {log}, or use `dvc repro`.")
-            time.sleep(0.05)
-        # Prefect stores a failed flow's error as a result, by default in the user's own Prefect folder.
-        results: dict[Any, Any] = {
-            PREFECT_LOCAL_STORAGE_PATH: ready.parent / "storage",
-            PREFECT_DEFAULT_RESULT_STORAGE_BLOCK: None,
+        wait_for_start(process, ready.exists, log)
+        changes: dict[Any, Any] = {
+            settings.PREFECT_API_URL: ready.read_text(),
+            # Prefect stores a failed flow's error as a result, by default in the user's own Prefect folder.
+            settings.PREFECT_LOCAL_STORAGE_PATH: ready.parent / "storage",
+            settings.PREFECT_DEFAULT_RESULT_STORAGE_BLOCK: None,
         }
-        stack.enter_context(temporary_settings({PREFECT_API_URL: ready.read_text(), **results}))
+        stack.enter_context(settings.temporary_settings(changes))
         stack.callback(_temporary.reset, _temporary.set(True))
         stack.callback(_drain)
         yield
@@ -123,28 +124,26 @@ def _drain() -> None:
         thread.submit(EventsWorker.drain_all, timeout=10).result()
 
 
-def _blank_database() -> Path:
-    """A database with Prefect's tables and no run. A copy of it saves each start seven seconds of migrations."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    return cache / "lmloom" / f"prefect-{version('prefect')}.db"
-
-
-def _keep(database: Path, blank: Path) -> None:
+def _save_blank(database: Path, blank: Path) -> None:
     with suppress(OSError, sqlite3.Error):  # With no place for it, each start migrates.
         if not blank.exists():
             with atomic.replacing(blank) as aside, closing(sqlite3.connect(database)) as connection:
                 connection.execute("VACUUM INTO ?", [str(aside)])
 
 
-def _serve(ready: Path) -> None:
+def _run_server(ready: Path) -> None:
+    """Runs the temporary server, and writes its URL to `ready` once it answers."""
     watch_parent(lambda: os._exit(0))
+    gc.set_threshold(100_000)  # At the default, the collector adds a second to Prefect's imports.
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[name]  # They describe the user's own server.
     os.environ.update(_SETTINGS | own_database(ready.parent))
     import uvicorn
     from prefect.server.api.server import create_app
 
-    database, blank = ready.parent / "prefect.db", _blank_database()
+    # A copy of a blank database, which has Prefect's tables and no run, saves seven seconds of migrations.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    database, blank = ready.parent / "prefect.db", cache / "lmloom" / f"prefect-{version('prefect')}.db"
     with suppress(OSError):
         shutil.copyfile(blank, database)
 
@@ -152,7 +151,7 @@ def _serve(ready: Path) -> None:
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
-                _keep(database, blank)
+                _save_blank(database, blank)
                 atomic.write_text(ready, f"http://127.0.0.1:{listener.getsockname()[1]}/api")
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -162,5 +161,5 @@ def _serve(ready: Path) -> None:
 
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        _serve(Path(sys.argv[1]))
+        _run_server(Path(sys.argv[1]))
     os._exit(0)  # The server has shut down, and the run would wait seconds for Python to unload its modules.

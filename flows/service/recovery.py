@@ -1,4 +1,4 @@
-"""Finds runs that died without a word, tells Prefect and the user, and starts them again.
+"""Finds runs whose process has died, tells Prefect and the user, and resubmits them.
 
 When a worker dies with its flow, Prefect leaves the run as Running, and no hook fires.
 """
@@ -31,40 +31,39 @@ _KILLED = "Its process was killed, or its machine stopped."
 CANCELLED = "The run was cancelled. The next one with the same data and settings resumes from its checkpoint."
 
 
-def sweep(project: Path, *, taking_over: str | None = None) -> None:
-    """`taking_over` is the series of the calling run, which itself goes on with a dead run of that series."""
-    with locked(Workspace.home(project).lock("sweep")), ExitStack() as stack:
+def recover_dead_runs(project: Path, *, taking_over: str | None = None) -> None:
+    """Reports and resubmits each dead run. One of the series `taking_over` is left for the calling run to resume."""
+    with locked(Workspace.home(project).lock("recovery")), ExitStack() as stack:
         with suppress(UserError):  # A damaged .env is for the next run to report.
             stack.enter_context(environment.of(project))
         for workspace, entry in run_state.dead(project):
-            is_ours = entry.series is not None and entry.series == taking_over
-            if entry.deployment and prefect_server.is_temporary() and not is_ours:
+            is_taken_over = entry.series is not None and entry.series == taking_over
+            if entry.deployment and prefect_server.is_temporary() and not is_taken_over:
                 continue  # Its own server must hear of it.
             entry.crashes += not entry.was_signalled
             try:
-                outcome, sequel = _settle(workspace, entry, is_ours)
+                entry.state, next_step = _resubmit(workspace, entry, is_taken_over)
             except httpx.HTTPError as error:
                 _log.warning("The run in %s has died, and Prefect cannot be told yet: %s", workspace.root, error)
                 continue
-            entry.state = outcome
             run_state.write(workspace, entry)
-            with Notifier(
-                Audience.at(project), workspace, ui.link(entry.flow_run, workspace), _log.warning
-            ) as notifier:
-                if outcome == "cancelled":
+            link = ui.link(entry.flow_run, workspace)
+            with Notifier(Audience.at(project), workspace, link, _log.warning) as notifier:
+                if entry.state == "cancelled":
                     notifier.send("cancelled", CANCELLED)
                 else:
-                    notifier.send("crashed", f"{_STOPPED if entry.was_signalled else _KILLED} {sequel}")
+                    notifier.send("crashed", f"{_STOPPED if entry.was_signalled else _KILLED} {next_step}")
 
 
 def after_death(flow: Any, flow_run: Any, state: Any) -> None:
-    """The flow's hook. It may run in a new process."""
+    """Recovers dead runs when Prefect reports a crash or a cancel. This hook may run in a new process."""
     project = Path(flow_run.parameters.get("project", "."))
     if (project / "params.yaml").exists():
-        sweep(Workspace.at(project).project)
+        recover_dead_runs(Workspace.at(project).project)
 
 
-def _settle(workspace: Workspace, entry: run_state.RunState, is_taken_over: bool) -> tuple[run_state.Outcome, str]:
+def _resubmit(workspace: Workspace, entry: run_state.RunState, is_taken_over: bool) -> tuple[run_state.Outcome, str]:
+    """Marks the flow run as crashed, and resubmits it if it should go on. Returns its outcome, and what comes next."""
     with get_client(sync_client=True) as client:
         try:
             flow_run: Any = client.read_flow_run(UUID(entry.flow_run))
@@ -98,4 +97,4 @@ def _settle(workspace: Workspace, entry: run_state.RunState, is_taken_over: bool
 
 
 if __name__ == "__main__":
-    sweep(Path(sys.argv[1]))
+    recover_dead_runs(Path(sys.argv[1]))

@@ -13,75 +13,75 @@ from subprocess import TimeoutExpired
 from typing import Any
 from urllib.parse import urlsplit
 
-from lmloom.base.errors import LmloomError, UserError, explain
+from lmloom.base.errors import UserError, explain
 from lmloom.base.locks import locked, required, shared
 from lmloom.base.processes import python_module, quiet_libraries, supervised, watch_parent
 from lmloom.base.workspace import Workspace
 from lmloom.flows import deploy
-from lmloom.flows.service.prefect_server import answers, client_of, own_database
+from lmloom.flows.service.prefect_server import client_of, is_healthy, own_database, wait_for_start
 from lmloom.flows.workspace import require_dvc
 from lmloom.params.load import parse
 from lmloom.stored import run_state
 
 _PORT = 4200
-_START_SECONDS, _STOP_SECONDS, _ROUND_SECONDS = 180, 20, 3
+_RECOVERY_SECONDS, _STOP_SECONDS, _POLL_SECONDS = 180, 20, 3
 _MOST_LOG_BYTES = 10 << 20
 _until_exit = ExitStack()
 Say = Callable[[str], None]
 
 
 def up(project: str | Path = ".", *, port: int | None = None, say: Say = print) -> None:
-    """Returns after a KeyboardInterrupt, once everything that it started has stopped."""
+    """Serves the project's deployments. Returns after a KeyboardInterrupt, once all that it started has stopped."""
     quiet_libraries()
     root = Workspace.at(Path(project)).project
-    home, described, pool = Workspace.home(root), deploy.described(root), _pool_of(root)
+    home, described, pool = Workspace.home(root), deploy.described(root), _work_pool_of(root)
     require_dvc(root)
     refusal = f"`lmloom up` is running in {root} already. Stop that one first."
     with required(home.lock("up"), refusal), suppress(KeyboardInterrupt), ExitStack() as stack:
         url, own_port = _address(port)
-        environment, services = {"PREFECT_API_URL": url}, []
+        commands = []
         if own_port:
             say("Starting a Prefect server.")
-            services.append(stack.enter_context(_server(home, own_port, environment)))
-            _wait_for(services[0], url)
-        _deploy(home, pool, environment, described, say)
+            commands.append(server := stack.enter_context(_start_server(home, url, own_port)))
+            wait_for_start(server.process, lambda: is_healthy(url), server.log)
+        _deploy(home, url, pool, described, say)
         stack.callback(_wait_for_flows, root, say)
         worker = ["worker", "start", "--pool", pool, "--install-policy", "never"]
-        services.append(stack.enter_context(_Service("worker", worker, home, environment)))
+        commands.append(stack.enter_context(_PrefectCommand("worker", worker, home, url)))
         say(f"{'Prefect UI':<13}{url.removesuffix('/api')}")
-        say(f"{'Retraining':<13}{_schedule(described)}")
+        say(_schedule_line(described))
         say(f"{'Run now':<13}PREFECT_API_URL={url} prefect deployment run lmloom/{described['name']}-retrain")
-        say(f"{'Logs':<13}{services[-1].log.parent}\nReady. Ctrl-C stops it.")
-        _watch(home, pool, environment, services, described, say)
+        say(f"{'Logs':<13}{commands[-1].log.parent}\nReady. Ctrl-C stops it.")
+        _watch(home, url, pool, commands, described, say)
 
 
-class _Service(ExitStack):
-    """One of Prefect's commands, which can be started again."""
+class _PrefectCommand(ExitStack):
+    """One of Prefect's commands, which runs from its creation until its block ends, and can be restarted."""
 
-    def __init__(self, name: str, arguments: list[str], home: Workspace, environment: dict[str, str]) -> None:
+    def __init__(self, name: str, arguments: list[str], home: Workspace, url: str, **environment: str) -> None:
         super().__init__()
         self.name, self.log = name, home.state / "logs" / f"{name}.log"
-        self._options = python_module(__name__, *arguments), home.root, self.log, environment
-        self.start()
+        self._options = python_module(__name__, *arguments), home.root, self.log, environment | {"PREFECT_API_URL": url}
+        self.restart()
 
-    def start(self) -> None:
-        self.close()  # With whatever a dead one has left in its process group.
+    def restart(self) -> None:
+        self.close()  # This ends whatever a dead process has left in its group.
         self.process = self.enter_context(supervised(*self._options, grace=_STOP_SECONDS))
 
 
-def _server(home: Workspace, port: int, environment: dict[str, str]) -> _Service:
-    """Its database is the project's own, so that it never schedules another project's deployments."""
+def _start_server(home: Workspace, url: str, port: int) -> _PrefectCommand:
+    """The server's database is the project's own, so that it never schedules another project's deployments."""
     own = own_database(home.state / "prefect") | {"PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs"}
     arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
-    return _Service("server", arguments, home, environment | own)
+    return _PrefectCommand("server", arguments, home, url, **own)
 
 
 def _address(port: int | None) -> tuple[str, int | None]:
-    """The API's address, and the port if we must serve it. A configured one on this machine may be meant for us."""
+    """Returns the API's URL, and its port if the server is ours to start, as it is for a silent one on loopback."""
     from prefect.settings import get_current_settings
 
     if port is None and (url := get_current_settings().api.url):
-        if answers(url):
+        if is_healthy(url):
             return url, None
         parts = urlsplit(url)
         if parts.scheme != "http" or parts.hostname not in ("127.0.0.1", "localhost"):
@@ -100,15 +100,7 @@ def _address(port: int | None) -> tuple[str, int | None]:
     return f"http://127.0.0.1:{port}/api", port
 
 
-def _wait_for(server: _Service, url: str) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while not answers(url):
-        if server.process.poll() is not None or time.monotonic() > deadline:
-            raise LmloomError(f"The Prefect server did not start. See {server.log}.")
-        time.sleep(0.3)
-
-
-def _pool_of(project: Path) -> str:
+def _work_pool_of(project: Path) -> str:
     path = project / "prefect.yaml"
     try:
         return str(parse(path.read_text(encoding="utf-8"), str(path))["deployments"][-1]["work_pool"]["name"])
@@ -118,19 +110,19 @@ def _pool_of(project: Path) -> str:
         ) from None
 
 
-def _deploy(home: Workspace, pool: str, environment: dict[str, str], described: dict[str, Any], say: Say) -> None:
+def _deploy(home: Workspace, url: str, pool: str, described: dict[str, Any], say: Say) -> None:
     from prefect.client.schemas.actions import WorkPoolCreate
     from prefect.exceptions import ObjectAlreadyExists
     from prefect.workers.process import ProcessWorker
 
-    template = ProcessWorker.get_default_base_job_template()
-    with client_of(environment["PREFECT_API_URL"]) as client, suppress(ObjectAlreadyExists):
-        client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
-    (log := home.state / "logs" / "deploy.log").unlink(missing_ok=True)
-    with supervised(python_module(__name__, "--no-prompt", "deploy", "--all"), home.root, log, environment) as process:
-        if process.wait():
-            raise UserError(f"`prefect deploy --all` failed. See {log}, and check prefect.yaml.")
-    with client_of(environment["PREFECT_API_URL"]) as client:
+    with client_of(url) as client:
+        with suppress(ObjectAlreadyExists):
+            template = ProcessWorker.get_default_base_job_template()
+            client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
+        (home.state / "logs" / "deploy.log").unlink(missing_ok=True)
+        with _PrefectCommand("deploy", ["--no-prompt", "deploy", "--all"], home, url) as command:
+            if command.process.wait():
+                raise UserError(f"`prefect deploy --all` failed. See {command.log}, and check prefect.yaml.")
         _pause_former_names(client, described, say)
 
 
@@ -138,9 +130,8 @@ def _pause_former_names(client: Any, described: dict[str, Any], say: Say) -> Non
     """After `name` has changed, the old deployment would go on retraining the project on its old schedule."""
     from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterName
 
-    for each in client.read_deployments(
-        deployment_filter=DeploymentFilter(name=DeploymentFilterName(like_="-retrain"))
-    ):
+    retrainings = DeploymentFilter(name=DeploymentFilterName(like_="-retrain"))
+    for each in client.read_deployments(deployment_filter=retrainings):
         is_ours = each.parameters == {"project": described["path"], "retrain": True} and each.name.endswith("-retrain")
         if is_ours and each.name != f"{described['name']}-retrain":
             for schedule in (schedule for schedule in each.schedules if schedule.active):
@@ -148,47 +139,44 @@ def _pause_former_names(client: Any, described: dict[str, Any], say: Say) -> Non
                 say(f"Paused the schedule of lmloom/{each.name}, since the model is now `{described['name']}`.")
 
 
-def _schedule(described: dict[str, Any]) -> str:
-    return (
-        f"at `{described['cron']}`, {described['timezone']}"
-        if described["active"]
-        else "not scheduled: set retrain.cron"
-    )
+def _schedule_line(described: dict[str, Any]) -> str:
+    when = f"at `{described['cron']}`, {described['timezone']}"
+    return f"{'Retraining':<13}{when if described['active'] else 'not scheduled: set retrain.cron'}"
 
 
-def _watch(
-    home: Workspace, pool: str, environment: dict[str, str], services: list[_Service], described: Any, say: Say
-) -> None:
+def _watch(home: Workspace, url: str, pool: str, commands: list[_PrefectCommand], described: Any, say: Say) -> None:
+    """Restarts what has stopped, recovers dead runs, follows params.yaml, and reports each run's state, for ever."""
     states = {workspace: entry.state for workspace, entry in run_state.entries(home.project)}
-    complaint = ""
+    last_warning = ""
     while True:
-        for service in services:
-            if service.process.poll() is not None:
-                say(f"The {service.name} has stopped, and is started again. See {service.log}.")
-                service.start()
-            if service.log.exists() and service.log.stat().st_size > _MOST_LOG_BYTES:
-                os.truncate(service.log, 0)
+        for command in commands:
+            if command.process.poll() is not None:
+                say(f"The {command.name} has stopped, and is started again. See {command.log}.")
+                command.restart()
+            if command.log.exists() and command.log.stat().st_size > _MOST_LOG_BYTES:
+                os.truncate(command.log, 0)
         if any(run_state.dead(home.project)):  # In a child, which has the server's address and a time limit.
-            command = python_module("lmloom.flows.service.recovery", str(home.project))
-            with supervised(command, home.root, services[-1].log, environment) as sweep, suppress(TimeoutExpired):
-                sweep.wait(_START_SECONDS)
+            recovery = python_module("lmloom.flows.service.recovery", str(home.project))
+            environment = {"PREFECT_API_URL": url}
+            with supervised(recovery, home.root, commands[-1].log, environment) as process, suppress(TimeoutExpired):
+                process.wait(_RECOVERY_SECONDS)
         try:
             if (now := deploy.described(home.project)) != described:
-                _deploy(home, pool, environment, now, say)
-                say(f"{'Retraining':<13}{_schedule(described := now)}")
-            complaint = ""
+                _deploy(home, url, pool, now, say)
+                say(_schedule_line(described := now))
+            last_warning = ""
         except Exception as error:  # The schedule stays as it was, and the next round tries again.
-            if complaint != (complaint := str(explain(error))):
-                say(f"warning: {complaint}")
+            if (warning := f"warning: {explain(error)}") != last_warning:
+                say(last_warning := warning)
         before, states = states, {workspace: entry.state for workspace, entry in run_state.entries(home.project)}
         for workspace, state in reversed(states.items()):
             if before.get(workspace) != state:
                 say(f"{time.strftime('%Y-%m-%d %H:%M')}  {os.path.relpath(workspace.root, home.project)}: {state}")
-        time.sleep(_ROUND_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def stop_with_worker(project: Path) -> None:
-    """For a flow run, which a worker puts in a session of its own. Without its worker it could not be cancelled."""
+    """Makes this flow run stop when the worker of `lmloom up` does, since nothing could cancel it after that."""
     if watch_parent(lambda: os.kill(os.getpid(), signal.SIGTERM)):
         _until_exit.enter_context(shared(_flows_lock(project)))
 
