@@ -1,7 +1,11 @@
+import gc
 import os
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -37,16 +41,45 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 pytest_plugins = ["tests.servers"]
+gc.set_threshold(100_000)  # At the default of 700, the collector walks all that torch has imported again and again.
+os.fsync = lambda descriptor: None  # No test cuts the power.
+
+# A test that uses any of these runs a model through a stage, or needs a server.
+_SLOW_FIXTURES = {"in_process", "mongo_uri", "s3_server"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the tests that take too long for CI")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if _SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # Quick tests even out the workers at the end.
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.fixture(autouse=True)
+def _only_slow_tests_start_processes(request):
+    """Keeps `-m "not slow"` quick. What libraries start to learn about the machine, such as `uname`, does not count."""
+    started, popen, start = [], subprocess.Popen.__init__, BaseProcess.start
+
+    def watched_popen(self, args, *more, **options):
+        if isinstance(args, list | tuple) and Path(args[0]).name.startswith(("dvc", "git", "lmloom", "python")):
+            started.append(args)
+        popen(self, args, *more, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("slow"):
+            patch.setattr(subprocess.Popen, "__init__", watched_popen)
+            patch.setattr(BaseProcess, "start", lambda self: started.append(self.name) or start(self))
+        yield
+    if started:
+        pytest.fail(f"This test starts a process, so mark it with @pytest.mark.slow: {started[0]}", pytrace=False)
 
 
 @pytest.fixture
