@@ -1,4 +1,7 @@
-"""Each recipe as `lmloom init` writes it, on a tiny model. tests/test_install.py runs `offline` and `quickstart`."""
+"""Each recipe as `lmloom init` writes it, on a tiny model. tests/test_install.py runs `quickstart`.
+
+In CI a recipe's stages run in this process, on one device. With --exhaustive it also runs as written, as a flow.
+"""
 
 import json
 import os
@@ -17,8 +20,14 @@ from tests import samples
 from tests.projects import CHECKOUT, Project, wait_until
 
 pytestmark = pytest.mark.slow
-both_ways = pytest.mark.parametrize("as_flow", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 SMALL = {"train.max_steps": 6, "evaluate.stride": 1024, "publish.promote": "always"}
+
+
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def as_flow(request):
+    if not request.param:
+        request.getfixturevalue("in_process")
+    return request.param
 
 
 def example(tmp_path, name):
@@ -27,7 +36,10 @@ def example(tmp_path, name):
 
 
 def run(project, as_flow):
-    project.call("lmloom", "run") if as_flow else project.stages()
+    if as_flow:
+        project.call("lmloom", "run")
+    else:
+        project.set({"train.strategy": "single", "train.processes_per_node": None}).stages()
     scores = project.metrics("evaluate")
     assert (
         scores["perplexity"]
@@ -39,7 +51,14 @@ def shorten(path, lines):
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:lines]))
 
 
-@both_ways
+def test_offline(tmp_path, as_flow):
+    lmloom.init(tmp_path, example="offline")
+    project = Project(tmp_path)
+    shorten(project.root / "data" / "python-reference.jsonl", 200)
+    run(project.set({"train.max_steps": 10}), as_flow)
+    assert project.metrics("evaluate")["base"] is None
+
+
 def test_wikitext(tmp_path, gpt2, webhook, as_flow):
     project, hub = example(tmp_path, "wikitext"), tmp_path / "hub"
     for number, split in enumerate(("train", "validation", "test")):
@@ -49,7 +68,8 @@ def test_wikitext(tmp_path, gpt2, webhook, as_flow):
     (project.root / ".env").write_text(f"LMLOOM_NOTIFY={webhook.url}\n")
     project.set({"sources.wikitext.dataset": str(hub), "model": {"base": str(gpt2), "max_length": 64}, **SMALL})
     run(project.set({"train.learning_rate": 0.003}), as_flow)
-    assert (project.metrics("train")["strategy"], project.metrics("ingest")["test"]) == ("deepspeed stage 2", 12)
+    assert project.metrics("train")["strategy"] == ("deepspeed stage 2" if as_flow else "single")
+    assert project.metrics("ingest")["test"] == 12
     assert (
         json.loads((project.artifacts / "logs" / "samples.jsonl").read_text().splitlines()[-1])["prompt"]
         == "Once upon a time"
@@ -59,7 +79,6 @@ def test_wikitext(tmp_path, gpt2, webhook, as_flow):
         assert "Test perplexity" in webhook.messages[-1]["message"]
 
 
-@both_ways
 def test_mongo(tmp_path, mongo_uri, as_flow):
     project = example(tmp_path, "mongo")
     assert "MONGO_URI is not set" in project.call(sys.executable, "load_sample.py", status=1)
@@ -72,10 +91,8 @@ def test_mongo(tmp_path, mongo_uri, as_flow):
         dump(load(project.root / "pretrain.yaml", {**SMALL, "train.max_steps": 12})[1])
     )
     run(project, as_flow)
-    assert (project.metrics("train")["strategy"], project.metrics("tokenize")["vocab_size"]) == (
-        "deepspeed stage 1",
-        2048,
-    )
+    assert project.metrics("train")["strategy"] == ("deepspeed stage 1" if as_flow else "single")
+    assert project.metrics("tokenize")["vocab_size"] == 2048
     assert (
         0
         < project.metrics("ingest")["read"]
@@ -89,7 +106,6 @@ def test_mongo(tmp_path, mongo_uri, as_flow):
     assert "0 3 * * *" in {each.subject: each.message for each in lmloom.check(project.root)}["retrain"]
 
 
-@both_ways
 def test_mixture(tmp_path, as_flow):
     project = example(tmp_path, "mixture")
     for path in (project.root / "data").iterdir():
@@ -108,14 +124,14 @@ def test_mixture(tmp_path, as_flow):
     project.set({"tokenize.tokenizer": "vocab.txt", "model.max_length": 32, "split.test": 0.1, **SMALL})
     run(project.set({"train": {"processes_per_node": 2, "precision": "bf16"}}), as_flow)
     trained = project.metrics("train")
-    assert [trained[key] for key in ("strategy", "precision", "micro_batch_size")] == ["ddp", "bf16", 4]
+    assert trained["strategy"] == ("ddp" if as_flow else "single")
+    assert (trained["precision"], trained["micro_batch_size"]) == ("bf16", 4)
     assert set(project.metrics("evaluate")["sources"]) == set(trained["epochs"]) == {"weather", "cooking", "english"}
     assert list(project.artifacts.glob("tensorboard/**/events.*"))
     assert AutoTokenizer.from_pretrained(project.artifacts / "model").tokenize("今天") == ["今", "天"]
 
 
-@both_ways
-def test_chat_lora(tmp_path, llama, in_process, as_flow):
+def test_chat_lora(tmp_path, llama, as_flow):
     project = example(tmp_path, "chat-lora")
     shorten(project.root / "data" / "python-chats.jsonl", 120)
     project.set({"model": {"base": str(llama), "max_length": 64}, "tokenize.max_lost": 1, **SMALL})

@@ -1,10 +1,12 @@
 """lmloom as its users get it: installed outside the checkout, in an environment that is not activated."""
 
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,8 +29,14 @@ def committed_copy(folder):
     return folder
 
 
+def files_in(package):
+    walk = os.walk(package, followlinks=True)
+    paths = (Path(folder, name) for folder, _, names in walk for name in names)
+    return {path.relative_to(package) for path in paths if path.suffix != ".pyc"}
+
+
 @pytest.mark.parametrize(
-    ("origin", "until"), [("wheel", "publish"), pytest.param("git", "ingest", marks=pytest.mark.exhaustive)]
+    ("origin", "until"), [("wheel", "ingest"), pytest.param("git", "publish", marks=pytest.mark.exhaustive)]
 )
 def test_init_and_run_work_when_installed(tmp_path, origin, until):
     source, python = committed_copy(tmp_path / "source"), tmp_path / "env" / "bin" / "python"
@@ -40,10 +48,11 @@ def test_init_and_run_work_when_installed(tmp_path, origin, until):
     venv.create(tmp_path / "env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--ignore-installed"]
     subprocess.run(
         [python, "-m", "pip", "install", *options, requirement], cwd=tmp_path, check=True, capture_output=True
     )
+    assert files_in(packages / "lmloom") == files_in(source / "lmloom")
     shutil.rmtree(source)
     assert {path.name for path in packages.iterdir() if not path.suffix} == {"lmloom"}
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import psutil
 from prefect.client.orchestration import SyncPrefectClient
 
+import lmloom
 from lmloom.params.operations import Notice
 from tests.projects import is_gone, wait_until
 from tests.servers import free_port
@@ -29,6 +30,13 @@ class Service:
             with suppress(psutil.Error):
                 found += [each] if set(words) <= set(each.cmdline()) else []
         return found
+
+    def kill_worker(self):
+        """Kills it with all that it has started, as the end of its container would."""
+        (worker,) = self.family("worker", "start")
+        for process in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def start(self, deployment="loom-retrain", **parameters):
         found = self.client.read_deployment_by_name(f"lmloom/{deployment}")
@@ -80,5 +88,5 @@ def connect(project, webhook, **variables):
     variables |= {"LMLOOM_NOTIFY": webhook.url, "LMLOOM_HEARTBEAT": webhook.url}
     (project.root / ".env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
     project.set({"notify.events": EVERY_NOTICE})
-    project.call("lmloom", "init")
+    lmloom.init(project.root)
     return project

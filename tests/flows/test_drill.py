@@ -1,10 +1,9 @@
 """The fault drill: one retraining, while everything around it fails. `scripts/drill` runs it."""
 
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from itertools import groupby
 
-import psutil
 import pymongo
 import pytest
 
@@ -86,12 +85,9 @@ def test_the_weights_are_those_of_an_undisturbed_run(project, gpt2, tmp_path, we
         service.family("lmloom.trainer.launch.worker")[-1].kill()
         wait_for("retrying", "train")
 
-        # The worker is killed with all that it has started, as when its container is.
+        # The worker is killed with all that it has started.
         wait_for("checkpoint", "train")
-        (worker,) = service.family("worker", "start")
-        for process in (worker, *worker.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        service.kill_worker()
 
         # S3 is down during publish, and the webhook fails again.
         wait_for("started", "publish")

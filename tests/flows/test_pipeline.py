@@ -1,58 +1,114 @@
-"""The three ways to run, on real DVC and Prefect."""
+"""The three ways to run, on real DVC and Prefect.
+
+A run costs most of a minute in process starts, so these tests share one project, its cache and one Prefect server.
+"""
 
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+import lmloom
 from lmloom.base.hashing import hash_files
 from lmloom.base.workspace import STAGES
+from lmloom.cli import app
+from lmloom.flows.service.prefect_server import prefect_api
 from tests import samples
-from tests.projects import Project, wait_until
+from tests.projects import Project, is_gone, wait_until
 from tests.servers import free_port, listens, running_mongod
 
-pytestmark = pytest.mark.slow
-on_one_project = pytest.mark.xdist_group("finished")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]
+STEPS = 400  # Enough for a signal to arrive before the last.
+SHORT = "train.max_steps=6"  # The one other model that is trained. Later tests find it in the cache.
+
+
+class FirstRun(NamedTuple):
+    project: Project
+    interrupted: subprocess.CompletedProcess
+    output: str
 
 
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory, gpt2):
+def server(tmp_path_factory):
+    """The variables that point a command at the server which `lmloom.run` uses in this process."""
+    from prefect.settings import get_current_settings
+
+    with prefect_api(tmp_path_factory.mktemp("prefect") / "server.log", lambda: None):
+        yield {"PREFECT_API_URL": get_current_settings().api.url}
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory, gpt2, server):
+    """Ctrl-C stops it in training, and the same command finishes it, in an environment that is not activated."""
     project = Project.create(tmp_path_factory.mktemp("flows") / "my project", gpt2)
-    project.call("lmloom", "init")
-    return project, project.call("lmloom", "run")
+    lmloom.init(project.set({"train.max_steps": STEPS, "publish.promote": "always"}).root)
+    for own in ("tasks.py", "flows.py", "random.py"):
+        (project.root / own).write_text("raise SystemExit('a file of the project was imported')")
+    with project.start("lmloom", "run") as run:
+        try:
+            wait_until(lambda: project.events("started") or run.poll() is not None)
+            assert "Another run is using" in project.call("lmloom", "run", status=2)
+            wait_until(lambda: project.events("progress") or run.poll() is not None)
+            family = psutil.Process(run.pid).children(recursive=True)
+        finally:
+            run.send_signal(signal.SIGINT)
+        output = run.communicate(timeout=240)[0]
+    wait_until(lambda: is_gone(family), 30)
+    assert not (project.root / "registry").exists()
+    interrupted = subprocess.CompletedProcess(run.args, run.returncode, output)
+    return FirstRun(project, interrupted, project.call("lmloom", "run", PATH="/usr/bin:/bin", **server))
 
 
 @pytest.fixture
 def finished(first_run):
-    """A project after one run. What a test changes in its params and data is put back."""
-    project = first_run[0]
-    originals = {path: path.read_bytes() for path in (project.root / "params.yaml", project.root / "data.jsonl")}
+    """A project after one run. What a test changes in its params, its data and DVC's config is put back."""
+    project = first_run.project
+    originals = {name: (project.root / name).read_bytes() for name in ("params.yaml", "data.jsonl", ".dvc/config")}
     yield project
-    for path, content in originals.items():
-        path.write_bytes(content)
+    for name, content in originals.items():
+        (project.root / name).write_bytes(content)
 
 
-def pointer(project):
-    return (project.root / "registry" / "loom" / "production.json").read_text()
+def production(project):
+    return lmloom.Registry(project.root).show()["version"]
 
 
-@on_one_project
-def test_a_run_ends_with_a_summary_whose_command_works(first_run):
-    project, output = first_run
+def git_status(project):
+    return subprocess.check_output(["git", "status", "--porcelain"], cwd=project.root, text=True)
+
+
+def stages_run_in(workspace):
+    return [event["stage"] for event in workspace.events("started")]
+
+
+def test_ctrl_c_saves_a_checkpoint_and_the_next_run_resumes_from_it(first_run):
+    project, interrupted, _ = first_run
+    assert (interrupted.returncode, "Traceback" in interrupted.stdout) == (1, False), interrupted.stdout
+    assert 0 < project.metrics("train")["resumed_from_step"] == project.events("checkpoint")[0]["step"] < STEPS
+    assert [row["step"] for row in project.steps()] == list(range(1, STEPS + 1))
+    assert stages_run_in(project) == [*STAGES[:4], "snapshot", *STAGES[3:]]
+
+
+def test_a_run_ends_with_a_summary_whose_command_works(first_run, monkeypatch):
+    project, _, output = first_run
     scores = project.metrics("evaluate")
     assert scores["perplexity"] < scores["base"]["perplexity"]
     assert f"{scores['base']['perplexity']:.2f} base -> {scores['perplexity']:.2f} new" in output
     assert "registry/loom/versions/1/model" in output
     assert all(word in output for word in ("loss", "tokens/s", "left"))
-    command = shlex.split(output.partition("Try it")[2])
-    assert project.call(*command).startswith(command[-1])
+    program, *arguments = shlex.split(output.partition("Try it")[2])
+    assert shutil.which(program, path="/usr/bin:/bin")
+    monkeypatch.chdir(project.root)
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).stdout.startswith(arguments[-1])
 
 
-@on_one_project
 def test_dvc_repeats_nothing_and_shows_metrics_and_plots(finished, tmp_path):
     registry, lock = hash_files(finished.root / "registry"), (finished.root / "dvc.lock").read_text()
     hidden = tmp_path / "hidden"  # With nothing to do, neither may be imported.
@@ -66,27 +122,60 @@ def test_dvc_repeats_nothing_and_shows_metrics_and_plots(finished, tmp_path):
     assert str(finished.steps()[-1]["loss"]) in (finished.root / "dvc_plots" / "index.html").read_text()
 
 
-@on_one_project
-@pytest.mark.exhaustive
-def test_dvc_reruns_just_what_a_change_reaches(finished):
-    finished.set({"train.learning_rate": 0.004})
-    assert finished.stages_run_by("dvc", "repro") == ["snapshot", "train", "evaluate", "publish"]
-    samples.write_jsonl(finished.root / "data.jsonl", samples.texts(70))
-    assert finished.stages_run_by("dvc", "repro") == list(STAGES)
-    assert finished.stages_run_by("lmloom", "run") == ["snapshot", "publish"]
+def test_a_remote_gets_each_stages_outputs_and_gives_them_to_a_clone(finished, s3_server, tmp_path):
+    s3_server.client().mkdir("shared-cache")
+    finished.call("dvc", "remote", "add", "--default", "store", "s3://shared-cache/loom")
+    keys = f"access_key_id = {s3_server.KEY}\nsecret_access_key = {s3_server.SECRET}\nendpointurl = {s3_server.url}"
+    (secret := finished.root / ".dvc" / "config.local").write_text(f"""['remote "store"']\n{keys}\n""")
+    try:
+        lmloom.run(finished.root, name="pushed", until="evaluate", progress=False)
+        (clone := Project(tmp_path / "clone")).root.mkdir()
+        for name in ("params.yaml", "data.jsonl"):
+            shutil.copy(finished.root / name, clone.root)
+        lmloom.init(clone.root)
+        for name in ("config", "config.local"):
+            shutil.copy(finished.root / ".dvc" / name, clone.root / ".dvc")
+    finally:
+        secret.unlink()
+
+    lmloom.run(clone.root, name="pulled", until="ingest", progress=False)
+    lmloom.run(clone.root, until="evaluate", progress=False)
+    for run in (finished.workspace("pushed"), clone.workspace("pulled"), clone):
+        assert (stages_run_in(run), run.warnings()) == (["snapshot"], "")
+    assert (clone.weights(), clone.metrics("evaluate")) == (finished.weights(), finished.metrics("evaluate"))
+    files = [path for each in (finished, clone) for path in each.root.glob("runs/**/*") if path.is_file()]
+    assert not [path for path in files if s3_server.SECRET.encode() in path.read_bytes()]
 
 
-@on_one_project
-@pytest.mark.exhaustive
+def test_an_experiment_reuses_the_tokens_and_never_reaches_production(finished, server):
+    before = git_status(finished)
+    finished.call("lmloom", "run", "--set", SHORT, **server)
+    run = finished.workspace("max_steps-*")
+    assert stages_run_in(run) == ["snapshot", "train", "evaluate", "publish"]
+    assert (run.metrics("publish")["version"], run.metrics("publish")["promoted"]) == (2, False)
+    assert (production(finished), git_status(finished)) == (1, before)
+
+
 def test_a_dvc_experiment_finds_ignored_data_and_never_reaches_production(finished):
-    before = pointer(finished)
-    finished.call("dvc", "exp", "run", "--temp", "--name", "faster", "-S", "train.learning_rate=0.02")
+    finished.call("dvc", "exp", "run", "--temp", "--name", "short", "-S", SHORT)
     (experiment,) = json.loads(finished.call("dvc", "exp", "show", "--json"))[1]["experiments"]
-    metrics = experiment["revs"][0]["data"]["metrics"]
-    assert metrics["artifacts/metrics/evaluate.json"]["data"]["perplexity"] < finished.metrics("evaluate")["perplexity"]
-    verdict = metrics["artifacts/metrics/publish.json"]["data"]
-    assert (finished.root / "registry" / "loom" / "versions" / str(verdict["version"])).is_dir()
-    assert (verdict["promoted"], pointer(finished)) == (False, before)
+    verdict = experiment["revs"][0]["data"]["metrics"]["artifacts/metrics/publish.json"]["data"]
+    assert (finished.root / "registry" / "loom" / "versions" / "2").is_dir()
+    assert (verdict["version"], verdict["promoted"], production(finished)) == (2, False, 1)
+
+
+def test_only_what_a_change_reaches_reruns(finished):
+    # The experiments' model is in the cache, an operational key shapes nothing, and a duplicate changes no record.
+    finished.set({"train.max_steps": 6, "train.processes_per_node": 2})
+    samples.write_jsonl(finished.root / "data.jsonl", samples.texts(60) + samples.texts(1))
+    has_cache = (finished.root / "registry" / "loom" / "versions" / "2").exists()
+    expected = ["snapshot", "ingest", *([] if has_cache else ["train", "evaluate"]), "publish"]
+    assert finished.stages_run_by("dvc", "repro") == expected
+    assert production(finished) == 2, "outside an experiment, that model is promoted"
+
+    samples.write_jsonl(finished.root / "data.jsonl", samples.texts(70))
+    assert finished.stages_run_by("dvc", "repro", "tokenize") == ["snapshot", "ingest", "tokenize"]
+    assert {"train", "evaluate"} <= set(json.loads(finished.call("dvc", "status", "--json")))
 
 
 @contextmanager
@@ -101,12 +190,11 @@ def serving(project, *command, **environment):
                 survivor.kill()
 
 
-@on_one_project
 @pytest.mark.exhaustive
 def test_a_deployment_takes_an_override_and_reuses_the_cached_tokens(finished, tmp_path):
     from prefect.client.orchestration import SyncPrefectClient
 
-    port, before = free_port(), pointer(finished)
+    port, before = free_port(), production(finished)
     api = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "PREFECT_HOME": str(tmp_path / "prefect")}
     with serving(finished, "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui", **api):
         wait_until(lambda: listens(port))
@@ -123,26 +211,22 @@ def test_a_deployment_takes_an_override_and_reuses_the_cached_tokens(finished, t
     assert flow_run.state.is_completed()
     assert states == dict.fromkeys(STAGES, "Completed") | {"ingest": "Cached", "tokenize": "Cached"}
     assert finished.workspace(flow_run.name).steps()[0]["learning_rate"] == 0.01
-    assert pointer(finished) == before
+    assert production(finished) == before
 
 
-@on_one_project
 @pytest.mark.exhaustive
 def test_named_runs_overlap_repeat_nothing_and_leave_git_clean(finished):
-    def status():
-        return subprocess.check_output(["git", "status", "--porcelain"], cwd=finished.root)
-
-    before, experiment = status(), ["--set", "train.processes_per_node=2"]
+    before, experiment = git_status(finished), ["--set", "train.processes_per_node=2"]
     with finished.start("lmloom", "run", "--name", "one", *experiment) as first:
         finished.call("lmloom", "run", *experiment, "--until", "tokenize")
         assert first.wait() == 0, first.stdout.read()
     for pattern, stages in {"one": ["snapshot", "publish"], "processes_per_node-*": ["snapshot"]}.items():
-        assert [event["stage"] for event in finished.workspace(pattern).events("started")] == stages
+        assert stages_run_in(finished.workspace(pattern)) == stages
     assert finished.workspace("one").metrics("publish")["version"] == 1
-    assert status() == before
+    assert git_status(finished) == before
 
 
-def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, webhook):
+def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, webhook, server):
     import pymongo
 
     port = free_port()
@@ -156,18 +240,18 @@ def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, 
             "notify.events": ["stage_retried", "stage_failed", "stage_finished"],
         }
     )
-    project.call("lmloom", "init")
+    lmloom.init(project.root)
     with running_mongod(tmp_path, port), pymongo.MongoClient("127.0.0.1", port) as client:
         client.app.notes.insert_one({"@everyone": "is not a known field"})
 
-    with project.start("lmloom", "run") as run:
+    with project.start("lmloom", "run", **server) as run:
         wait_until(lambda: project.events("retrying"))
         with running_mongod(tmp_path, port):
             output = run.communicate()[0]
     assert run.returncode == 2, output
     assert "Retry 1 of 8" in output
     assert "Traceback" not in output
-    assert [event["stage"] for event in project.events("started")].count("ingest") == 1
+    assert stages_run_in(project).count("ingest") == 1
     assert webhook.titles() == ["stage retried"] * len(project.events("retrying")) + ["stage finished", "stage failed"]
     assert "@everyone" in output
     assert "everyone" not in webhook.text("stage failed")
@@ -177,19 +261,17 @@ def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, 
 @pytest.mark.exhaustive
 def test_a_stopped_or_killed_run_leaves_no_process_and_is_resumed(project):
     project.set({"train.max_steps": 400, "train.processes_per_node": 2, "train.checkpoint.steps": 1000})
-    project.call("lmloom", "init")
+    lmloom.init(project.root)
     for stop, arguments in {signal.SIGTERM: [], signal.SIGKILL: ["--resume"]}.items():
         seen = len(project.events("progress"))
         with project.start("lmloom", "run", *arguments) as run:
             wait_until(lambda seen=seen: len(project.events("progress")) > seen)
             family = psutil.Process(run.pid).children(recursive=True)
-            if stop == signal.SIGTERM:
-                assert "Another run is using" in project.call("lmloom", "run", status=2)
             run.send_signal(stop)
             output = run.communicate(timeout=240)[0]
         assert run.returncode == (1 if stop == signal.SIGTERM else -stop), output
         assert "Traceback" not in output
-        wait_until(lambda family=family: not any(each.is_running() and each.status() != "zombie" for each in family))
+        wait_until(lambda family=family: is_gone(family))
         assert not (project.root / "registry").exists()
 
     (project.root / "data.jsonl").unlink()

@@ -19,27 +19,45 @@ pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
 
 
-def test_up_serves_both_deployments_and_a_typo_fails_once(project, webhook):
+def is_of(flow_run, record):
+    return record.flow_run_id == flow_run.id
+
+
+def test_up_recovers_a_dead_run_then_skips_and_a_typo_fails_once(project, webhook):
+    project.set({"train.max_steps": 400, "train.checkpoint.steps": 50})
     with up(connect(project, webhook)) as service:
-        first = service.start()
-        assert service.end_of(first).name == "Completed"
+        run = service.workspace(service.start())
+        wait_until(lambda: run.events("checkpoint"), 600)
+        service.kill_worker()
+        data = (project.root / "data.jsonl").rename(project.root / "moved")  # It must go on with its snapshot.
+        wait_until(lambda: len(service.ended()) == 2, 600, pause=0.5)
+        dead, recovered = service.ended()
+        assert (dead.state.name, recovered.state.name) == ("Crashed", "Completed")
+        assert 50 <= run.metrics("train")["resumed_from_step"] < 400
+        assert [row["step"] for row in run.steps()] == list(range(1, 401))
+
+        data.rename(project.root / "data.jsonl")
         assert service.end_of(service.start()).name == "Skipped"
         typo = service.start("loom", overrides={"train.lerning_rate": 1})
         assert service.end_of(typo).name == "Failed"
-        assert [each.run_count for each in service.ended()] == [1, 1, 1]
-        assert sorted(each.name for each in service.client.read_task_runs()) == sorted([*STAGES, "snapshot"])
+        assert [each.run_count for each in service.ended()] == [1, 1, 1, 1]
+        tasks = {each.name: each.state_name for each in service.client.read_task_runs() if is_of(recovered, each)}
+        assert tasks == dict.fromkeys(STAGES[1:3], "Cached") | dict.fromkeys(STAGES[3:], "Completed")
 
-        artifacts = service.client.read_artifacts()
+        artifacts = [each for each in service.client.read_artifacts() if is_of(recovered, each)]
         tables = {each.key: json.loads(each.data) for each in artifacts if each.type == "table"}
-        perplexity = f"{service.workspace(first).metrics('evaluate')['perplexity']:.2f}"
+        perplexity = f"{run.metrics('evaluate')['perplexity']:.2f}"
         assert (tables["loom-metrics"][0]["Perplexity"], tables["loom-verdict"][0]["promoted"]) == (perplexity, True)
         assert {each.data for each in artifacts if each.type == "progress"} == {100}
         assert any(each.task_run_id and "tokens/s" in each.message for each in service.client.read_logs())
-        page = service.url.replace("/api", f"/runs/flow-run/{first.id}")
+        page = service.url.replace("/api", f"/runs/flow-run/{recovered.id}")
         assert b"<html" in urlopen(Request(page, headers={"Accept": "text/html"})).read()
         assert "is running in" in project.call("lmloom", "up", status=2)
 
-    assert webhook.titles() == ["started", "promoted", "finished", "started", "skipped", "stage failed"]
+    assert webhook.titles() == [
+        *("started", "crashed", "started", "promoted", "finished"),
+        *("started", "skipped", "stage failed"),
+    ]
     assert perplexity in webhook.text("finished")
     assert webhook.text("finished").endswith(page)
     assert "Did you mean `learning_rate`" in webhook.text("stage failed")
