@@ -21,6 +21,7 @@ def test_the_lowest_layers_import_only_what_a_bare_node_has(folder, allowed):
     assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - allowed == {"lmloom"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["stage", "snapshot"]])
 def test_quick_commands_import_nothing_heavy(project, arguments):
     command = [sys.executable, "-X", "importtime", "-m", "lmloom", *arguments]

@@ -21,6 +21,7 @@ def teams(tmp_path, gpt2):
     return projects
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_filter_sees_its_own_projects_variables(teams, workers):
     for name, project in teams.items():

@@ -17,6 +17,7 @@ from tests.projects import Project
 CHAT = samples.chat("Which wool?", "The red one.")
 
 
+@pytest.mark.slow
 def test_strings_chats_and_records_become_records_with_the_sources_own_filters(tmp_path, gpt2):
     data = ["A text.\ud7ff", CHAT, {"text": "Kept.", "n": np.int64(2), "at": datetime.date(2026, 1, 1)}, "x"]
     params = {"model.base": gpt2, "sources": {"data": {"filters": [{"min_chars": 3}]}}}
@@ -27,6 +28,7 @@ def test_strings_chats_and_records_become_records_with_the_sources_own_filters(t
     assert [json.loads(each["messages"]) for each in records if each["messages"]] == [CHAT]
 
 
+@pytest.mark.slow
 def test_only_its_owner_reads_the_data_and_it_goes_when_nothing_refers_to_it(tmp_path, gpt2):
     def given(text):
         return tmp_path / in_memory.params_file(tmp_path, {"model.base": gpt2}, [text])

@@ -12,6 +12,7 @@ from tests import samples
 from tests.projects import CHECKOUT, Project
 
 
+@pytest.mark.slow
 def test_the_checkout_is_what_init_writes(tmp_path):
     lmloom.init(tmp_path)
     for name in ("params.yaml", "dvc.yaml", "prefect.yaml", ".dvcignore", ".dvc/config"):
@@ -20,6 +21,7 @@ def test_the_checkout_is_what_init_writes(tmp_path):
     assert lmloom.init(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_init_joins_a_repository_and_overwrites_nothing(project):
     subprocess.run(["git", "init", "--quiet"], cwd=project.root.parent, check=True)
     (project.root / ".gitignore").write_text("mine")
@@ -33,6 +35,7 @@ def test_init_joins_a_repository_and_overwrites_nothing(project):
     assert (project.root / "params.yaml").read_text() == params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ['a "b": #c $d.jsonl', "数据.txt"])
 def test_init_writes_a_project_for_ones_own_file_and_model(tmp_path, monkeypatch, gpt2, name):
     monkeypatch.chdir(tmp_path)
@@ -67,6 +70,7 @@ def staged(repository):
     return set(subprocess.check_output(["git", "ls-files", "-z"], cwd=repository, text=True).split("\0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "data", "private", "other"),
     [
@@ -86,6 +90,7 @@ def test_git_does_not_take_the_data_that_init_was_given(tmp_path, monkeypatch, f
     assert lmloom.init(folder, data=data) == []
 
 
+@pytest.mark.slow
 def test_data_that_git_tracks_is_left_alone(tmp_path):
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
     samples.write_jsonl(tmp_path / "logs" / "public.jsonl", samples.texts(2))

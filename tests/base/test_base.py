@@ -65,6 +65,7 @@ def test_a_full_disk_is_the_users_to_fix_and_a_lost_connection_can_pass():
     assert not isinstance(explain(KeyError("x")), TransientError | UserError)
 
 
+@pytest.mark.slow
 def test_a_child_ends_when_its_supervisor_is_killed(tmp_path):
     child = "import os, time; from lmloom.base.processes import *; watch_parent(lambda: os._exit(0)); time.sleep(300)"
     parent = (

@@ -48,6 +48,7 @@ def test_a_dataset_in_the_hubs_layout_gives_the_same_articles_as_its_files(proje
         ingested({"dataset": "wiki", "subset": "row"})
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_is_pinned_to_its_revision(project):
     def hub(path, body):
         return (200, {"id": "team/wiki", "sha": "ab" * 20}) if path == "/api/datasets/team/wiki" else (404, {})
@@ -140,6 +141,7 @@ def test_a_folders_copy_is_gone_after_ingest(project):
     assert holders == ["train.jsonl"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("offline", "status"), [pytest.param("0", 1, marks=pytest.mark.exhaustive), ("1", 2)])
 def test_without_the_hub_the_error_names_the_offline_example(project, offline, status):
     environment = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": offline}

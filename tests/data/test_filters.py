@@ -181,6 +181,7 @@ def test_redaction_reaches_calls_and_ids_and_comes_before_duplicates_are_found(p
     assert (record["messages"].count("[EMAIL]"), project.metrics("ingest")["duplicate"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_filter_that_changes_a_record_does_not_move_it(project):
     def splits(filters):
         project.set({"sources.notes.filters": filters}).stages("ingest")
@@ -197,6 +198,7 @@ def with_function(project, body, rows, before=(), **source):
     return [record["text"] or [turn["content"] for turn in json.loads(record["messages"])] for record in records]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "rows", "expected"),
     [
@@ -218,12 +220,14 @@ def test_the_users_function_keeps_changes_or_drops(project, body, rows, expected
     assert with_function(project, body, rows) == expected
 
 
+@pytest.mark.slow
 def test_a_function_cannot_undo_an_earlier_redaction(project):
     rows = [{"instruction": "From a@example.org", "output": "b"}]
     changed = with_function(project, "record['output'] = 'z'; return record", rows, [{"redact": "email"}])
     assert changed == [["From [EMAIL]", "z"]]
 
 
+@pytest.mark.slow
 def test_a_function_that_raises_rejects_that_record_with_its_own_line(project):
     assert len(with_function(project, "return record['tags'] is not None", ROWS)) == 3
     assert project.rejected() == [
@@ -231,6 +235,7 @@ def test_a_function_that_raises_rejects_that_record_with_its_own_line(project):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

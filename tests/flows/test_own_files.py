@@ -41,6 +41,7 @@ def test_the_outputs_of_the_first_release_count_as_lmlooms(project, missing):
     assert project.stages("tokenize").metrics("tokenize") == before
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_users_under_runs_is_not_taken_over(project):
     lmloom.init(project.root)
     mine = put(project.root / "runs" / "first" / "params.yaml")

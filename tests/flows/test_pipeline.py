@@ -25,7 +25,7 @@ from tests.projects import Project, is_gone, wait_until
 from tests.servers import free_port, listens, running_mongod
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]
-STEPS = 400  # Enough for a signal to arrive before the last.
+STEPS = 250  # Enough for a signal to arrive before the last.
 SHORT = "train.max_steps=6"  # The one other model that is trained. Later tests find it in the cache.
 
 

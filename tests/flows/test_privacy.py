@@ -74,6 +74,7 @@ def test_a_run_tells_prefect_no_record_and_leaves_the_users_database_alone(proje
     assert "ingest: " in stored
 
 
+@pytest.mark.slow
 def test_a_held_version_is_announced_and_the_example_stays_here(project, webhook, monkeypatch, caplog, capsys):
     lmloom.init(project.root)
     plan, held = plan_run(project.root), "Version 2 waits for a person."

@@ -51,6 +51,7 @@ def test_changes_add_up_until_they_reach_the_threshold(project):
     assert attempt(project.set({"retrain.min_changes": 0})) is None
 
 
+@pytest.mark.slow
 def test_only_what_shapes_the_result_is_a_reason_to_train(project, monkeypatch):
     (project.root / "keep.py").write_text("def keep(record): return True")
     assert attempt(project.set({"sources.notes.filters": [{"python": "keep.py:keep"}]})) is None

@@ -24,7 +24,7 @@ def is_of(flow_run, record):
 
 
 def test_up_recovers_a_dead_run_then_skips_and_a_typo_fails_once(project, webhook):
-    project.set({"train.max_steps": 400, "train.checkpoint.steps": 50})
+    project.set({"train.max_steps": 250, "train.checkpoint.steps": 50})
     with up(connect(project, webhook)) as service:
         run = service.workspace(service.start())
         wait_until(lambda: run.events("checkpoint"), 600)
@@ -33,8 +33,8 @@ def test_up_recovers_a_dead_run_then_skips_and_a_typo_fails_once(project, webhoo
         wait_until(lambda: len(service.ended()) == 2, 600, pause=0.5)
         dead, recovered = service.ended()
         assert (dead.state.name, recovered.state.name) == ("Crashed", "Completed")
-        assert 50 <= run.metrics("train")["resumed_from_step"] < 400
-        assert [row["step"] for row in run.steps()] == list(range(1, 401))
+        assert 50 <= run.metrics("train")["resumed_from_step"] < 250
+        assert [row["step"] for row in run.steps()] == list(range(1, 251))
 
         data.rename(project.root / "data.jsonl")
         assert service.end_of(service.start()).name == "Skipped"

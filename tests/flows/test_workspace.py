@@ -39,6 +39,7 @@ def test_a_bad_option_is_refused_before_anything_is_written(root, options, messa
     assert not (root / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_typo_ends_the_command_with_status_two_and_starts_nothing(project):
     output = project.call("lmloom", "run", "--set", "train.lerning_rate=1", status=2)
     assert "Did you mean `learning_rate`" in output
