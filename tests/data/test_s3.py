@@ -47,7 +47,7 @@ def test_objects_folders_and_globs_give_what_local_files_do(project, bucket, s3_
     client.pipe(f"{name}/data/deep/b [1]", gzip.compress(jsonl(samples.texts(20, start=20))))
     with client.open(f"{name}/data/z.parquet", "wb") as file:
         pq.write_table(pa.Table.from_pylist(samples.texts(20, start=40)), file)
-    for other in ("data/.hidden", "data/_SUCCESS", "data2/c.jsonl"):
+    for other in ("data/.hidden", "data/_SUCCESS", "data2/c.jsonl", "data/m/index.copy.json", "data/m/blobs/1"):
         client.pipe(f"{name}/{other}", b"Not data.")
 
     def ingested(path):

@@ -17,6 +17,7 @@ from lmloom.data.containers import read_container
 from lmloom.data.pins import Pin, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.folders import data_among, splits_of
+from lmloom.data.sources.outputs import without_outputs
 from lmloom.data.sources.s3 import S3Files
 from lmloom.storage.s3 import is_s3
 
@@ -48,11 +49,11 @@ def _data_files(pattern: str, s3_files: S3Files, reading: Reading) -> list[Pin]:
 
 
 def _below(pattern: str, path: str, workspace: Workspace) -> str:
-    """The part of a file's path that the pattern leaves open. It is empty for a file that the pattern names."""
+    """Returns the part of a file's path that the pattern leaves open: nothing, if the pattern names the file."""
     if not is_s3(pattern):
         if (literal := workspace.resolve(pattern)).exists():
             return "/".join((workspace.project / path).parts[len(literal.parts) :])
-        pattern = str(literal.relative_to(workspace.project) if literal.is_relative_to(workspace.project) else literal)
+        pattern = _in_project(literal, workspace)
     fixed = takewhile(lambda part: not re.search(r"[*?\[]", part), pattern.rstrip("/").split("/"))
     return "" if path == pattern else "/".join(path.split("/")[len(list(fixed)) :])
 
@@ -124,12 +125,6 @@ def _open_local(file: Pin, workspace: Workspace) -> Iterator[Callable[[int, int]
         unchanged(file, workspace, may_grow=True)
 
 
-def _own_output(match: str, pattern: str) -> bool:
-    """A pattern such as `**/*.jsonl` means the user's files, and not what earlier runs wrote."""
-    folder = Path(match).parts[0]
-    return folder in ("artifacts", "runs", "registry", "dvc_plots") and folder != Path(pattern).parts[0]
-
-
 def _find_local(pattern: str, reading: Reading) -> list[Pin]:
     key, workspace = reading.key("path"), reading.workspace
     if "://" in pattern:
@@ -137,13 +132,15 @@ def _find_local(pattern: str, reading: Reading) -> list[Pin]:
     literal = workspace.resolve(pattern)
     if workspace.project.is_relative_to(literal.resolve()):
         raise UserError(f"{key}: `{pattern}` holds the whole project. Name the folder or the files of your data.")
-    matches = [literal]
-    if not literal.exists():
-        # The project's own folder is no pattern, whatever characters its name holds.
-        relative = literal.relative_to(workspace.project) if literal.is_relative_to(workspace.project) else literal
-        found = glob.glob(str(relative), root_dir=workspace.project, recursive=True)  # noqa: PTH207
-        matches = [workspace.project / each for each in sorted(found) if not _own_output(each, pattern)]
+    # The project's own folder is no pattern, whatever characters its name holds.
+    relative = _in_project(literal, workspace)
+    wanted = glob.escape(relative) if literal.exists() else relative
+    found = glob.glob(wanted, root_dir=workspace.project, recursive=True)  # noqa: PTH207
+    matches = [workspace.project / each for each in sorted(found)]
     files = [path for match in matches for path in (visible_files(match) if match.is_dir() else [match])]
+    names = [_in_project(path, workspace) for path in dict.fromkeys(files)]
+    names = without_outputs(names, relative, lambda name: (workspace.project / name).exists(), reading)
+    files = [workspace.project / name for name in names]
     if not files:
         beside = [each.name for each in literal.parent.iterdir()] if literal.parent.is_dir() else []
         near = did_you_mean(literal.name, beside) if not literal.exists() else ""
@@ -152,4 +149,8 @@ def _find_local(pattern: str, reading: Reading) -> list[Pin]:
     for path in files:
         if not path.is_file():
             raise UserError(f"{key}: {path} is a broken link, a pipe or a device. Give a regular file.")
-    return [pin_file(path, workspace, hashed=False) for path in dict.fromkeys(files)]
+    return [pin_file(path, workspace, hashed=False) for path in files]
+
+
+def _in_project(path: Path, workspace: Workspace) -> str:
+    return str(path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path)

@@ -10,14 +10,15 @@ from lmloom.base.errors import TransientError, UserError
 from lmloom.base.reconnect import Reconnection
 from lmloom.data.pins import Pin, changed
 from lmloom.data.reading import Reading
+from lmloom.data.sources.outputs import without_outputs
 from lmloom.storage import s3
 
 
 class S3Files:
-    """One source's way to S3. It connects on first use."""
+    """Lists and reads the objects of one source. It connects on first use."""
 
     def __init__(self, reading: Reading) -> None:
-        self._key, self._settings = reading.key("path"), reading.settings.s3
+        self._reading, self._key, self._settings = reading, reading.key("path"), reading.settings.s3
         self._reconnection = Reconnection(self._settings.reconnect_seconds, reading.warn)
 
     @cached_property
@@ -49,19 +50,21 @@ class S3Files:
         return info if info["type"] == "file" else None
 
     def _matching(self, path: str) -> dict[str, Any]:
-        """The objects that the glob matches or that lie below a folder that it does, but for hidden ones."""
+        """Returns the objects that the glob matches, and those in a folder that it matches, unless they are hidden."""
         from fsspec.utils import glob_translate
 
         bucket, _, pattern = path.partition("/")
         fixed = re.split(r"[*?\[]", pattern)[0]
         matches = re.compile(glob_translate(pattern or "*")).match
-        found = {}
+        found, existing = {}, set[str]()
         for entry in s3.listing(self._files, bucket, fixed):
             parts = entry["Key"].split("/")
             hidden = any(not part or part.startswith(".") for part in parts[fixed.count("/") :])
-            if not hidden and any(matches("/".join(parts[:end])) for end in range(1, len(parts) + 1)):
+            along = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+            existing.update(f"{bucket}/{each}" for each in along)
+            if not hidden and any(map(matches, along)):
                 found[f"{bucket}/{entry['Key']}"] = {"size": entry["Size"], "ETag": entry["ETag"]}
-        return found
+        return {name: found[name] for name in without_outputs(list(found), path, existing.__contains__, self._reading)}
 
     @contextmanager
     def open(self, file: Pin) -> Iterator[Callable[[int, int], bytes]]:
