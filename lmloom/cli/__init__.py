@@ -89,8 +89,6 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
     watch_parent(lambda: os.kill(os.getpid(), signal.SIGINT))
     if name in ("ingest", "tokenize"):  # Or NumPy would start a spinning thread for each core, in each worker.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if name == "tokenize":  # transformers imports torch if it can, which would cost this stage seconds for nothing.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with explaining():
         from lmloom.api.progress import Display
         from lmloom.base.events import following
