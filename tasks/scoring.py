@@ -140,7 +140,7 @@ def _lost_bytes(records: list[Record], shard: Any, backend: Any, turns: str) -> 
         ids, texts = shard.tokens[start:end], [record.text or ""]
         if record.messages is not None:
             ids, answers = ids[shard.mask[start:end] > 0], trained_turns(json.loads(record.messages), turns)
-            texts = [turn.get(part, "") for turn in answers for part in ("reasoning_content", "content")]
+            texts = [text for turn in answers for text in (turn.get("reasoning_content", ""), turn["content"])]
             texts += [call["function"]["name"] for turn in answers for call in turn.get("tool_calls", ())]
         decoded = backend.decode(ids.tolist(), skip_special_tokens=True)
         yield (Counter("".join(text.strip() for text in texts).encode()) - Counter(decoded.encode())).total()

@@ -7,14 +7,14 @@ from collections import Counter
 from typing import Any
 
 from lmloom.data.fields import folded, listed, lookup, required, truth, within_depth
-from lmloom.data.records import BadRecord, Message
+from lmloom.data.records import BadRecord, Message, Tool
 from lmloom.params.sources import FieldSettings
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
 _COMMON_ROLES = {name: _ROLES[name] for name in ("system", "user", "human", "assistant", "gpt")}
 _SPEAKER_LINE = re.compile(r"(?:\A\s*|\n+)(Human|Assistant): ?\n?")
@@ -26,23 +26,23 @@ def is_trained(message: Message) -> bool:
 
 
 def trained_turns(messages: list[Message], turns: str) -> list[Message]:
-    """The answers that `tokenize.turns` chooses."""
+    """Returns the answers that `tokenize.turns` chooses."""
     answers = [message for message in messages if is_trained(message)]
     return answers[-1:] if turns == "last" else answers
 
 
 def answer_text(message: Message) -> str:
-    """What an answer says, apart from any template."""
+    """Returns an answer's words and tool calls as text, without any template."""
     return message["content"] + "".join(json.dumps(call["function"]) for call in message.get("tool_calls", ()))
 
 
 def as_context(messages: list[Message]) -> list[Message]:
-    """The same turns, with no answer among them trained."""
+    """Returns a copy of the turns in which no answer is trained."""
     return [{**each, "weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
 def transcript(text: str) -> list[Message] | None:
-    """The turns of a "Human: ... Assistant: ..." text, as BELLE and hh-rlhf save them. A bare last cue is left out."""
+    """Splits a "Human: ... Assistant: ..." text of BELLE or hh-rlhf into turns. An empty last answer is left out."""
     start, *parts = _SPEAKER_LINE.split(text)
     if start or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
         return None
@@ -86,16 +86,15 @@ class TurnReader:
             name = self._names.content or "content"
             raise BadRecord(f"it has no `{name}` among its fields {listed(given)}. Set `fields.content`")
 
-        message: Message = {"role": self._roles[speaker]}
-        if message["role"] == "tool" and isinstance(content, dict):
+        if self._roles[speaker] == "tool" and isinstance(content, dict):
             content = json.dumps(within_depth(content), ensure_ascii=False, default=str)
-        message["content"] = "" if content is None else _text(content)
+        message = Message(role=self._roles[speaker], content="" if content is None else _text(content))
         if calls:
             calls = decoded(calls, "the tool call")
             message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         for name in ("name", "tool_call_id", "reasoning_content"):
             if isinstance(turn.get(name), str) and turn[name]:
-                message[name] = turn[name]
+                message[name] = turn[name]  # type: ignore[literal-required]
         if message["role"] == "assistant":
             weight = turn.get("weight", turn.get("loss_weight", 1))
             if weight in (0, "0") or any(truth(turn.get(name)) is False for name in ("train", "training", "loss")):
@@ -138,7 +137,7 @@ def _text(content: Any) -> str:
     return "".join(texts)
 
 
-def _tool_call(call: Any) -> Message:
+def _tool_call(call: Any) -> Tool:
     """Templates expect the arguments as a mapping: given OpenAI's JSON string, they would encode it twice."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
@@ -149,7 +148,7 @@ def _tool_call(call: Any) -> Message:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """A table's cell holds a list as JSON or, from pandas, as Python writes it."""
+    """Parses a table's cell that holds a list as JSON, or as pandas writes it. Any other value passes."""
     if not isinstance(value, str):
         return value
     try:

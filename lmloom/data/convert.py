@@ -14,7 +14,7 @@ from lmloom.data.filters.redaction import redacted
 from lmloom.data.formats import Shapes
 from lmloom.data.labels import Labels
 from lmloom.data.reading import Chunk
-from lmloom.data.records import BadRecord, Filtered, not_utf8, stored
+from lmloom.data.records import BadRecord, Filtered, Row, not_utf8, stored
 from lmloom.data.secrets import masked, without_secrets
 from lmloom.data.split import PLACEMENTS, key_of, placements_of
 from lmloom.data.spool import Batch
@@ -38,19 +38,19 @@ class Converted:
     hashes: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.uint64))
     placements: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
     rejected: list[tuple[str, str]] = field(default_factory=list)
-    """The location and the reason of each."""
+    """The location of each rejected record, and the reason."""
     filtered: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     secrets: Counter[str] = field(default_factory=Counter)
     labels: Labels = field(default_factory=Labels)
     seen: set[str] = field(default_factory=set)
-    """Those of the source's `needed_fields` that a record has."""
+    """The source's `needed_fields` that some record has."""
     first_fields: list[str] = field(default_factory=list)
-    """If one is missing, the fields that it may be a misspelling of."""
+    """The fields of the first record, for suggesting a name when a needed field is missing."""
 
 
 def needed_fields(settings: SourceSettings) -> dict[str, str]:
-    """The fields that a single record may lack but some record must have, each with the setting that names it."""
+    """Maps each field that some record must have, though a single record may lack it, to the key that names it."""
     named = {
         "fields.system": settings.fields.system,
         "fields.label": settings.fields.label,
@@ -76,7 +76,7 @@ class Converter:
         redactions = [
             kind for kind in ("email", "phone") if any(kind in (each.redact or ()) for each in settings.filters)
         ]
-        rows: list[Any] = []
+        rows: list[Row] = []
         missing = set(needed_fields(settings))
         ids: dict[int, str] = {}
         for chunk in task.chunks:
@@ -111,22 +111,22 @@ class Converter:
             result.placements = np.full(len(keys), PLACEMENTS[task.given_split][0], np.uint8)
 
 
-def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> tuple[Any, ...]:
-    """What `stored` gives, but with the key of the content before the filters."""
+def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> Row:
+    """Returns the row of the filtered content, with the key of the content before the filters."""
     draft = Draft(value, shapes)
     for step in steps:
         step(draft)
-    *columns, key = stored(draft.content)
+    text, messages, tools, digest, key = stored(draft.content)
     if draft.original is not draft.content:
         try:
             key = key_of(ascii(value)) if draft.original is None else stored(draft.original)[-1]
         except BadRecord:  # A filter has mended its bytes.
             key = key_of(ascii(draft.original))
-    return *columns, key
+    return text, messages, tools, digest, key
 
 
 def _identified(value: Any, names: FieldSettings, redactions: list[str]) -> tuple[str, bytes | None]:
-    """The record's own id, if any, and the key of its split: its group's, else its id's."""
+    """Returns the record's own id, if any, and the key of its split, which comes from its group or else its id."""
     declared = required(value, names.id, "id") if names.id else value.get("_id") if type(value) is dict else None
     identity = "" if declared is None else key_text(declared)
     try:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmloom.base.errors import writing
-from lmloom.data.records import SCHEMA, boolean_array
+from lmloom.data.records import SCHEMA
 from lmloom.data.split import PLACEMENTS, Placement
 
 _PARTITIONS = 16  # Sorting a part of the hashes at a time needs that much less memory.
@@ -43,7 +43,7 @@ class RecordFile(NamedTuple):
 
 
 def write_records(file: RecordFile) -> None:
-    """An empty split gets its file too, so that readers find the columns and DVC keeps the folder."""
+    """Writes the file in every split, even an empty one, so that readers find the columns and DVC keeps the folder."""
     with writing(file.folder / "*" / file.name), ExitStack() as stack:
         options = {"compression": "zstd", "use_dictionary": ["source", "tools"], "write_statistics": False}
         writers = {
@@ -55,5 +55,6 @@ def write_records(file: RecordFile) -> None:
                 records = pa.ipc.open_file(mapped).get_batch(0)
                 for split, writer in writers.items():
                     if (chosen := np.isin(placements, PLACEMENTS[split])).any():
-                        writer.write_batch(records.filter(boolean_array(chosen)))
+                        bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))  # `pa.array` would import pandas.
+                        writer.write_batch(records.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits])))
             spool.unlink()

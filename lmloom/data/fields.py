@@ -18,12 +18,12 @@ MAX_DEPTH = 64
 
 
 def folded(name: Any) -> str:
-    """A field's or a speaker's name, as people do not tell it apart: `Kto Tag` is `kto_tag`."""
+    """Normalizes the name of a field or a speaker, so that `Kto Tag` is `kto_tag`."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().strip("\ufeff").lower())
 
 
 def lookup(value: Any, path: str) -> Any:
-    """The value at a dotted path, or None. A key that itself holds dots wins."""
+    """Returns the value at a dotted path, or None. A key that itself holds dots wins."""
     if "." in path and isinstance(value, dict) and (whole := _member(value, path)) is not None:
         return whole
     for name in path.split("."):
@@ -69,7 +69,7 @@ def listed(names: Any) -> str:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A copy with Extended JSON's numbers as numbers, its ids as hex and its dates as ISO text."""
+    """Returns a copy with Extended JSON's numbers as numbers, its ids as hex and its dates as ISO text."""
     if depth > 2 * MAX_DEPTH:
         return value
     if isinstance(value, list):
@@ -90,12 +90,12 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def truth(value: Any) -> bool | None:
-    """A yes or a no, as JSON, a spreadsheet or a person writes one. None for anything else."""
+    """Reads a yes or a no, as JSON, a spreadsheet or a person writes it. Returns None for anything else."""
     return None if isinstance(value, dict | list) else _TRUTHS.get(str(value).strip().lower())
 
 
 def key_text(value: Any) -> str:
-    """An id or a group as text, the same whether it came from MongoDB, JSON or a table."""
+    """Returns an id or a group as text, the same whether it came from MongoDB, JSON or a table."""
     value = plain(value)
     if isinstance(value, str):
         return match[1] if value.startswith("ObjectId(") and (match := _EXPORTED_ID.fullmatch(value)) else value
@@ -107,7 +107,7 @@ def key_text(value: Any) -> str:
 
 
 def within_depth(value: Any) -> Any:
-    """Chat templates recurse, and so does JSON. Only the parts of a record that are used come here."""
+    """Returns the value, or rejects it if it is nested too deeply for a chat template to render."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [each for each in level if isinstance(each, dict | list)]

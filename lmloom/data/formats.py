@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 from lmloom.data.conversations import TurnReader, as_context, decoded, is_trained, transcript
 from lmloom.data.fields import folded, has_field, listed, lookup, plain, required, truth, within_depth
 from lmloom.data.labels import Labels
-from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message
+from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message, Tool
 from lmloom.params.sources import FieldSettings, SourceSettings
 
 FILE_FORMATS = {"json": "json", "csv": "table", "unquoted": "table"}
 """The values of `format` that name a file's reader, and leave the records' shape open."""
 TEXT_FORMATS = ("text", "lines", "wikitext")
 NAME_THE_FIELDS = "Set `fields.text`, `fields.messages`, or `fields.prompt` and `fields.completion`"
-Row = dict[str, Any]
-Shape = Callable[[Row], Content | None]
+Fields = dict[str, Any]
+Shape = Callable[[Fields], Content | None]
 _MESSAGES = ("messages", "conversations", "conversation")
 _PREFERRED = ("chosen", "preferred_output")
 _PREFERENCE = {*_PREFERRED, "rejected", "non_preferred_output"}
 _QUESTIONS = ("prompt", "instruction", "question", "query", "input")
-_ANSWERS = ("completion", "output", "response", "answer", "target")
+_ANSWERS = ("completion", "output", "response", "answer")
 _USUAL_PAIRS = [("prompt", "completion"), ("instruction", "output")]
 _LABELS = ("label", "kto_tag")
 _EXTRAS = {"system", "system_prompt", "tools", "functions", *_LABELS}
@@ -49,7 +49,7 @@ class Shapes:
     def __init__(self, settings: SourceSettings) -> None:
         self.notes: Counter[str] = Counter()
         self.seen: set[str] = set()
-        """Of the fields that params name and that a record may lack, those that some record has had."""
+        """The optional fields, among those that params name, that some record has had."""
         self.labels = Labels()
         self._format, self._names = shape_of(settings), settings.fields
         self._declared = self._names.text or self._names.messages or self._names.prompt
@@ -58,7 +58,7 @@ class Shapes:
         self._layout = lru_cache(256)(self._layout_of)
 
     def content(self, value: Any) -> Content:
-        """Raises BadRecord or Filtered. A field that is not used cannot fail a record."""
+        """Returns the text or the conversation, or raises BadRecord or Filtered. An unused field cannot fail it."""
         row = value if type(value) is dict else self.as_row(value)
         renames, shapes, has_extras, note = self._layout(tuple(row))
         if renames:
@@ -83,7 +83,7 @@ class Shapes:
                 return content
         raise self._unknown(value if isinstance(value, dict) else row, has_empty_shape=bool(shapes))
 
-    def as_row(self, value: Any) -> Row:
+    def as_row(self, value: Any) -> Fields:
         if isinstance(value, BadRecord):
             raise value
         if isinstance(value, str):
@@ -108,15 +108,15 @@ class Shapes:
         return _Layout(renames, self._shapes_for(names), bool(extras), self._left_unread(names))
 
     def _left_unread(self, names: set[str]) -> str:
-        """A note on fields that look like a part of the record, and that its shape has no place for."""
+        """Returns a note if a field looks like a part of the record, and its shape has no place for that field."""
         if self._format != "auto" or self._declared or names.intersection(_MESSAGES):
             return ""
         is_text = "text" in names and not any(map(names.issuperset, _USUAL_PAIRS))
-        unread = [name for name in (_ANSWERS[:-1] if is_text else ("choices", "options")) if name in names]
+        unread = [name for name in (_ANSWERS if is_text else ("choices", "options")) if name in names]
         return f"are read without their `{unread[0]}`. To use it, set `fields` or a Python filter" if unread else ""
 
     def _shapes_for(self, names: set[str]) -> list[Shape]:
-        """Each shape that has its fields here, by precedence. One whose values are null gives way to the next."""
+        """Lists the shapes that these fields fit, best first. A shape whose values are null gives way to the next."""
         declared = self._names
         if declared.text:
             return [partial(self._text, declared.text)]
@@ -137,7 +137,7 @@ class Shapes:
         # `rejected` can be a mere flag beside a text.
         return [*(preference if chats or question or not text else []), *chats, *usual, *(text or other)]
 
-    def _text(self, name: str, row: Row) -> str:
+    def _text(self, name: str, row: Fields) -> str:
         text = row[name] if name in row else required(row, name, "text")
         if type(text) is not str:
             if text is not None and text == text:  # pandas writes an empty cell as NaN.
@@ -147,25 +147,25 @@ class Shapes:
             raise Filtered("empty text")
         return text
 
-    def _chat(self, name: str, row: Row) -> Chat | None:
+    def _chat(self, name: str, row: Fields) -> Chat | None:
         return None if row[name] is None else Chat(self._turns.read(row[name]))
 
-    def _declared_chat(self, row: Row) -> Chat:
+    def _declared_chat(self, row: Fields) -> Chat:
         return Chat(self._turns.read(required(row, str(self._names.messages), "messages")))
 
-    def _declared_exchange(self, row: Row) -> Chat:
+    def _declared_exchange(self, row: Fields) -> Chat:
         prompt = required(row, str(self._names.prompt), "prompt")
         return Chat(self._prompt(prompt) + self._answer(required(row, str(self._names.completion), "completion")))
 
-    def _exchange(self, question: str, answer: str, row: Row) -> Chat | None:
+    def _exchange(self, question: str, answer: str, row: Fields) -> Chat | None:
         if row[answer] is None or (prompt := self._question(question, row)) is None:
             return None
         if (question, answer) not in _USUAL_PAIRS:
             self.notes[f"are read as a question in `{question}` and its answer in `{answer}`"] += 1
         return Chat(prompt + self._answer(row[answer]))
 
-    def _question(self, name: str, row: Row) -> list[Message] | None:
-        """With Alpaca's `input` or Dolly's `context` after it, and the earlier exchanges of `history` before it."""
+    def _question(self, name: str, row: Fields) -> list[Message] | None:
+        """Returns the exchanges of `history`, then the question with Alpaca's `input` or Dolly's `context` added."""
         question = row[name]
         detail = (name != "input" and row.get("input")) or row.get("context") or None
         if name == "prompt" and isinstance(question, str) and str(detail) in question:  # It was filled in already.
@@ -191,14 +191,14 @@ class Shapes:
         return self._said("assistant", answer)
 
     def _said(self, role: str, value: Any) -> list[Message]:
-        """Words, one turn or a list of turns."""
+        """Reads a string, one turn or a list of turns as turns."""
         if isinstance(value, str) and value.startswith(('[{"role"', "[{'role'", '[{"content"', "[{'content'")):
             value = decoded(value, "the conversation")
         if isinstance(value, dict | list):
             return self._turns.read([value] if isinstance(value, dict) else value)
         return _USUAL_TURNS.read([{"role": role, "content": value}])
 
-    def _preference(self, row: Row) -> Chat | None:
+    def _preference(self, row: Fields) -> Chat | None:
         chosen = next((row[name] for name in _PREFERRED if isinstance(row.get(name), str | list | dict)), None)
         if chosen is None:
             if any(isinstance(row.get(name), list | dict) for name in _PREFERENCE):
@@ -213,7 +213,7 @@ class Shapes:
         self.notes[_PREFERENCE_NOTE] += 1
         return Chat(as_context(prompt) + turns, _tools(given))
 
-    def _prompt_of_pair(self, row: Row) -> list[Message]:
+    def _prompt_of_pair(self, row: Fields) -> list[Message]:
         for name in [self._names.messages] if self._names.messages else _MESSAGES:
             if (turns := lookup(row, name)) is not None:
                 messages = self._turns.read(turns)
@@ -225,8 +225,8 @@ class Shapes:
                 return prompt
         raise BadRecord(f"it is a preference pair with no `prompt` or `messages` among its fields {listed(row)}")
 
-    def _with_extras(self, chat: Chat, row: Row) -> Chat:
-        """What stands beside the turns: a verdict on the last answer, a system prompt and tools."""
+    def _with_extras(self, chat: Chat, row: Fields) -> Chat:
+        """Applies the fields beside the turns: a verdict on the last answer, a system prompt and tools."""
         messages, names = chat.messages, self._names
         for name in self._verdicts:
             label = plain(lookup(row, name) if names.label else row.get(name))
@@ -247,7 +247,7 @@ class Shapes:
             messages = [{"role": "system", "content": system}, *messages]
         return Chat(messages, chat.tools or _tools(row))
 
-    def _unknown(self, row: Row, has_empty_shape: bool) -> BadRecord:
+    def _unknown(self, row: Fields, has_empty_shape: bool) -> BadRecord:
         empty = [name for name, value in row.items() if value is None]
         if has_empty_shape and empty:
             return BadRecord(f"it has no value in {listed(empty)}")
@@ -262,13 +262,13 @@ class Shapes:
 
 
 def _verdict_fields(names: FieldSettings) -> list[str]:
-    """A field that holds the question or the answer is no verdict on it."""
+    """Names the fields that can judge an answer. A field that holds the question or the answer cannot."""
     parts = {folded(name) for name in (names.prompt, names.completion) if name}
     return [name for name in (_LABELS if names.label is None else [names.label]) if name and folded(name) not in parts]
 
 
-def _tools(row: Row) -> list[Any] | None:
-    """In OpenAI's form, which is what templates expect."""
+def _tools(row: Fields) -> list[Tool] | None:
+    """Returns the record's tools in OpenAI's form, which templates expect."""
     tools = row.get("tools") or row.get("functions")
     if not isinstance(tools, str | list | dict):
         return None

@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from lmloom.data.convert import Converted
-from lmloom.data.records import stored
+from lmloom.data.records import Record, Row, stored
 from lmloom.data.split import Placement
-from lmloom.data.spool import Batch, Row, read_spool
+from lmloom.data.spool import Batch, read_spool
 
 ENOUGH_RECORDS = 10
 _PASSAGES = 16  # More than enough, since the gate leaves out those that repeat or that a model has seen.
@@ -19,28 +18,29 @@ _ENDS = [re.compile(end) for end in (r"\n\s*\n", r"\n", r"[.!?]\s|[\u3002\uff01\
 
 
 def cut_finer(parts: list[Converted]) -> Converted | None:
-    """One part in place of `parts`, or None if none of their records can be cut."""
+    """Returns one part that holds the passages of all `parts`, or None if none of their records can be cut."""
     records = [record for part in parts for record in read_spool(part.spool)]
-    passages = _passages([record["text"] or "" for record in records])
+    passages = _passages([record.text or "" for record in records])
     if all(len(each) == 1 for each in passages):
         return None
     rows: list[Row] = []
     ids = {}
     for record, texts in zip(records, passages, strict=True):
         for number, text in enumerate(texts, 1):
-            if record["id"] != record["hash"]:
-                ids[len(rows)] = record["id"] if len(texts) == 1 else f"{record['id']}#{number}"
+            if record.id != record.hash:
+                ids[len(rows)] = record.id if len(texts) == 1 else f"{record.id}#{number}"
             rows.append(_row(record, text))
     first = parts[0]
-    size, hashes, _ = Batch(rows, ids).write(first.spool, first.source, is_grouped=bool(records[0]["group"]))
+    size, hashes, _ = Batch(rows, ids).write(first.spool, first.source, is_grouped=bool(records[0].group))
     return replace(first, size=size, hashes=hashes, placements=np.full(len(rows), Placement.GIVEN_TEST, np.uint8))
 
 
-def _row(record: dict[str, Any], text: str) -> Row:
-    key = bytes.fromhex(record["group"] or record["hash"])
+def _row(record: Record, text: str) -> Row:
+    key = bytes.fromhex(record.group or record.hash)
     if text:
         return *stored(text)[:4], key
-    return None, record["messages"].encode(), (record["tools"] or "").encode(), bytes.fromhex(record["hash"]), key
+    messages, tools = (each.encode() if each else None for each in (record.messages, record.tools))
+    return None, messages, tools, bytes.fromhex(record.hash), key
 
 
 def _passages(texts: list[str]) -> list[list[str]]:

@@ -14,7 +14,7 @@ _OFFLINE_EXAMPLE = (
 
 @contextmanager
 def reaching_hub(key: str, repository: str) -> Iterator[None]:
-    """`key` is the setting that names the repository."""
+    """Turns the Hub's errors into ours. `key` is the setting that names the repository."""
     from huggingface_hub import constants, errors
     from huggingface_hub.utils import httpx
 

@@ -10,7 +10,7 @@ _TRUE_OR_FALSE, _WORD, _OTHER = "true or false", "another yes or no", "other"
 
 @dataclass
 class Labels:
-    """The sorts of value that a source has there."""
+    """The sorts of value that a source's `label` fields hold."""
 
     sorts: set[str] = field(default_factory=set)
     differs_from_answer: bool = False
@@ -28,7 +28,7 @@ class Labels:
         self.differs_from_answer |= other.differs_from_answer
 
     def meaning(self) -> Literal["verdict", "class", "unclear"]:
-        """A source with no yes or no counts as `verdict`, since taking it so has changed no record."""
+        """Says what the labels are. With no yes or no among them they count as `verdict`, which changes no record."""
         if self.sorts <= {_OTHER}:
             return "verdict"
         if not self.differs_from_answer:

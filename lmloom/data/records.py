@@ -1,20 +1,36 @@
 """A record, and the Parquet files under `artifacts/records/` that hold them."""
 
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
-import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow.lib import StringBuilder
 
 from lmloom.base.errors import UserError
 
 FORMAT_VERSION = 2
 _VERSION_KEY = b"lmloom_format_version"
-Message = dict[str, Any]
+Tool = dict[str, Any]
+"""A tool's definition or a call of it, as JSON."""
+
+
+class Message(TypedDict):
+    """One turn of a conversation, in OpenAI's form."""
+
+    role: str
+    content: str
+    tool_calls: NotRequired[list[Tool]]
+    name: NotRequired[str]
+    tool_call_id: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    weight: NotRequired[int]
+    """0 for an answer that is only context."""
 
 
 class BadRecord(Exception):
@@ -27,14 +43,14 @@ class Filtered(Exception):
 
 class Chat(NamedTuple):
     messages: list[Message]
-    tools: list[Any] | None = None
+    tools: list[Tool] | None = None
 
 
 Content = str | Chat
 
 
 class Record(NamedTuple):
-    """It has `text` or `messages`. `messages` and `tools` are JSON strings."""
+    """A stored record, which has either `text` or `messages`. `messages` and `tools` are JSON strings."""
 
     id: str
     hash: str
@@ -47,10 +63,12 @@ class Record(NamedTuple):
 
 
 SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
+Row = tuple[bytes | None, bytes | None, bytes | None, bytes, bytes]
+"""The columns `text`, `messages`, `tools` and `hash`, and the key that decides the split if there is no id."""
 
 
-def stored(content: Content) -> tuple[bytes | None, bytes | None, bytes | None, bytes, bytes]:
-    """The columns `text`, `messages`, `tools` and `hash`, and the key that decides the split if there is no id.
+def stored(content: Content) -> Row:
+    """Returns the content as it is stored, with its hash and its key.
 
     The key leaves out the tools, so that a conversation has one split whichever tools come with it.
     Neither may ever change, or an upgrade would move trained records into the test split.
@@ -67,7 +85,7 @@ def stored(content: Content) -> tuple[bytes | None, bytes | None, bytes | None, 
         tools = orjson.dumps(content.tools, default=str)
         return None, messages, tools, sha256(key + tools).digest()[:16], key
     except (UnicodeEncodeError, orjson.JSONEncodeError) as error:
-        if "surrogates" in str(error):
+        if re.search("[\ud800-\udfff]", json.dumps(content, ensure_ascii=False, skipkeys=True, default=str)):
             raise not_utf8() from None
         raise BadRecord(f"it cannot be stored as JSON: {error}") from None
 
@@ -80,26 +98,11 @@ def too_large(limit: int) -> BadRecord:
     return BadRecord(f"it is over {limit / 1e6:g} MB. Split it, or raise ingest.max_record_mb")
 
 
-def string_array(values: Sequence[bytes | None]) -> Any:
-    """Empty is null. Built from buffers, since `pa.array` would have every worker import pandas."""
-    if not any(values):
-        return pa.nulls(len(values), pa.string())
-    present = list(filter(None, values))
-    valid = np.ones(len(values), bool) if len(present) == len(values) else np.array([bool(each) for each in values])
-    offsets = np.zeros(len(values) + 1, np.int32)
-    offsets[1:][valid] = list(map(len, present))
-    buffers = np.packbits(valid, bitorder="little"), offsets.cumsum(dtype=np.int32), b"".join(present)
-    return pa.Array.from_buffers(pa.string(), len(values), list(map(pa.py_buffer, buffers)))
-
-
-def even_string_array(joined: bytes, count: int) -> Any:
-    """`count` strings of one length."""
-    offsets = np.arange(count + 1, dtype=np.int32) * np.int32(len(joined) // count)
-    return pa.Array.from_buffers(pa.string(), count, [None, pa.py_buffer(offsets), pa.py_buffer(joined)])
-
-
-def boolean_array(values: np.ndarray) -> Any:
-    return pa.Array.from_buffers(pa.bool_(), len(values), [None, pa.py_buffer(np.packbits(values, bitorder="little"))])
+def string_array(values: Iterable[str | bytes | None]) -> pa.Array:
+    """Not by `pa.array`, which would have every worker import pandas."""
+    builder = StringBuilder()
+    builder.append_values(values)
+    return builder.finish()
 
 
 def record_files(folder: Path) -> list[Path]:
@@ -107,7 +110,7 @@ def record_files(folder: Path) -> list[Path]:
 
 
 def row_groups(path: Path) -> int:
-    """A row group is what one worker takes at a time."""
+    """Counts the file's row groups. A worker takes one row group at a time."""
     return pq.read_metadata(path).num_row_groups
 
 

@@ -27,12 +27,12 @@ PLACEMENTS = {
 
 
 def key_of(identity: str) -> bytes:
-    """The key of a record's id or group. A record with neither has the hash of its content."""
+    """Hashes a record's id or group into the key that decides its split."""
     return sha256(identity.encode()).digest()[:16]
 
 
 def placements_of(keys: Iterable[bytes], shares: SplitSettings) -> np.ndarray:
-    """Test takes the low end of the range and validation the high end, so neither's share moves the other."""
+    """Places each key. Test takes the low end of the range and validation the high end, so neither moves the other."""
     points = (np.frombuffer(b"".join(keys), ">u8")[::2] >> 16) / 2**48
     choices = [points < shares.test, points >= 1 - shares.validation]
     return np.select(choices, [Placement.TEST, Placement.VALIDATION], Placement.TRAIN).astype(np.uint8)

@@ -1,1 +1,5 @@
-"""From records to token shards: the tokenizer, chat templates, and which tokens are trained."""
+"""Turns records into token shards.
+
+`tokenizer.py` loads, trains or changes a tokenizer. `chat.py` finds the answers in a rendered conversation, and
+`encoder.py` makes the token ids and the mask that says which of them are trained.
+"""

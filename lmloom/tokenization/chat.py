@@ -7,9 +7,9 @@ An answer runs from the template's header through the next token that ends one. 
 import re
 from typing import Any, NamedTuple
 
-from lmloom.data.records import BadRecord, Message
+from lmloom.data.records import BadRecord, Message, Tool
 from lmloom.tokenization.omissions import omissions
-from lmloom.tokenization.probe import agreed, any_of, probe
+from lmloom.tokenization.probe import any_of, probe, shared_start
 from lmloom.tokenization.templates import Renderer
 
 _MARK = "Lm7oomMark"
@@ -34,7 +34,7 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
-    """`added` maps each added token of the tokenizer to whether it is special."""
+    """A template with what probing found out about it. `added` maps each added token to whether it is special."""
 
     def __init__(self, render: Renderer, added: dict[str, bool], eos: str) -> None:
         self._render, self._eos = render, eos
@@ -48,7 +48,7 @@ class ChatTemplate:
         self._call_stop = any_of([*self.probed.stops, eos])
         self._misleading = any_of([*self.markers, self.probed.header.rstrip()])
 
-    def render(self, messages: list[Message], tools: Any, *, for_reply: bool = False) -> Rendered:
+    def render(self, messages: list[Message], tools: list[Tool] | None, *, for_reply: bool = False) -> Rendered:
         text = structure = self._render(messages, tools, for_reply=for_reply)
         # Text that spells a header or a marker would mislead the search. So search a twin rendering of
         # the same length, in which such text is defaced.
@@ -81,17 +81,17 @@ class ChatTemplate:
                 text += stop
                 end = len(text)
             elif end is None:
-                so_far = agreed(self._render(twin[: at + 1], twin_tools), structure)
+                so_far = shared_start(self._render(twin[: at + 1], twin_tools), structure)
                 end = max(len(so_far), start if calls else self._position_of_mark(twin, twin_tools, at)[0])
             is_whole = all(call["function"]["name"] in text[start:end] for call in calls)
             answers.append(Answer(turn, start, end, is_whole and start < end))
         return Rendered(text, answers, markers)
 
-    def omissions(self, messages: list[Message], tools: Any, rendered: Rendered) -> list[str]:
+    def omissions(self, messages: list[Message], tools: list[Tool] | None, rendered: Rendered) -> list[str]:
         return omissions(self._render, messages, tools, rendered.text)
 
     def _end(self, structure: str, start: int, limit: int, has_calls: bool) -> int | None:
-        """An answer can come in several parts, each with the header, as with a channel for reasoning."""
+        """Finds an answer's end. An answer can have several parts, each with the header, as when it has reasoning."""
         header, end = self.probed.header, None
         while found := (self._call_stop if has_calls else self._stop).search(structure, end or start, limit):
             end = found.end()
@@ -99,14 +99,14 @@ class ChatTemplate:
                 break
         return end
 
-    def _start_by_mark(self, messages: list[Message], tools: Any, at: int) -> int:
-        """Where the text after the turn before stops agreeing with the prompt for this answer. Two renderings each."""
+    def _start_by_mark(self, messages: list[Message], tools: list[Tool] | None, at: int) -> int:
+        """Finds an answer's start: where the rendering parts from the prompt for it. This costs two renderings."""
         position, after = self._position_of_mark(messages, tools, at - 1)
         prompt = self._render(_marked(messages[:at], at - 1), tools, for_reply=True).partition(_MARK)[2]
-        return position + len(agreed(prompt + self.probed.cue, after))
+        return position + len(shared_start(prompt + self.probed.cue, after))
 
-    def _position_of_mark(self, messages: list[Message], tools: Any, at: int) -> tuple[int, str]:
-        """Where this turn's words end, and what follows."""
+    def _position_of_mark(self, messages: list[Message], tools: list[Tool] | None, at: int) -> tuple[int, str]:
+        """Returns the position at which this turn's words end, and the text after it."""
         parts = self._render(_marked(messages, at), tools).split(_MARK) if at >= 0 else []
         if len(parts) != 2:
             raise BadRecord("the chat template does not show where one of its answers starts or ends")

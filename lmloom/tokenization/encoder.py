@@ -16,22 +16,23 @@ from tokenizers import AddedToken, Tokenizer
 
 from lmloom.base.errors import UnusableTokenizer
 from lmloom.data.conversations import answer_text, is_trained, trained_turns
-from lmloom.data.records import BadRecord, Message, Record
+from lmloom.data.records import BadRecord, Message, Record, Tool
 from lmloom.tokenization.chat import ChatTemplate, Rendered
 from lmloom.tokenization.omissions import PARTS
 from lmloom.tokenization.templates import Renderer, built_in
-from lmloom.tokenization.words import TextEncoder
 from lmloom.trainer.data.shards import PROMPT, TARGET, Shard, token_dtype
 
 _BATCH_CHARACTERS = 1 << 17  # An encoding takes about a hundred bytes for each token.
 _PRIVATE_CHARACTERS = 0xF0000
+_Document = tuple[int, list[int], bytes | bytearray]
+"""A record's position, its token ids and their mask."""
 
 
 @dataclass
 class Encoded:
     shard: Shard = field(init=False)
     dropped: list[tuple[int, str]] = field(default_factory=list)
-    """Each record's position and the reason."""
+    """The position of each dropped record, and the reason."""
     too_long: int = 0
     """How many of the dropped records were dropped for their length."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -80,7 +81,7 @@ class Encoder:
         self._templates: dict[str, ChatTemplate] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what each process builds for itself."""
+        """Leaves out the backends and templates, which each process builds for itself."""
         state = {name: value for name, value in vars(self).items() if not hasattr(Encoder, name)}
         return {**state, "_templates": {}}
 
@@ -93,12 +94,12 @@ class Encoder:
         return self._templates[source]
 
     def encode(self, records: Sequence[Record]) -> Encoded:
-        """The documents are in the order of the records."""
+        """Encodes each record as one document, in order, or drops it with a reason."""
         tokens, mask, bounds, kept, result = array("I"), bytearray(), [0], [], Encoded()
         for batch in _batches(records):
             is_text = records[batch.start].text is not None
             for at, ids, flags in (self._texts if is_text else self._chats)(records, batch, result):
-                tokens.extend(ids)
+                tokens.fromlist(ids)
                 mask += flags
                 bounds.append(len(tokens))
                 kept.append(at)
@@ -108,17 +109,17 @@ class Encoder:
             result.counts["unknown_tokens"] = int((ids_array == self._unknown_id).sum())
         return result
 
-    def _texts(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[tuple[int, Any, Any]]:
-        start, end = (array("I", ids).tobytes() for ids in (self._start_ids, self._end_ids))
-        for at, encoded in zip(batch, self._literal.encode([records[at].text for at in batch]), strict=True):
-            ids = array("I", start + encoded + end)
-            if len(ids) < 2 or not encoded:
+    def _texts(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[_Document]:
+        encodings = self._literal.encode_batch_fast([records[at].text for at in batch], add_special_tokens=False)
+        for at, encoding in zip(batch, encodings, strict=True):
+            ids = self._start_ids + encoding.ids + self._end_ids
+            if len(ids) < 2 or not len(encoding):
                 result.dropped.append((at, "it has no token to learn from"))
                 continue
             result.longest_text = max(result.longest_text, len(ids))
             yield at, ids, b"\0" + bytes([TARGET]) * (len(ids) - 1)  # Nothing predicts the first token.
 
-    def _chats(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[tuple[int, list[int], Any]]:
+    def _chats(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[_Document]:
         chats: list[tuple[int, list[Message], Rendered]] = []
         for at in batch:
             messages, tools = orjson.loads(records[at].messages or ""), orjson.loads(records[at].tools or "null")
@@ -141,7 +142,7 @@ class Encoder:
                 result.longest_chat = max(result.longest_chat, len(mask))
                 yield at, ids[: len(mask)], mask
 
-    def _rendered(self, messages: list[Message], tools: Any, result: Encoded) -> Rendered:
+    def _rendered(self, messages: list[Message], tools: list[Tool] | None, result: Encoded) -> Rendered:
         template = self.chat(bool(tools))
         rendered = template.render(messages, tools)
         if self._may_omit is not None:
@@ -152,7 +153,7 @@ class Encoder:
         return rendered
 
     def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], result: Encoded) -> bytearray:
-        """Cut to the limit. It comes from the offsets of one encoding: pieces encoded apart merge otherwise."""
+        """Returns the loss mask, cut to the limit. It goes by offsets, since pieces encoded apart merge otherwise."""
         counts = result.counts
         mask, spans = bytearray([PROMPT if self.with_prompts else 0]) * len(offsets), []
         for turn, start, end, is_whole in chat.answers:
@@ -184,11 +185,11 @@ class Encoder:
         return mask[:end]
 
     def _length(self, turn: Message) -> int:
-        """An estimate for an answer that was never rendered."""
+        """Estimates the tokens of an answer that was never rendered."""
         return len(self._marked.encode(answer_text(turn), add_special_tokens=False)) + 1
 
     def _around_markers(self, chat: Rendered) -> tuple[list[int], list[Any]]:
-        """One encoding, in which only the markers that the template itself wrote are tokens."""
+        """Encodes a rendering so that only the markers that the template itself wrote become special tokens."""
         backend, stand_ins, real_ids = self._disguised
         text = list(chat.text)
         for at, character in enumerate(text):
@@ -200,16 +201,16 @@ class Encoder:
         return [real_ids.get(each, each) for each in encoding.ids], encoding.offsets
 
     def prompt_ids(self, prompt: str, *, as_chat: bool) -> list[int]:
-        """What the model saw in training before such an answer or continuation."""
+        """Encodes a prompt as the model saw prompts in training."""
         if not as_chat:
-            return [*self._start_ids, *array("I", self._literal.encode([prompt])[0])]
+            return [*self._start_ids, *self._literal.encode(prompt, add_special_tokens=False).ids]
         chat = self.chat().render([{"role": "user", "content": prompt}], None, for_reply=True)
         if chat.markers is None:
             return self._marked.encode(chat.text, add_special_tokens=False).ids
         return self._around_markers(chat)[0]
 
-    def _new_backend(self, *, literal: bool) -> Any:
-        """A saved tokenizer may carry truncation or padding, and a post-processor that trims the offsets."""
+    def _new_backend(self, *, literal: bool) -> Tokenizer:
+        """Copies the tokenizer without its saved truncation and padding, or a post-processor that trims offsets."""
         backend = Tokenizer.from_str(self._backend)
         backend.no_truncation()
         backend.no_padding()
@@ -218,15 +219,15 @@ class Encoder:
         return backend
 
     @cached_property
-    def _marked(self) -> Any:
+    def _marked(self) -> Tokenizer:
         return self._new_backend(literal=False)
 
     @cached_property
-    def _literal(self) -> TextEncoder:
-        return TextEncoder(self._new_backend(literal=True))
+    def _literal(self) -> Tokenizer:
+        return self._new_backend(literal=True)
 
     @cached_property
-    def _disguised(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+    def _disguised(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
         """A backend that knows each marker only by a stand-in of its length, those stand-ins, and their real ids."""
         backend = self._new_backend(literal=True)
         names = {*self.chat(False).markers, *self.chat(True).markers}
@@ -240,11 +241,8 @@ class Encoder:
             tokens.append(AddedToken(stand_ins[token.content], **flags))
         backend.add_special_tokens([token.content for token in markers.values() if not token.special])
         backend.add_tokens(tokens)
-        return (
-            backend,
-            stand_ins,
-            {backend.token_to_id(each.content): at for at, each in zip(markers, tokens, strict=True)},
-        )
+        ids = backend.get_vocab()
+        return backend, stand_ins, {ids[each.content]: at for at, each in zip(markers, tokens, strict=True)}
 
 
 def adds_bos(tokenizer: Any) -> bool:
@@ -253,7 +251,7 @@ def adds_bos(tokenizer: Any) -> bool:
 
 
 def _batches(records: Sequence[Record]) -> Iterator[range]:
-    """Runs of texts or of conversations."""
+    """Cuts the records into batches that hold only texts or only conversations."""
     start = size = 0
     for at, record in enumerate(records):
         if size >= _BATCH_CHARACTERS or (record.text is None) != (records[start].text is None):

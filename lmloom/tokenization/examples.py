@@ -9,7 +9,7 @@ _RUN_END, _RUNS = 100, 6  # How much of an example goes into the log.
 
 
 def weighted_runs(ids: list[int], mask: list[int], prompt_weight: float, backend: Any) -> list[tuple[str, float]]:
-    """The decoded text, in runs of one loss weight."""
+    """Decodes a document into runs of one loss weight."""
     weights = {0: 0.0, TARGET: 1.0, PROMPT: prompt_weight}
     runs, done, shown = [], 0, 0
     for flag, run in groupby(mask):
@@ -23,14 +23,14 @@ def weighted_runs(ids: list[int], mask: list[int], prompt_weight: float, backend
 
 
 def marked(text: str, weight: float, end: int) -> str:
-    """A run in the brackets of its weight. Of a long one, `end` characters stay at each end."""
+    """Puts a run in the brackets of its weight. A long run keeps only `end` characters at each end."""
     if len(text) > 2 * end:
         text = f"{text[:end]} [... {len(text) - 2 * end:,} characters ...] {text[-end:]}"
     return f"[[{text}]]" if weight == 1 else f"(({text}))" if weight else text
 
 
 def marked_example(tokens: Tokens, backend: Any) -> str:
-    """The first train document, in short."""
+    """Returns the start of the first train document, with its trained tokens marked."""
     shard = tokens.split("train")[0]
     ids, mask = (each[: shard.bounds[1]].tolist() for each in (shard.tokens, shard.mask))
     runs = weighted_runs(ids, mask, tokens.prompt_weight, backend)

@@ -4,10 +4,8 @@ Each part gets a mark of its own, and the marks are looked for in a second rende
 would miss a tool's result that the answer repeats, and would blame a template that only respaces a turn.
 """
 
-from typing import Any
-
 from lmloom.data.conversations import trained_turns
-from lmloom.data.records import Message
+from lmloom.data.records import Message, Tool
 from lmloom.tokenization.templates import Renderer
 
 # The name of each kind of content in messages, and in `tokenize.may_omit`.
@@ -23,8 +21,8 @@ _BY_ROLE = {"system": "system turns", "tool": "tool results", "user": "user turn
 _END_OF_REASONING = "</think>"
 
 
-def omissions(render: Renderer, messages: list[Message], tools: Any, text: str) -> list[str]:
-    """The kinds of content that are missing from `text`, the rendering, up to the last trained answer."""
+def omissions(render: Renderer, messages: list[Message], tools: list[Tool] | None, text: str) -> list[str]:
+    """Lists the kinds of content that are missing from `text`, the rendering, up to the last trained answer."""
     is_plain = not tools and all(len(each) == 2 and each["role"] in ("user", "assistant") for each in messages)
     if is_plain and all(each["content"] in text for each in messages):
         return []
@@ -41,8 +39,8 @@ class _Marks:
         self.kinds: dict[str, str] = {}
 
     def turn(self, message: Message, *, is_last: bool) -> Message:
-        """The reasoning of earlier answers gets no mark, since templates leave it out by design."""
-        turn, thought, divider, words = dict(message), "", "", message["content"]
+        """Marks each part of a turn, except the reasoning of earlier answers, which templates leave out by design."""
+        turn, thought, divider, words = message.copy(), "", "", message["content"]
         if message["role"] == "assistant":
             thought, divider, words = words.rpartition(_END_OF_REASONING)
         if is_last and thought.replace("<think>", "").strip():
@@ -55,8 +53,8 @@ class _Marks:
         turn["content"] = thought + divider + self._marked(words, kind)
         return turn
 
-    def function(self, tool: Message, kind: str) -> Message:
-        """A tool's definition, or a call. One that a model has built in, such as a web search, has no function."""
+    def function(self, tool: Tool, kind: str) -> Tool:
+        """Marks a tool's definition or a call. A built-in tool, such as a web search, has no function to mark."""
         if not isinstance(function := tool.get("function"), dict):
             return tool
         return {**tool, "function": {**function, "name": self._marked(str(function.get("name", "")), kind)}}

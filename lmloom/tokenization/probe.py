@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lmloom.base.errors import UnusableTokenizer
-from lmloom.data.records import BadRecord
+from lmloom.data.records import BadRecord, Message, Tool
 from lmloom.tokenization.templates import Renderer
 
-_TURNS = [{"role": ("user", "assistant")[number % 2], "content": f"Probe{number}"} for number in range(4)]
+_TURNS = [Message(role=("user", "assistant")[number % 2], content=f"Probe{number}") for number in range(4)]
 _PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer", "description": "N."}}, "required": ["n"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Probes.", "parameters": _PARAMETERS}}]
 _NOTHING = "(?!)"
@@ -24,9 +24,9 @@ class Probed(NamedTuple):
     stop: str | None
     """The token that ends an answer. It may be the one that opens the next turn."""
     last_stop: str | None
-    """The same for a conversation's last answer."""
+    """The token that ends a conversation's last answer."""
     call_stop: str | None
-    """The same for an answer that calls a tool."""
+    """The token that ends an answer that calls a tool."""
     text: str
     """The rendered probe."""
 
@@ -35,7 +35,7 @@ class Probed(NamedTuple):
         return list(dict.fromkeys(filter(None, (self.last_stop, self.stop, self.call_stop))))
 
 
-def agreed(*texts: str) -> str:
+def shared_start(*texts: str) -> str:
     return commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
@@ -44,7 +44,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def probe(render: Renderer, tokens: Iterable[str], eos: str) -> Probed:
-    """`tokens` are those that may end an answer."""
+    """Renders made-up conversations and reads the template's habits off them. `tokens` may end an answer."""
     token = any_of(tokens)
     try:
         text = render(_TURNS)
@@ -56,9 +56,9 @@ def probe(render: Renderer, tokens: Iterable[str], eos: str) -> Probed:
     _, before_answer, after_answer, before_last, after_last = parts
 
     # What follows the question both in training and when a reply is asked for.
-    shared = agreed(prompt, before_answer, before_last)
+    shared = shared_start(prompt, before_answer, before_last)
     header, cue = shared.removeprefix(closing) or shared, ""
-    if prompt == closing and (unasked := agreed(before_answer, before_last).removeprefix(shared)).strip():
+    if prompt == closing and (unasked := shared_start(before_answer, before_last).removeprefix(shared)).strip():
         header = cue = unasked
     if not header.strip() or text.count(header) != 2:
         header = ""
@@ -68,19 +68,19 @@ def probe(render: Renderer, tokens: Iterable[str], eos: str) -> Probed:
         found = token.match(after.lstrip()) or token.search(own)
         return eos if own.strip().endswith(eos) and not own[: own.index(eos)].count("\n") else found and found.group()
 
-    stop = ending(after_answer, agreed(after_answer, after_last))
+    stop = ending(after_answer, shared_start(after_answer, after_last))
     last_stop = stop if stop and after_last.lstrip().startswith(stop) else ending(after_last, after_last) or stop
     return Probed(header, cue, stop, last_stop, _call_stop(render, token, {stop, last_stop, eos}), text)
 
 
 def _call_stop(render: Renderer, token: re.Pattern[str], usual: set[str | None]) -> str | None:
-    """The first token before the tool's result that does not also stand between two calls."""
+    """Finds the first token before the tool's result that does not also stand between two calls."""
     for count in (2, 1):
-        calls: list[dict[str, Any]] = [
+        calls: list[Tool] = [
             {"id": f"probe000{at}", "type": "function", "function": {"name": "probe", "arguments": {"n": 86420}}}
             for at in range(count)
         ]
-        result = {"role": "tool", "name": "probe", "tool_call_id": calls[0]["id"], "content": "Probe1"}
+        result = Message(role="tool", name="probe", tool_call_id=calls[0]["id"], content="Probe1")
         with suppress(BadRecord, ValueError):
             text = render([_TURNS[0], {"role": "assistant", "content": "", "tool_calls": calls}, result], _TOOLS)
             _, *between, after = text[: text.index("Probe1")].split("86420")

@@ -2,10 +2,9 @@
 
 import re
 from datetime import datetime
-from typing import Any
 
 from lmloom.base.errors import first_line
-from lmloom.data.records import BadRecord, Message
+from lmloom.data.records import BadRecord, Message, Tool
 
 _BUILT_IN = {
     "plain": r"""
@@ -51,7 +50,7 @@ class Renderer:
         self._render, self._special_tokens = render_jinja_template, special_tokens
         self._source = _CLOCK_CALL.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), source)
 
-    def __call__(self, messages: list[Message], tools: Any = None, *, for_reply: bool = False) -> str:
+    def __call__(self, messages: list[Message], tools: list[Tool] | None = None, *, for_reply: bool = False) -> str:
         try:
             return self._render(
                 [messages], tools, chat_template=self._source, add_generation_prompt=for_reply, **self._special_tokens

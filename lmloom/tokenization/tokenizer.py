@@ -32,7 +32,7 @@ _MARKER = re.compile(r"<\|[\w:-]+\|?>|<\w+\|>|<\uff5c[^\s<>]+\uff5c>|<(?:start|e
 
 
 def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
-    """A folder's tokenizer. One such as BERT's, which has no BOS or EOS, gets its CLS and SEP for them."""
+    """Loads a folder's tokenizer. If it has no BOS or EOS, as BERT's has not, its CLS and SEP stand for them."""
     from transformers import AutoTokenizer
 
     if not any((folder / name).exists() for name in ("config.json", "tokenizer_config.json")):
@@ -43,7 +43,7 @@ def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code.is_trusted())
     except Exception as error:  # Each tokenizer class raises its own kind.
-        if "trust_remote_code" in str(error):
+        if type(error) is ValueError and not remote_code.is_trusted() and _names_own_code(folder):
             raise UserError(f"{key}: {folder} comes with Python code of its own. {remote_code.FIX}") from error
         raise UnusableTokenizer(f"{key}: the tokenizer in {folder} does not load: {first_line(error)} {fix}") from error
     tokenizer.init_kwargs.pop("local_files_only", None)  # It would be saved, and HF_HUB_OFFLINE decides it.
@@ -63,8 +63,13 @@ def load_tokenizer(folder: Path, key: str = "model.base") -> Any:
     return tokenizer
 
 
+def _names_own_code(folder: Path) -> bool:
+    files = (folder / name for name in ("config.json", "tokenizer_config.json"))
+    return any(b'"auto_map"' in file.read_bytes() for file in files if file.is_file())
+
+
 def tokenizer_from_files(path: Path, merges: Path | None) -> Any:
-    """A `tokenizer.json`, GPT-2's `vocab.json` with its merges, or BERT's `vocab.txt`. The content decides which."""
+    """Loads a `tokenizer.json`, GPT-2's `vocab.json` with its merges, or BERT's `vocab.txt`, as the content shows."""
     with _reading(path):
         text = path.read_text(encoding="utf-8-sig")
         if not text.lstrip().startswith("{"):
@@ -105,7 +110,7 @@ def _byte_level(model: Any) -> Any:
 
 
 def _word_pieces(words: list[str]) -> Any:
-    """It lowers the case if the vocabulary has no capital letters."""
+    """Builds BERT's tokenizer. It lowers the case if the vocabulary has no capital letters."""
     if "[UNK]" not in words:
         raise ValueError("a vocab.txt must hold [UNK]")
     backend = Tokenizer(models.WordPiece({word: at for at, word in enumerate(words)}, unk_token="[UNK]"))
@@ -116,7 +121,7 @@ def _word_pieces(words: list[str]) -> Any:
 
 
 def train_tokenizer(records: Iterable[Record], settings: TokenizeSettings) -> Any:
-    """Byte-level BPE, as GPT-2's is, so that any text can be encoded."""
+    """Trains a byte-level BPE like GPT-2's, so that any text can be encoded."""
     backend, eos = _byte_level(models.BPE()), settings.eos_token or _END_OF_TEXT
     trainer = trainers.BpeTrainer(
         vocab_size=settings.vocab_size,
@@ -134,7 +139,7 @@ def train_tokenizer(records: Iterable[Record], settings: TokenizeSettings) -> An
 
 
 def customized(tokenizer: Any, settings: TokenizeSettings, template: str | None, log: Callable[[str], None]) -> Any:
-    """The tokenizer that is trained with and exported. `template` is a name or Jinja, or None if nothing needs one."""
+    """Applies the settings to the tokenizer. `template` is a name or Jinja, or None if no record is a conversation."""
     names = {
         role: getattr(settings, role) for role in ("bos_token", "eos_token", "pad_token") if getattr(settings, role)
     }
@@ -162,7 +167,7 @@ def customized(tokenizer: Any, settings: TokenizeSettings, template: str | None,
 
 
 def add_generation_prompt(tokenizer: Any, cue: str) -> None:
-    """For a template that ignores `add_generation_prompt`: a server's prompts must end as they did in training."""
+    """Makes the template honour `add_generation_prompt`, so that a server's prompts end as they did in training."""
     ending = f"{{{{ {json.dumps(cue, ensure_ascii=False)} if add_generation_prompt else '' }}}}"
     mended = tokenizer.get_chat_template().removesuffix("\n") + ending  # Jinja drops a last line break.
     is_one = isinstance(tokenizer.chat_template, str)
@@ -170,7 +175,7 @@ def add_generation_prompt(tokenizer: Any, cue: str) -> None:
 
 
 def remove_limits(tokenizer: Any) -> None:
-    """A tokenizer.json keeps the truncation and padding of its last use, which would cut every prompt of a server."""
+    """Removes the truncation and padding that a tokenizer.json keeps from its last use. They would cut prompts."""
     backend = tokenizer.backend_tokenizer
     if backend.truncation or backend.padding:
         backend.no_truncation()
@@ -191,20 +196,20 @@ def _wrapped(backend: Any, **options: Any) -> Any:
 
 
 def _rebuilt(tokenizer: Any, **names: Any) -> Any:
-    """As the generic class, since a model's own class would undo our changes when it is loaded again."""
+    """Copies it as the generic class, since a model's own class would undo our changes when it is loaded again."""
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     return _wrapped(backend, **{**tokenizer.special_tokens_map, **names}, chat_template=tokenizer.chat_template)
 
 
 def _set_bos(tokenizer: Any, wanted: bool) -> None:
-    """So that the exported tokenizer starts a prompt as training did, and puts no EOS after it."""
+    """Makes the exported tokenizer start a prompt as training did, and put no EOS after it."""
     special = [(tokenizer.bos_token, tokenizer.bos_token_id)] if wanted else []
     single = [name for name, _ in special] + ["$A"]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, None, special)
 
 
 def unchanged_files(tokenizer: Any, base: Path) -> dict[str, bytes]:
-    """The base's tokenizer files that are still true of this tokenizer. Saving it would spell them otherwise."""
+    """Returns the base's tokenizer files that still describe this tokenizer, since saving would respell them."""
     from transformers import AutoTokenizer
 
     own = AutoTokenizer.from_pretrained(base, trust_remote_code=remote_code.is_trusted())
@@ -224,7 +229,7 @@ def unchanged_files(tokenizer: Any, base: Path) -> dict[str, bytes]:
 
 
 def origins(tokenizer: Any, base: Any) -> dict[int, list[int]]:
-    """For each id that means something else than in the base's tokenizer: the base's ids that spell its token."""
+    """Maps each id whose token differs from the base's to the base's ids that spell that token."""
     theirs = {at: token for token, at in base.get_vocab().items()}
     backend, spelling = tokenizer.backend_tokenizer, {}
     for token, at in tokenizer.get_vocab().items():

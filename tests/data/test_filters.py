@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -23,9 +24,16 @@ ROWS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def own_interpreter_state(monkeypatch):
+    """A Python filter changes these in the process that runs it, which here is the tests' own."""
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
+
+
 def ingested(project, filters, rows=ROWS, **source):
     samples.write_jsonl(project.root / "data.jsonl", rows)
-    project.set({"sources.notes": {"path": "data.jsonl", "filters": filters, **source}})
+    project.set({"sources.notes": {"path": "data.jsonl", "filters": filters, **source}, "ingest.workers": 1})
     return project.set({"split": {"test": 0, "validation": 0}}).stages("ingest").records("train")
 
 
@@ -96,7 +104,7 @@ def test_a_field_is_there_if_it_is_always_empty_or_only_in_records_that_were_dro
     assert [record["text"] for record in ingested(project, filters, rows)] == ["Wool"]
 
 
-def test_a_rehearsal_does_not_refuse_for_a_field_that_only_later_records_have(project):
+def test_a_preview_does_not_refuse_for_a_field_that_only_later_records_have(project):
     samples.write_jsonl(project.root / "data" / "a.jsonl", samples.texts(1000))
     samples.write_jsonl(project.root / "data" / "b.jsonl", [{"text": "Wool", "opted_out": True}])
     project.set({"sources.notes": {"path": "data", "filters": [{"field": "opted_out", "not_equals": True}]}})

@@ -29,7 +29,7 @@ def nested(depth):
         {"conversations": [{"from": "Human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
         {"id": "belle", "conversations": [{"from": "human", "value": "Hi"}, {"from": "assistant", "value": "Hello"}]},
         {"instruction": "Human: Hi\nAssistant:", "input": "", "output": "Hello"},
-        {"input": "Human: Hi\n\nAssistant: ", "target": "Hello"},
+        {"input": "Human: Hi\n\nAssistant: ", "output": "Hello"},
         {"messages": chat([{"type": "text", "text": "Hi"}], [{"type": "text", "value": "Hello"}])},
         {"prompt": "Hi", "completion": "Hello", "messages": None},
         {"prompt": HELLO[:1], "completion": HELLO[1:]},

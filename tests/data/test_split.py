@@ -14,9 +14,9 @@ def split_of(identity, shares):
 
 
 def test_the_shares_are_met():
-    counts = Counter(split_of(str(n), SplitSettings(validation=0.1, test=0.2)) for n in range(20_000))
-    assert abs(counts["validation"] - 2000) < 150
-    assert abs(counts["test"] - 4000) < 200
+    counts = Counter(placements_of((key_of(str(n)) for n in range(20_000)), SplitSettings(validation=0.1, test=0.2)))
+    assert abs(counts[Placement.VALIDATION] - 2000) < 150
+    assert abs(counts[Placement.TEST] - 4000) < 200
 
 
 @given(st.text(), st.floats(0, 0.45), st.floats(0, 0.45), st.floats(0, 0.45))

@@ -54,7 +54,7 @@ def read_parquet(file: Any, name: str, limit: int) -> Iterator[Chunk]:
 
 
 def _values(column: Any) -> list[Any]:
-    """A cell that Python cannot hold, such as a date past the year 9999, is null: it may well be unused."""
+    """Converts a column. A cell that Python cannot hold, such as a date past 9999, is null: it may well be unused."""
     restore = _restorer(column.type)
     try:
         return [_restored(value, restore) for value in column.to_pylist()] if restore else column.to_pylist()
@@ -63,7 +63,7 @@ def _values(column: Any) -> list[Any]:
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
-    """What undoes Arrow's changes to a value of this type, if it made any."""
+    """Returns a function that undoes Arrow's changes to a value of this type, if it made any."""
     if getattr(kind, "extension_name", "") == "arrow.json":
         return json.loads
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):

@@ -36,7 +36,7 @@ def lines(numbered: Iterable[Line], limit: int) -> Documents:
 
 
 def articles(numbered: Iterable[Line], limit: int) -> Documents:
-    """A title stands between blank lines. Some formulas look like titles, but do not.
+    """Cuts wikitext before each title. A title stands between blank lines, and a formula that resembles it does not.
 
     The Hub stores a blank line as "" and the files as " \\n". Both give the same article.
     """
@@ -51,7 +51,7 @@ def articles(numbered: Iterable[Line], limit: int) -> Documents:
 
 
 def passages(numbered: Iterable[Line], target: int, limit: int) -> Documents:
-    """A short text whole, and a long one in passages of about `target` characters.
+    """Yields a short text whole, and a long text in passages of about `target` characters.
 
     A hash of the text at each paragraph's end decides whether to cut there. Cutting by length alone
     would let one inserted word move every later passage, and with it test text into training.
@@ -141,7 +141,7 @@ class _Document:
             self._lines.append(line)
 
     def take(self) -> Documents:
-        """The document without blank lines at either end, if any of it is not blank."""
+        """Yields the document without the blank lines at its ends, unless it is all blank, and starts the next."""
         lines, length = self._lines, self.length
         self._lines, self.length = [], 0
         while lines and not lines[-1].strip():

@@ -46,7 +46,8 @@ def decompress(file: BinaryIO, name: str) -> io.BufferedReader:
     start = file.read(16)
     file.seek(0)
     kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if re.match(magic, start)), "")
-    stream = io.BufferedReader(_Content(_COMPRESSIONS[kind][1](file) if kind else file, name, kind), CHUNK_BYTES)
+    content = _Content(_COMPRESSIONS[kind][1](file) if kind else file, name, kind)
+    stream: io.BufferedReader = io.BufferedReader(content, CHUNK_BYTES)
     start = stream.peek()
     for magic, what in _UNREADABLE.items():
         if re.match(magic, start):

@@ -7,7 +7,7 @@ from lmloom.data.records import BadRecord, Content
 
 
 class Draft:
-    """Its content is read on first use, so that a test of its fields can drop a record that has none."""
+    """A record whose content is read on first use, so that a field test can drop a record that has no content."""
 
     def __init__(self, value: Any, shapes: Shapes) -> None:
         self.shapes = shapes

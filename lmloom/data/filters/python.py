@@ -12,14 +12,14 @@ from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.data.fields import plain
 from lmloom.data.filters.draft import Draft
 from lmloom.data.filters.redaction import redact
-from lmloom.data.formats import Row, Shapes
+from lmloom.data.formats import Fields, Shapes
 from lmloom.data.records import BadRecord, Content, Filtered
 from lmloom.data.secrets import masked
 from lmloom.params.sources import FieldSettings, SourceSettings
 
 
 class PythonFilter:
-    """`key` is the setting, and `reference` its value, FILE.py:FUNCTION."""
+    """Calls the function that `reference` names as FILE.py:FUNCTION. `key` is the setting, for messages."""
 
     def __init__(self, key: str, reference: str, settings: SourceSettings, project: Path) -> None:
         file, _, name = reference.rpartition(":")
@@ -33,7 +33,7 @@ class PythonFilter:
         self._function = getattr(module, name)
 
     def _load(self, project: Path) -> ModuleType:
-        """From its source each time. Python's cache of compiled files misses an edit that keeps the size and second."""
+        """Compiles the file anew, since Python's cache misses an edit that keeps the file's size and second."""
         module = ModuleType(f"lmloom_filter_{self._path.stem}")
         module.__file__ = str(self._path)
         sys.modules[module.__name__] = module
@@ -72,8 +72,8 @@ class PythonFilter:
         if draft.redacted:  # The function may have copied from a field that was not redacted.
             redact(draft.redacted, draft)
 
-    def _content_of(self, record: Row, given: Row, shown: Row, draft: Draft) -> Content:
-        """A change to `messages` or `text` counts. Failing that, one to the fields that they were made from does."""
+    def _content_of(self, record: Fields, given: Fields, shown: Fields, draft: Draft) -> Content:
+        """Reads the content from a changed `messages` or `text`, or else from the fields that those were made from."""
         changed = {name for name in ("messages", "tools", "text") if record.get(name) != given.get(name)}
         if changed & {"messages", "tools"} and record.get("messages") is not None:
             return self._usual.content({"messages": record["messages"], "tools": record.get("tools")})
@@ -108,7 +108,7 @@ def _file_of(reference: str, project: Path) -> Path:
 
 
 def code_files(key: str, reference: str, project: Path) -> list[Path]:
-    """The function's file, and those of the user's own modules that it imports, directly or not."""
+    """Lists the function's file, and the user's own modules that it imports, directly or not."""
     path = _file_of(reference, project)
     if not path.is_file():
         raise UserError(f"{key}: there is no file {path}. Correct the path, which is relative to the project.")

@@ -33,7 +33,7 @@ def redact(kinds: list[str], draft: Draft) -> None:
     if isinstance(content, str):
         draft.content = redacted(content, kinds)
     else:
-        messages = [
+        messages: list[Any] = [
             {key: redacted(value, kinds) if key in _WORDS else value for key, value in message.items()}
             for message in content.messages
         ]

@@ -39,7 +39,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d($|[T ]\d)")
 
 
 def rule(key: str, wanted: Any, field: str | None, *, in_turns: bool = False) -> Callable[[Draft], None]:
-    """With `in_turns`, each turn is a document with fields of its own, and any of them can rule the record out."""
+    """Builds one filter. With `in_turns`, each turn has fields of its own, and any turn can rule the record out."""
     rules_out = in_turns and (key in ("not_equals", "none_of", "excludes") or (key == "exists" and not wanted))
     shown = f"{key}: {json.dumps(int(wanted) if isinstance(wanted, float) and wanted.is_integer() else wanted)}"
 
@@ -69,7 +69,7 @@ def _texts(content: Content) -> list[str]:
 
 
 def _turns(content: Content, of_a_text: int) -> int:
-    """A text has no turns, and passes."""
+    """Counts the turns that are no system turns. A text counts as `of_a_text`, so that it passes."""
     return of_a_text if isinstance(content, str) else sum(each["role"] != "system" for each in content.messages)
 
 
@@ -89,7 +89,7 @@ def _among(values: list[Any], operands: list[Any]) -> bool:
 
 
 def _alike(value: Any, operand: Any) -> tuple[Any, Any]:
-    """The operand's type decides how to read the value, since in a table every cell is text."""
+    """Converts the value to the operand's type, since in a table every cell is text."""
     operand = plain(operand)
     if isinstance(operand, bool):
         return truth(value), operand

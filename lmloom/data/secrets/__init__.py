@@ -19,7 +19,7 @@ _OWN_SIGN = "|".join([_SHAPED, patterns.PREFIXED_KEY.removeprefix(r"\b"), patter
 
 
 def suspects(column: Any, values: Sequence[Any]) -> set[int]:
-    """The indices of the texts or JSON strings that may hold a secret. `column` is `values` in Arrow.
+    """Returns the indices of the texts or JSON strings that may hold a secret. `column` is `values` in Arrow.
 
     Most records show no sign of one. RE2 and Kingfisher read the others all at once, and each distinct value only once.
     """
@@ -38,7 +38,7 @@ def suspects(column: Any, values: Sequence[Any]) -> set[int]:
 
 
 def scrubbed(value: Any, written: bytes, counts: Counter[str], name: str = "") -> Any:
-    """A copy of a JSON value without its secrets, which are added to `counts` by kind.
+    """Returns a copy of a JSON value without its secrets, and adds those to `counts` by kind.
 
     Keys are looked for in `written`, the value as text, where a tool's argument stands beside its name.
     """
@@ -67,12 +67,12 @@ def _walk(value: Any, name: str, keys: list[str], counts: Counter[str]) -> Any:
 
 
 def without_secrets(text: str) -> str:
-    """For a place, such as a file's name or an id, which must stay whole unless it holds a secret."""
+    """Replaces the secrets in a file's name, an id or another place, and leaves the rest of it whole."""
     return scrubbed(text, text.encode(errors="replace"), Counter()) if re.search(_ANY_SIGN, text) else text
 
 
 @lru_cache(1024)
 def masked(message: str) -> str:
-    """For a message that quotes data. A quote may be cut in mid-key, so every word that looks random goes too."""
+    """Replaces the secrets in a message. A quote may be cut in mid-key, so every word that looks random goes too."""
     text = without_secrets(message)
     return re.sub(r"[\w+=-]{16,}", lambda word: "[SECRET]" if patterns.looks_random(word[0]) else word[0], text)

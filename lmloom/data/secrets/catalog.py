@@ -23,14 +23,14 @@ _HIDDEN_KEY = re.compile(r"-secret|-security-token|-passphrase")  # Kingfisher s
 
 
 def as_source_code(text: bytes) -> bytes:
-    """Most rules want a space or a quote after a key, and would miss one before a comma or a full stop."""
+    """Turns punctuation into spaces, since most rules would miss a key before a comma or a full stop."""
     for escape in _ESCAPES:
         text = escape.sub(b"\n", text)
     return _FULL_STOP.sub(b" ", text).translate(_TO_SPACES) + b"\n"
 
 
 def keys_in(texts: Sequence[bytes], known: Container[str] = ()) -> Iterator[tuple[int, str]]:
-    """Each key, with the index of its text. The texts come from `as_source_code`. `known` keys may be left out."""
+    """Yields each key with its text's index. The texts come from `as_source_code`. `known` keys may be left out."""
     words = (word[0] for text in texts for word in _LONG_WORD.finditer(text.decode()) if word[0] not in known)
     if not any(map(may_be_key, words)):  # The rules take half a second to load.
         return

@@ -93,7 +93,7 @@ def keys_in(text: str) -> set[str]:
 
 
 def without_private_keys(text: str) -> str:
-    """A text may name the first and last line of a key, with no key between them."""
+    """Replaces each private key. A text that only names a key's first and last line stays."""
     return _PRIVATE_KEY.sub(lambda key: "[PRIVATE_KEY]" if re.search("[A-Za-z0-9+/]{20}", key[0]) else key[0], text)
 
 
@@ -104,7 +104,7 @@ def without_passwords(text: str) -> str:
 
 
 def without_cards(text: str, name: str = "") -> str:
-    """`name` is that of the field that holds the text."""
+    """Replaces each card number. `name` is the field that holds the text, which may say what the number is."""
 
     def replaced(number: re.Match[str]) -> str:
         digits = re.sub("[ -]", "", number[0])

@@ -11,7 +11,7 @@ _WORD = 16
 
 
 def rows_with_signs(column: Any) -> tuple[set[int], set[int]]:
-    """Of an Arrow array of strings: the rows with a word like a key, and those with a sign of another secret."""
+    """Returns the rows of a string array that hold a word like a key, and the rows with a sign of another secret."""
     _, offsets, buffer = column.buffers()
     ends, text = np.frombuffer(offsets, np.int32)[1:], np.frombuffer(buffer, np.uint8)
     blocks = [[at + each for each in _places(text[at : at + _BLOCK + _WORD - 1])] for at in range(0, len(text), _BLOCK)]
@@ -28,7 +28,7 @@ def rows_with_signs(column: Any) -> tuple[set[int], set[int]]:
 
 
 def _places(text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where 16 characters of one word start, and where the other signs do."""
+    """Finds where 16 characters of one word start, and where the other signs do."""
     is_digit, is_dash, is_slash = text - ord("0") < 10, text == ord("-"), text == ord("/")
     in_word = ((text | 0x20) - ord("a") < 26) | is_digit | is_dash | is_slash
     for sign in b"_+=":
@@ -43,7 +43,7 @@ def _places(text: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _runs(mask: np.ndarray, length: int) -> np.ndarray:
-    """Where `length` true values start. It is a power of two."""
+    """Marks where `length` true values in a row start. `length` is a power of two."""
     for step in (1 << power for power in range(length.bit_length() - 1)):
         mask = mask[:-step] & mask[step:]
     return mask

@@ -16,10 +16,10 @@ _KINDS = {
 
 class Source(Protocol):
     def pin(self, reading: Reading) -> Any:
-        """Plain data that changes if, and only if, the source's content does."""
+        """Returns plain data that changes if, and only if, the source's content does."""
 
     def read(self, reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
-        """What was pinned, under each split that the source brings. A source without splits brings `train`."""
+        """Reads what was pinned, by split. A source that has no splits gives all its records as `train`."""
 
 
 def source_for(settings: SourceSettings) -> Source:

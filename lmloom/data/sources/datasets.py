@@ -71,7 +71,7 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
 
 
 def _from_hub(dataset: str, revision: str, reading: Reading) -> Any:
-    """When the Hub fails, `datasets` serves the newest copy in its cache. This cache holds only the pinned one."""
+    """Loads into a cache for this revision alone, since `datasets` serves its newest copy when the Hub fails."""
     import datasets
     from huggingface_hub import get_token
 
@@ -96,11 +96,11 @@ def _downloading_to(folder: Path) -> Iterator[None]:
 
 
 def _splits(offered: list[str], reading: Reading) -> dict[str, str]:
-    """Our split for each of the dataset's that is read."""
-    key, chosen = reading.key(), reading.settings.splits
+    """Maps each of the dataset's splits that is read to train, validation or test."""
+    key, chosen = reading.key("splits"), reading.settings.splits
     for given in chosen.values():
         if given not in offered:
-            raise UserError(f"{key}.splits: the dataset has no split `{given}`. {did_you_mean(given, offered)}")
+            raise UserError(f"{key}: the dataset has no split `{given}`. {did_you_mean(given, offered)}")
     if chosen:
         return {given: split for split, given in chosen.items()}
     splits = {given: _SPLIT_NAMES.get(given.partition("_")[0], "") for given in offered}
@@ -108,14 +108,14 @@ def _splits(offered: list[str], reading: Reading) -> dict[str, str]:
         return {offered[0]: "train"}
     if not all(splits.values()) or len(set(splits.values())) < len(splits):
         raise UserError(
-            f"{key}: the dataset's splits are {', '.join(offered)}. Say which to read, as in "
+            f"{reading.key()}: the dataset's splits are {', '.join(offered)}. Say which to read, as in "
             f"`splits: {{train: {offered[0]}}}`."
         )
     return splits
 
 
 def _chunks(rows: Any, place: str, reading: Reading) -> Iterator[Chunk]:
-    """As Arrow, so that no image or sound in an unused column is decoded."""
+    """Yields the rows as Arrow, so that no image or sound in an unused column is decoded."""
     first_row = 1
     with _explained(reading):
         for table in rows.with_format("arrow").iter(_BATCH_ROWS):

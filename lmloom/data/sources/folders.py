@@ -26,7 +26,7 @@ _SPLIT_WORD = re.compile(
 
 
 def data_among(files: list[Pin]) -> list[Pin]:
-    """A glob that matches nothing but such files as `*.pem` gets them."""
+    """Leaves out the files that are plainly no data, unless there are no others."""
     files = [file for file in files if not _NEVER_DATA.fullmatch(_name(file))] or files
     tools = [file for file in files if _TOOLS.fullmatch(_name(file))]
     content = [file for file in files if not _PAPERS.fullmatch(_name(file))]
@@ -42,7 +42,7 @@ def data_among(files: list[Pin]) -> list[Pin]:
 
 
 def splits_of(paths: list[str]) -> dict[str, str]:
-    """The held-out split of each path that names one, provided that another path names the train split.
+    """Maps each path that names a held-out split to that split, provided that another path names the train split.
 
     `blood_test.txt` beside `train_times.txt` is no split. So the other words in the name of a text file must be those
     of a train file, as in `wiki.test.raw`.
@@ -59,7 +59,7 @@ def splits_of(paths: list[str]) -> dict[str, str]:
 
 
 def _named(path: str) -> tuple[str, tuple[str, ...]] | None:
-    """The split, and the other words of the name that gives it. A bare `test` goes before `test_cases`."""
+    """Returns the split that the path names, and that name's other words. A bare `test` goes before `test_cases`."""
     *folders, name = PurePosixPath(COMPRESSION_SUFFIX.sub("", path)).parts
     stem = [PurePosixPath(name).stem] if suffix_of(path) in (*RECORD_SUFFIXES, *_CORPORA) else []
     if _SPLIT_WORD.fullmatch(suffix_of(path)[1:]):  # As in `wiki.test`.

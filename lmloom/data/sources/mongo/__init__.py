@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
@@ -31,7 +31,12 @@ _KEPT_VERSION = 1
 _ID = '{"_id":'
 
 
-def pin(reading: Reading) -> dict[str, dict[str, Any]]:
+class DumpPin(TypedDict):
+    records: int
+    sha256: str
+
+
+def pin(reading: Reading) -> dict[str, DumpPin]:
     mongo, key = reading.settings.mongo, reading.key("mongo")
     assert mongo is not None
     pinned, reconnection = {}, Reconnection(mongo.reconnect_seconds, reading.warn)
@@ -49,7 +54,7 @@ def pin(reading: Reading) -> dict[str, dict[str, Any]]:
     return pinned
 
 
-def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump, reading: Reading) -> dict[str, Any]:
+def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump, reading: Reading) -> DumpPin:
     path, match = _dump_path(reading, collection.name), match_of(key, mongo, collection)
     # Probed before reading, so that a write made meanwhile shows at the next snapshot.
     state = watermark_state(key, mongo, collection, match)
@@ -76,7 +81,7 @@ def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump,
     return note["pin"]
 
 
-def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
+def read(reading: Reading, pinned: dict[str, DumpPin]) -> dict[str, Iterable[Chunk]]:
     def chunks() -> Iterator[Chunk]:
         if not all(_dump_path(reading, name).is_file() for name in pinned):  # An earlier ingest has removed them.
             pin(reading)
@@ -100,7 +105,7 @@ class _Documents(JsonLines):
             yield number, value
 
     def locate(self, number: int, value: Any) -> str:
-        """From the line's start, since it may have been too long to parse."""
+        """Names the document by the `_id` at its line's start, since the whole line may be too long to parse."""
         start = self._lines[number - self.first_line][:2000]
         if start.startswith(_ID):
             with suppress(ValueError, BadRecord):

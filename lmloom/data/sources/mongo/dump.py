@@ -25,7 +25,7 @@ BATCH_CONVERSATIONS = 20_000  # Their keys go into one query, which may have 16 
 
 
 class Dump:
-    """`is_plain` says that the collection is neither a view nor a time series, so that its `_id`s are unique."""
+    """Dumps one collection. `is_plain` says that it is neither a view nor a time series, so its `_id`s are unique."""
 
     def __init__(
         self, key: str, mongo: MongoSettings, collection: Any, reconnection: Reconnection, *, is_plain: bool
@@ -36,7 +36,7 @@ class Dump:
         self._written = self._most_read = 0
 
     def write(self, path: Path, match: dict[str, Any], limit: int | None) -> int:
-        """Returns the number of records."""
+        """Writes the documents that match, and returns the number of records."""
         with _created(path) as file:
             while True:
                 try:
@@ -76,7 +76,7 @@ class Dump:
         return self._collection.aggregate(stages, allowDiskUse=True, batchSize=BATCH_DOCUMENTS)
 
     def _turns(self, match: dict[str, Any]) -> Generator[Any, None, None]:
-        """By conversation and in order. A conversation with one turn in the window is read from its start."""
+        """Yields the turns in order, by conversation. A conversation with any turn in the window is read whole."""
         mongo, group_by = self._mongo, str(self._mongo.group_by)
         order = {"$sort": dict.fromkeys([group_by, mongo.order_by, "_id"], 1)}
         reads: list[tuple[dict[str, Any], ...]] = [(match, order)]
@@ -99,7 +99,7 @@ class Dump:
             self._count(self._written)
 
     def _write_conversations(self, file: IO[bytes], cursor: Any, limit: int | None) -> None:
-        """Each has the fields of its first turn, its key as `_id`, and its turns as `messages`. None is held whole."""
+        """Streams each conversation as its first turn's fields, with its key as `_id` and its turns as `messages`."""
         group_by, order_by = str(self._mongo.group_by), self._mongo.order_by
         current, closing, ordered = None, b"", False
         for read, turn in enumerate(cursor, 1):
@@ -133,7 +133,7 @@ class Dump:
 
 
 def _created(path: Path) -> IO[bytes]:
-    """A new file that only its owner can read. An older one stays whole for whoever has it open or linked."""
+    """Creates a file that only its owner can read. An older file stays whole for whoever has it open or linked."""
     path.unlink(missing_ok=True)
     path.touch(0o600)
     return path.open("wb")
@@ -151,7 +151,7 @@ def _extended(value: Any) -> Any:
 
 
 def _sort_lines(path: Path) -> None:
-    """By their hashes, since `$group` and `$unwind` leave nothing to sort by. It holds 24 bytes for each line."""
+    """Sorts the lines by hash, since `$group` and `$unwind` leave nothing to sort by. It holds 24 bytes a line."""
     with path.open("rb") as file:
         keys = ((int.from_bytes(sha256(line).digest()[:7]), len(line)) for line in file)
         lines: Any = np.fromiter(keys, np.dtype((np.int64, 2)))

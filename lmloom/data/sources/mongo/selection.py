@@ -15,7 +15,7 @@ _JOIN = re.compile(r'"\$(lookup|graphLookup|unionWith)":')
 
 
 def value_at(document: Any, path: str) -> Any:
-    """As the server reads a path, letter case and all."""
+    """Returns the value at a dotted path as the server does, so letter case counts."""
     for name in path.split("."):
         document = document.get(name) if isinstance(document, dict) else None
     return document
@@ -29,7 +29,7 @@ def match_of(key: str, mongo: MongoSettings, collection: Any) -> dict[str, Any]:
 
 
 def from_extended_json(key: str, value: Any) -> Any:
-    """A date may be a bare day, or lack its time zone. It is then in UTC."""
+    """Converts Extended JSON to BSON's types. A date that is a bare day, or has no time zone, is in UTC."""
 
     def convert(pairs: dict[str, Any]) -> Any:
         if list(pairs) == ["$date"] and isinstance(pairs["$date"], str):
@@ -48,7 +48,7 @@ def from_extended_json(key: str, value: Any) -> Any:
 
 
 def _window(key: str, window: WindowSettings, collection: Any) -> dict[str, Any]:
-    """It starts at midnight, so that the runs of one day see the same documents."""
+    """Builds the window's query. It starts at midnight, so that the runs of one day see the same documents."""
     start = datetime.combine(datetime.now(UTC).date() - timedelta(days=window.days), time(), UTC)
     example = value_at(collection.find_one({window.field: {"$ne": None}}, [window.field]), window.field)
     if not isinstance(example, datetime | ObjectId) and collection.find_one({}, ["_id"]):
@@ -62,7 +62,7 @@ def _window(key: str, window: WindowSettings, collection: Any) -> dict[str, Any]
 
 
 def watermark_state(key: str, mongo: MongoSettings, collection: Any, match: dict[str, Any]) -> list[Any] | None:
-    """What stands still for as long as the result does. None if only reading the result can tell."""
+    """Returns figures that change when the result does, or None if only reading the result can tell."""
     if not mongo.watermark:
         return None
     state = _probe(key, mongo.watermark, collection, match)
@@ -72,7 +72,7 @@ def watermark_state(key: str, mongo: MongoSettings, collection: Any, match: dict
 
 
 def _probe(key: str, field: str, collection: Any, match: dict[str, Any]) -> list[Any]:
-    """The count, the highest watermark and how many documents share it. An index on the field makes this quick."""
+    """Returns the count, the highest watermark and how many documents share it. An index makes this quick."""
     count = collection.count_documents(match)
     highest = value_at(collection.find_one(match, [field], sort=[(field, -1)]), field)
     if count and highest is None:
