@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -98,8 +98,10 @@ def too_large(limit: int) -> BadRecord:
     return BadRecord(f"it is over {limit / 1e6:g} MB. Split it, or raise ingest.max_record_mb")
 
 
-def string_array(values: Iterable[str | bytes | None]) -> pa.Array:
+def string_array(values: Sequence[str | bytes | None]) -> pa.Array:
     """Not by `pa.array`, which would have every worker import pandas."""
+    if not any(values):
+        return pa.nulls(len(values), pa.string())
     builder = StringBuilder()
     builder.append_values(values)
     return builder.finish()

@@ -47,10 +47,11 @@ class Batch:
 
     def write(self, path: Path, source: str, *, is_grouped: bool) -> Spooled:
         """Writes uncompressed Arrow, so that each record is compressed only once. A group is stored as its key."""
-        hashes = [digest.hex() for digest in self._digests]
-        ids = [self._ids.get(at) or each for at, each in enumerate(hashes)]
-        groups = string_array(key.hex() if is_grouped else None for key in self._keys)
-        columns = [*map(string_array, (ids, hashes, [source] * len(ids))), *self._columns, groups]
+        hashes = [digest.hex().encode() for digest in self._digests]
+        ids = [self._ids.get(at) or each for at, each in enumerate(hashes)] if self._ids else hashes
+        groups = [key.hex() for key in self._keys] if is_grouped else [None] * len(ids)
+        sources = [source.encode()] * len(ids)
+        columns = [*map(string_array, (ids, hashes, sources)), *self._columns, string_array(groups)]
         batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
         with writing(path), pa.ipc.new_file(path, SCHEMA) as file:
             file.write(batch)

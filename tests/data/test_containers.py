@@ -235,6 +235,7 @@ def test_mongoexport_numbers_are_numbers():
         "[Chapter 1] It began.\n\nThen it went on.",
         "{braces} open this text",
         "[1] A note",
+        "A stray \0 in the text",
         "It reads images, text, and sound\nand much else besides.\nReally.",
         "Text\nA heading, and prose below it.",
         "Some prose.\n\nField | Text\n--- | ---\nid | the id",

@@ -26,6 +26,7 @@ _BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
     (codecs.BOM_UTF8,): "utf-8-sig",
 }
+_NO_TEXT = re.compile(rb"[\x00-\x08].?[\x00-\x08]")  # A text can hold one stray control character.
 _UNREADABLE = {
     rb"PK\x03\x04": "a zip or Office file. Unpack it, or save the sheet as CSV",
     rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or as text",
@@ -81,7 +82,7 @@ def decode(stream: io.BufferedReader, name: str, encoding: str | None) -> TextIO
     """
     start = stream.peek()[:4096]
     encoding = next((each for marks, each in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), encoding)
-    if encoding is None and b"\0" in start:
+    if encoding is None and _NO_TEXT.search(start):
         raise UserError.quoting_nothing(
             f"{name} is a binary file, or UTF-16 without a byte-order mark. If it is text, set the source's "
             "`encoding`, such as to utf-16-le. If not, narrow `path` so that it leaves this file out."
