@@ -17,11 +17,11 @@ from turns import GPU, Runner
 
 from lmloom.base.events import EventReader
 from lmloom.base.processes import child_environment
-from lmloom.trainer.costs import Costs, Shape
 from lmloom.trainer.data.order import order_of
 from lmloom.trainer.data.packing import cut
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.launch import devices
+from lmloom.trainer.model.costs import Costs, Shape
 from lmloom.trainer.settings import LoraSettings, ModelSettings, TrainSettings
 
 HERE = Path(__file__).resolve().parent

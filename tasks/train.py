@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import Tokenizer
 
@@ -15,7 +15,7 @@ from lmloom.operations import checkpoint_folders
 from lmloom.operations.results import nearby
 from lmloom.params.load import load
 from lmloom.params.validate import validate
-from lmloom.stored.checkpoints import Checkpoint, latest
+from lmloom.stored.checkpoints import Checkpoint, Origin, latest
 from lmloom.stored.rules import Rules
 from lmloom.tasks.resolving import resolved
 from lmloom.tasks.stage import Context
@@ -65,7 +65,7 @@ def job_of(context: Context) -> tuple[Job, str]:
     tokens = Tokens.open(workspace.artifacts / "tokens")
     origin = _without_defaults({name: pinned[name] for name in ("base", "adapter", "architecture", "seed", "model")})
     origin |= {"tokens": hash_folder(tokens.folder), **{name: getattr(train, name) for name in _ORDER_KEYS}}
-    start = starts.start_of(origin, Rules(**pinned["rules"]), workspace)
+    start = starts.start_of(cast(Origin, origin), Rules(**pinned["rules"]), workspace)
     start.model.trust_remote_code = params.model.trust_remote_code
     # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
     chosen = {"train": _ALWAYS_IN_KEY | train.shaping_weights()}
@@ -75,7 +75,7 @@ def job_of(context: Context) -> tuple[Job, str]:
         run_id="",
         start=start,
         train=train,
-        origin=origin,
+        origin=cast(Origin, origin),
         tokens=tokens.folder,
         output=workspace.artifacts,
         checkpoints=Path(),
@@ -105,7 +105,7 @@ def _without_defaults(origin: dict[str, Any]) -> dict[str, Any]:
 
 def _to_resume(pinned: models.Pin, origin: dict[str, Any], context: Context) -> Path:
     checkpoint = Checkpoint.named(models.locate(pinned, context.workspace, "train.resume_from"), "train.resume_from")
-    recorded = _without_defaults(checkpoint.index["origin"])
+    recorded = _without_defaults({**checkpoint.index["origin"]})
     if differing := [name for name, value in recorded.items() if origin.get(name) != value]:
         raise UserError(
             f"train.resume_from: that checkpoint's run differs from this one in: {', '.join(differing)}. Restore "

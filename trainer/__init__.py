@@ -1,4 +1,4 @@
-"""Training and scoring in PyTorch.
+"""Training and scoring in PyTorch. A stage hands a `job.Job` to `launch/`, and each rank runs `loop.py`.
 
 This package must run on a bare GPU node: it imports only torch, transformers, safetensors, peft and
 numpy, plus deepspeed or a tracker when one is chosen.

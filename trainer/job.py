@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from lmloom.base.events import Events
+from lmloom.stored.checkpoints import Origin
 from lmloom.stored.rules import Rules
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
@@ -34,13 +35,13 @@ class Job:
     """The same after a resume, and new when training starts afresh."""
     start: Start
     train: TrainSettings
-    origin: dict[str, Any]
-    """What the start and the data order were made from. Each checkpoint keeps it."""
+    origin: Origin
     tokens: Path
     output: Path
     """Receives `model/`, `adapter/`, `metrics/` and `logs/`."""
     checkpoints: Path
     events: Events
+    objective: str = "sft"
     resume_from: Path | None = None
     prompt_ids: list[list[int]] = field(default_factory=list)
     deepspeed: dict[str, Any] = field(default_factory=dict)

@@ -1,217 +1,223 @@
-"""The training loop: one for every strategy, for full training and for LoRA."""
+"""The training loop: one for every objective and every strategy, for full training and for LoRA."""
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from lmloom.base.errors import Interrupted, UserError
 from lmloom.stored import checkpoints
-from lmloom.stored.checkpoints import Checkpoint, Progress
+from lmloom.stored.checkpoints import History
 from lmloom.trainer.checkpoint.saver import Saver
 from lmloom.trainer.checkpoint.selection import candidates, named_checkpoint, to_export
+from lmloom.trainer.data.batches import StepBatches
+from lmloom.trainer.data.loader import Loader
+from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.export.writing import export
 from lmloom.trainer.inference.sample import samples_of
 from lmloom.trainer.job import MICRO_BATCH_EVENT, Job, TrainMetrics
 from lmloom.trainer.launch import heartbeat
-from lmloom.trainer.logging.run_log import Journal
-from lmloom.trainer.plan import Feed, Plan, load
-from lmloom.trainer.strategies import Strategy
-from lmloom.trainer.validation import is_out_of_patience
-from lmloom.trainer.world import World
+from lmloom.trainer.launch.world import World
+from lmloom.trainer.logging.run_log import RunLog
+from lmloom.trainer.model.building import config_of
+from lmloom.trainer.model.costs import Costs, Shape
+from lmloom.trainer.model.preparing import prepare
+from lmloom.trainer.objectives import OBJECTIVES
+from lmloom.trainer.optimizer import schedule
+from lmloom.trainer.validation import Validator, is_out_of_patience
 
 _LAST_WRITE_SECONDS = 5
 
 
 def train(job: Job) -> TrainMetrics | None:
     """Runs on every rank. Rank 0 exports the model and returns the figures."""
-    world = World()
-    journal = Journal(job, is_main=world.is_main)
-    resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, journal.warn) or named_checkpoint(job))
-    strategy, paths = load(job, world, resumed, journal)
-    plan = Plan(strategy, paths)
-    job.events.emit(MICRO_BATCH_EVENT, size=plan.micro_batch_size)
-    plan.announce(journal)
-    progress = resumed.progress() if resumed else Progress()
-    resumed_from = progress.step
-    if resumed_from > plan.total_steps:
-        raise UserError(
-            f"train.resume_from: that checkpoint is at step {resumed_from:,}, and this run ends at "
-            f"{plan.total_steps:,}. Raise train.max_steps or train.epochs."
-        )
-    if resumed:
-        journal.info(f"Resumed from step {resumed_from:,}.")
-    journal.start_trackers(resumed_from)
-
-    saver = Saver(job, strategy)
+    run = _Run(job)
     try:
-        is_finished = _run(job, plan, strategy, progress, saver, journal)
-        saver.wait()
+        is_finished = run.train()
+        run.saver.wait()
     except Exception:
         with suppress(Exception):
-            saver.wait(_LAST_WRITE_SECONDS)
+            run.saver.wait(_LAST_WRITE_SECONDS)
         raise
     heartbeat.beat(heartbeat.WRITING)
-    journal.close()
-    world.barrier()  # The other ranks leave now, and the first to leave with an error ends them all.
+    run.log.close()
+    run.world.barrier()  # The other ranks leave now, and the first to leave with an error ends them all.
     if not is_finished:
-        journal.info(f"Saved step {progress.step:,}. Run again to resume.")
-        world.barrier()
+        run.job.events.info(f"Saved step {run.history.step:,}. Run again to resume.")
+        run.world.barrier()
         raise Interrupted("Interrupted.")
-    if not world.is_main:
-        return None
-    chosen = _to_export(job, progress, journal)
-    strategy.release()
-    export(job.start, chosen, job.output, journal.info)
-    validation = next((each for each in progress.validations if each["step"] == chosen.step), {})
-    first = progress.validations[0] if progress.validations else {}
-    if validation and first["step"] == 0 and validation["loss"] > first["loss"]:
-        journal.warn(
-            f"The validation loss has risen from {first['loss']:.4f} before training to {validation['loss']:.4f}. "
-            "Lower train.learning_rate."
-        )
-    journal.write_tables(progress)
-    input_tokens = sum(int(each["input_tokens"]) for each in progress.steps)
-    metrics = TrainMetrics(
-        steps=progress.step,
-        input_tokens=input_tokens,
-        tokens_per_second=round(input_tokens / sum(progress.seconds), 1),
-        validation_loss=validation.get("loss"),
-        validation_perplexity=validation.get("perplexity"),
-        validation_token_accuracy=validation.get("token_accuracy"),
-        exported_step=chosen.step,
-        resumed_from_step=resumed_from,
-        epochs=plan.epochs(progress.step),
-        strategy=strategy.name,
-        processes=world.size,
-        threads=torch.get_num_threads(),
-        device=torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu",
-        precision=strategy.precision,
-        global_batch_size=job.train.global_batch_size,
-        row_length=plan.row_length,
-        micro_batch_size=plan.micro_batch_size,
-        run_id=job.run_id,
-    )
-    if world.device.type == "cuda":
-        metrics["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
-    return metrics
+    return run.finish() if run.world.is_main else None
 
 
-def _run(
-    job: Job,
-    plan: Plan,
-    strategy: Strategy,
-    progress: Progress,
-    saver: Saver,
-    journal: Journal,
-) -> bool:
-    """Trains to the end, or until it is asked to stop. Either way its last step is being saved."""
-    settings, world = job.train, strategy.world
-    since = named.step if (named := named_checkpoint(job)) else 0
-    if progress.step == 0:
-        _look(job, plan, strategy, progress, journal)
-    is_finished = progress.step == plan.total_steps or is_out_of_patience(
-        progress.validations, settings.validation, since
-    )
-    feeds = plan.feed(progress.step + 1)
-    while not is_finished:
-        _step(job, plan, strategy, progress, saver, feeds)
-        journal.step(progress, plan.total_steps)
-        has_validated = _look(job, plan, strategy, progress, journal)
-        is_finished = progress.step == plan.total_steps
-        if has_validated and not is_finished and is_out_of_patience(progress.validations, settings.validation, since):
-            journal.info(f"Stopping early: {settings.validation.patience} validations brought no improvement.")
-            is_finished = True
+class _Run:
+    def __init__(self, job: Job) -> None:
+        self.world = world = World()
+        self.objective = OBJECTIVES[job.objective]
+        self.log = RunLog(job, self.objective.FIGURES, is_main=world.is_main)
+        self.job = job = replace(job, events=self.log.events)
+        self.tokens = tokens = Tokens.open(job.tokens)
+        resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, job.events.warn) or named_checkpoint(job))
+        self.strategy, paths = prepare(job, world, resumed)
+        self.history = resumed.history() if resumed else History()
+        self.resumed_from = self.history.step
 
-        saver.check()
-        # Summed over the ranks, so that none saves or leaves alone.
-        is_overdue = world.is_main and time.monotonic() - saver.saved_at > 60 * settings.checkpoint.minutes
-        overdue, stop = world.sum(is_overdue, heartbeat.stop_requested.is_set())
-        is_best = has_validated and candidates(job, progress)[:1] == [progress.step]
-        if (
-            is_finished
-            or stop
-            or overdue
-            or (is_best and settings.validation.keeps_best)
-            or plan.saves_at(progress.step)
-        ):
-            journal.checkpoint()
-            saver.save(progress)
-        elif is_best:
-            saver.save(progress, with_optimizer=False)
-        if stop:
-            break
-    return is_finished
+        packed = paths.packed and job.train.packing
+        self.loader = Loader(job, tokens, world, packed=packed, flat=paths.flat)
+        self.total_steps, self.steps_per_epoch = self.loader.total_steps, self.loader.order.steps_per_epoch
+        self.learning_rate = schedule(job.train, self.total_steps, job.scheduler)
+        self.validator = Validator(tokens, job.train.validation, packed=packed, flat=paths.flat)
+        self.micro_batch_size = world.from_main(self._choose_micro_batch_size)
+        self.loader.announce(self.micro_batch_size)
+        if self.resumed_from > self.total_steps:
+            raise UserError(
+                f"train.resume_from: that checkpoint is at step {self.resumed_from:,}, and this run ends at "
+                f"{self.total_steps:,}. Raise train.max_steps or train.epochs."
+            )
+        if resumed:
+            job.events.info(f"Resumed from step {self.resumed_from:,}.")
+        self.log.start_trackers(self.resumed_from)
+        self.saver = Saver(job, self.strategy)
 
+    def train(self) -> bool:
+        """Trains to the end or until it is asked to stop, and returns which. Its last step is then being saved."""
+        job, history, saver, validation = self.job, self.history, self.saver, self.job.train.validation
+        since = named.step if (named := named_checkpoint(job)) else 0
+        if history.step == 0:
+            self._validate_and_sample()
+        is_finished = history.step == self.total_steps or is_out_of_patience(history.validations, validation, since)
+        steps, stop = self.loader.steps(history.step + 1, self.micro_batch_size), 0.0
+        while not (is_finished or stop):
+            started = time.monotonic()
+            history.steps.append(self._step(history.step + 1, next(steps)))
+            history.seconds.append(time.monotonic() - started)
+            self.log.step(history, self.total_steps)
+            has_validated = self._validate_and_sample()
+            is_finished = history.step == self.total_steps
+            if has_validated and not is_finished and is_out_of_patience(history.validations, validation, since):
+                job.events.info(f"Stopping early: {validation.patience} validations brought no improvement.")
+                is_finished = True
 
-def _step(job: Job, plan: Plan, strategy: Strategy, progress: Progress, saver: Saver, feeds: Iterator[Feed]) -> None:
-    step, world, started = progress.step + 1, strategy.world, time.monotonic()
-    # Seeded by the step, so that a resumed run draws the same dropout with no state to restore.
-    torch.manual_seed(int(np.random.SeedSequence([job.start.seed, step, world.rank]).generate_state(1)[0]))
-    rate = plan.learning_rate(step)
-    strategy.set_learning_rate(rate)
+            saver.check()
+            # Summed over the ranks, so that none saves or leaves alone.
+            is_due = self.world.is_main and saver.is_due(history.step, self.steps_per_epoch)
+            due, stop = self.world.sum(is_due, heartbeat.stop_requested.is_set())
+            is_best = has_validated and candidates(job, history)[:1] == [history.step]
+            if is_finished or stop or due or (is_best and validation.keeps_best):
+                self.log.checkpoint()
+                saver.save(history)
+            elif is_best:
+                saver.save(history, with_optimizer=False)
+        return is_finished
 
-    local_batches, global_weight, input_tokens, target_tokens = next(feeds)
-    local_sums = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for batch, last in local_batches:
-        heartbeat.beat()
-        local_sums += strategy.backward(batch, global_weight, last)
-    global_loss, global_hits = world.sum(*local_sums)
-    if not math.isfinite(global_loss):
-        raise _diverged("the loss", step)
-    saver.release()
-    grad_norm = strategy.step()
-    # In fp16 an infinite norm is routine: the scaler skips that step and lowers its scale.
-    if not (math.isfinite(grad_norm) or strategy.precision == "fp16"):
-        raise _diverged("the gradient", step)
+    def _step(self, step: int, data: StepBatches) -> dict[str, float]:
+        """Updates the weights once, and returns the step's figures."""
+        world, strategy, objective = self.world, self.strategy, self.objective
+        # Seeded by the step, so that a resumed run draws the same dropout with no state to restore.
+        torch.manual_seed(int(np.random.SeedSequence([self.job.start.seed, step, world.rank]).generate_state(1)[0]))
+        rate = self.learning_rate(step)
+        strategy.set_learning_rate(rate)
 
-    progress.steps.append(
-        {
+        global_count = objective.count(data)
+        scale = world.size / global_count  # Gradients are averaged over the ranks, and we want their sum.
+        local_sums = torch.zeros(1 + len(objective.FIGURES), dtype=torch.float64, device=world.device)
+        for batch, is_last in data.local_batches:
+            heartbeat.beat()
+            with strategy.accumulating(is_last):
+                loss, *figures = objective.loss(strategy.run, batch.to(world.device), scale)
+                strategy.backward(loss)
+            local_sums += torch.stack([loss.detach() / scale, *figures]).double()
+        global_loss, *global_figures = (each / global_count for each in world.sum(*local_sums))
+        if not math.isfinite(global_loss):
+            raise _diverged("the loss", step)
+        self.saver.release()
+        grad_norm = strategy.step()
+        # In fp16 an infinite norm is routine: the scaler skips that step and lowers its scale.
+        if not (math.isfinite(grad_norm) or strategy.precision == "fp16"):
+            raise _diverged("the gradient", step)
+        return {
             "step": step,
-            "loss": global_loss / global_weight,
+            "loss": global_loss,
             "learning_rate": rate,
             "grad_norm": grad_norm if math.isfinite(grad_norm) else 0.0,
-            "input_tokens": input_tokens,
-            "target_tokens": target_tokens,
-            "token_accuracy": global_hits / global_weight,
+            "input_tokens": int(data.pieces["length"].sum()),
+            "target_tokens": len(data.target_weights),
+            **dict(zip(objective.FIGURES, global_figures, strict=True)),
         }
-    )
-    progress.seconds.append(time.monotonic() - started)
 
+    def _validate_and_sample(self) -> bool:
+        """Does each if this step is due for it, and returns whether it validated."""
+        history, settings = self.history, self.job.train
+        validates = bool(self.validator.rows) and self._is_due(settings.validation.steps)
+        samples = settings.samples.prompts and self._is_due(settings.samples.steps or settings.validation.steps)
+        if not (validates or samples):
+            return False
+        self.strategy.model.eval()
+        if validates:
+            figures = self.validator.measure(self.strategy, history.step, self.micro_batch_size)
+            if not math.isfinite(figures["loss"]):
+                raise _diverged("the validation loss", history.step)
+            history.validations.append(figures)
+            self.log.validation(figures)
+        if samples:
+            history.samples += samples_of(self.strategy, self.tokens, history.step)
+            self.log.samples(history)
+        self.strategy.model.train()
+        return validates
 
-def _look(job: Job, plan: Plan, strategy: Strategy, progress: Progress, journal: Journal) -> bool:
-    """Validates and samples, where this step is due for it. Returns whether it validated."""
-    step = progress.step
-    validates, samples = plan.validates_at(step), plan.samples_at(step)
-    if not (validates or samples):
-        return False
-    strategy.model.eval()
-    if validates:
-        figures = {"step": step, **plan.validator.measure(strategy, plan.micro_batch_size)}
-        if not math.isfinite(figures["loss"]):
-            raise _diverged("the validation loss", step)
-        progress.validations.append(figures)
-        journal.validation(figures)
-    if samples:
-        progress.samples += [{"step": step, **each} for each in samples_of(strategy, job, plan.tokens)]
-        journal.samples(progress)
-    strategy.model.train()
-    return validates
+    def _is_due(self, every: int | None) -> bool:
+        """Whether this step is the last or on the interval. A set interval includes step 0, and none means an epoch."""
+        step = self.history.step
+        is_on_interval = step % every == 0 if every else step > 0 and step % self.steps_per_epoch == 0
+        return is_on_interval or step == self.total_steps
 
+    def _choose_micro_batch_size(self) -> int:
+        start, tokens, settings = self.job.start, self.tokens, self.strategy.settings  # In those, `auto` is settled.
+        shape, width = Shape.of(config_of(start, tokens), start.model), self.loader.order.row_length
+        size = Costs(shape, start.model, settings, tokens.max_length, self.world.size, width).micro_batch_size
+        self.job.events.emit(MICRO_BATCH_EVENT, size=size)
+        return size
 
-def _to_export(job: Job, progress: Progress, journal: Journal) -> Checkpoint:
-    chosen, wanted = to_export(job, progress)
-    if chosen.step != wanted:
-        journal.warn(f"Step {wanted:,} had the lowest validation loss, but its checkpoint is gone.")
-    if chosen.step != progress.step:
-        journal.info(
-            f"Exporting step {chosen.step:,}, whose validation loss is below the last step's. "
-            "`train.validation.keep_best: false` exports the last."
+    def finish(self) -> TrainMetrics:
+        """Exports the chosen step and writes the tables."""
+        job, history, is_gpu = self.job, self.history, self.world.device.type == "cuda"
+        chosen = to_export(job, history)
+        self.strategy.release()
+        export(job.start, chosen, job.output, job.events.info)
+        at = {each["step"]: each for each in history.validations}
+        first, validation = at.get(0), at.get(chosen.step)
+        if first and validation and validation["loss"] > first["loss"]:
+            job.events.warn(
+                f"The validation loss has risen from {first['loss']:.4f} before training to {validation['loss']:.4f}. "
+                "Lower train.learning_rate."
+            )
+        self.log.write_tables(history)
+        input_tokens = sum(int(each["input_tokens"]) for each in history.steps)
+        metrics = TrainMetrics(
+            steps=history.step,
+            input_tokens=input_tokens,
+            tokens_per_second=round(input_tokens / sum(history.seconds), 1),
+            validation_loss=validation and validation["loss"],
+            validation_perplexity=validation and validation["perplexity"],
+            validation_token_accuracy=validation and validation["token_accuracy"],
+            exported_step=chosen.step,
+            resumed_from_step=self.resumed_from,
+            epochs=self.loader.epochs(history.step),
+            strategy=self.strategy.name,
+            processes=self.world.size,
+            threads=torch.get_num_threads(),
+            device=torch.cuda.get_device_name() if is_gpu else "cpu",
+            precision=self.strategy.precision,
+            global_batch_size=job.train.global_batch_size,
+            row_length=self.loader.order.row_length,
+            micro_batch_size=self.micro_batch_size,
+            run_id=job.run_id,
         )
-    return chosen
+        if is_gpu:
+            metrics["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
+        return metrics
 
 
 def _diverged(what: str, step: int) -> UserError:

@@ -1,11 +1,12 @@
 """Loss and token accuracy on the validation split, and when they say to stop."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 
+from lmloom.base.errors import UserError
+from lmloom.stored.checkpoints import Validation
 from lmloom.trainer.data.batches import local_batches, targets_of
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.shards import Tokens
@@ -23,19 +24,24 @@ class Validator:
         # Not the run's seed, so that runs compare.
         sample = np.sort(np.random.default_rng(0).permutation(len(rows))[: settings.max_rows])
         self.rows = [rows[number] for number in sample]
+        if not self.rows and (settings.patience or settings.keeps_best):
+            raise UserError(
+                "train.validation: `patience` and `keep_best` need validation records, and there are none. "
+                "Raise split.validation."
+            )
         counts = [sum(len(targets_of(self._shards, piece)) for piece in row) for row in self.rows]
         self._bounds = np.cumsum([0, *counts])
 
     @torch.no_grad()
-    def measure(self, strategy: Strategy, micro_batch_size: int) -> dict[str, Any]:
-        """Every rank calls this. `parts` is the loss of equal runs of the targets, which tells a change from noise."""
+    def measure(self, strategy: Strategy, step: int, micro_batch_size: int) -> Validation:
+        """Every rank calls this, and measures its share of the rows."""
         world = strategy.world
         local = torch.zeros(3, dtype=torch.float64, device=world.device)
         local_parts = torch.zeros(2, _PARTS, dtype=torch.float64)
         mine = np.arange(world.rank, len(self.rows), world.size)
         batches = local_batches(self._shards, self.rows, world.rank, world.size, micro_batch_size, flat=self._flat)
         for number, (batch, _) in enumerate(batches):
-            losses, hits = strategy.run(**batch.inputs(world.device))
+            losses, hits = strategy.run(batch.to(world.device))
             local += torch.stack([losses, hits, torch.ones_like(losses)]).double().sum(1)
             parts = self._parts_of(mine[number * micro_batch_size :][:micro_batch_size])
             local_parts.index_add_(1, parts, torch.stack([losses, torch.ones_like(losses)]).double().cpu())
@@ -43,6 +49,7 @@ class Validator:
         loss, hits, targets = world.sum(*local)
         sums, counts = (world.sum(*each) for each in local_parts)
         return {
+            "step": step,
             "loss": loss / targets,
             "perplexity": math.exp(min(loss / targets, 700)),
             "token_accuracy": hits / targets,
@@ -55,8 +62,8 @@ class Validator:
         return torch.from_numpy(np.concatenate(targets) * _PARTS // self._bounds[-1])
 
 
-def is_out_of_patience(validations: list[dict[str, float]], settings: ValidationSettings, since: int) -> bool:
-    """Only validations after the step `since` use it up."""
+def is_out_of_patience(validations: list[Validation], settings: ValidationSettings, since: int) -> bool:
+    """Whether early stopping is due. Only validations after the step `since` use up its patience."""
     best, waited = math.inf, 0
     for each in validations:
         if each["step"]:  # The first steps often make a model worse than it started.

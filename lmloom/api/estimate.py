@@ -8,12 +8,12 @@ from lmloom.base.events import EventReader
 from lmloom.catalog import starts
 from lmloom.tasks.resolving import resolved
 from lmloom.trainer import strategies
-from lmloom.trainer.costs import Costs, Shape, matmul_speed
 from lmloom.trainer.data.layout import layout_of
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Start
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model.building import config_of
+from lmloom.trainer.model.costs import Costs, Shape, matmul_speed
 from lmloom.trainer.model.loading import DTYPES
 from lmloom.trainer.strategies.strategy import resolve_precision
 

@@ -33,7 +33,10 @@ def checkpoints(project: str | Path = ".") -> list[SavedCheckpoint]:
     return [
         SavedCheckpoint(
             folder=each.folder,
-            **{name: each.index[name] for name in ("name", "step", "loss", "validation_loss")},
+            name=each.index["name"],
+            step=each.step,
+            loss=each.index["loss"],
+            validation_loss=each.index["validation_loss"],
             is_finished=checkpoint_folders.is_finished(each.folder.parent),
         )
         for each in checkpoint_folders.listed(Workspace.at(Path(project)))

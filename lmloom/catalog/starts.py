@@ -17,7 +17,7 @@ from lmloom.catalog.models import Pin
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.validate import validate
 from lmloom.stored import adapters
-from lmloom.stored.checkpoints import Checkpoint
+from lmloom.stored.checkpoints import Checkpoint, Origin
 from lmloom.stored.rules import Rules
 from lmloom.trainer.job import Start
 from lmloom.trainer.model import weight_files
@@ -79,7 +79,7 @@ def whole(folder: Path, workspace: Workspace) -> Path:
         return folder
 
     def make(target: Path) -> None:
-        from lmloom.trainer.export.writing import merge
+        from lmloom.trainer.export.whole_model import merge
 
         merge(_earlier_base(adapters.read_note(folder)["base"], folder, workspace), folder, target / "model")
 
@@ -93,7 +93,7 @@ def adapter_of(pinned: Pin, workspace: Workspace) -> Path | None:
     return adapters.beside(_exported(pinned, workspace, "model.base", True))
 
 
-def start_of(origin: dict[str, Any], rules: Rules, workspace: Workspace) -> Start:
+def start_of(origin: Origin, rules: Rules, workspace: Workspace) -> Start:
     base, adapter = origin["base"], None
     if origin["adapter"]:
         adapter = adapter_of(base, workspace)

@@ -10,7 +10,7 @@ A `best-` folder is a checkpoint without the optimizer's state. It can be export
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
@@ -21,12 +21,58 @@ FORMAT_VERSION = 2
 INDEX, PROGRESS, VOCABULARY = "checkpoint.json", "progress.json", "vocabulary"
 
 
+class Origin(TypedDict):
+    """What a run's first model and its data order were made from."""
+
+    base: Any
+    """The catalog's pin of the base model, or None."""
+    adapter: str | None
+    """The hash of the base's adapter, if the run goes on training it."""
+    architecture: dict[str, Any] | None
+    seed: int
+    model: dict[str, Any]
+    """The `model` settings that shape the result."""
+    tokens: str
+    global_batch_size: int
+    packing: bool
+    mixture: dict[str, float] | None
+
+
+class CheckpointIndex(TypedDict):
+    format_version: int
+    name: str
+    step: int
+    loss: float
+    validation_loss: float | None
+    origin: Origin
+    rules: NotRequired[dict[str, bool]]
+    sizes: dict[str, int]
+    """Of every other file, by which a checkpoint is known to be whole."""
+
+
+class Validation(TypedDict):
+    step: int
+    loss: float
+    perplexity: float
+    token_accuracy: float
+    parts: list[float]
+    """The loss of equal runs of the targets, which tells a change from noise."""
+
+
+class Sample(TypedDict):
+    step: int
+    prompt: str
+    text: str
+
+
 @dataclass
-class Progress:
+class History:
+    """A run's figures so far."""
+
     steps: list[dict[str, float]] = field(default_factory=list)
     """The rows of `steps.csv`."""
-    validations: list[dict[str, Any]] = field(default_factory=list)
-    samples: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[Validation] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     """Of each step. They are not in `steps.csv`, so that the same run gives the same file."""
 
@@ -36,16 +82,17 @@ class Progress:
 
     def ranking(self) -> list[int]:
         """The validated steps, from the lowest loss to the highest."""
-        return [int(each["step"]) for each in sorted(self.validations, key=lambda each: each["loss"]) if each["step"]]
+        return [each["step"] for each in sorted(self.validations, key=lambda each: each["loss"]) if each["step"]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    index: dict[str, Any]
+    index: CheckpointIndex
 
     @classmethod
     def whole(cls, folder: Path) -> "Checkpoint | None":
+        """The checkpoint in this folder, or None if there is none or it is incomplete."""
         try:
             atomic.read_json(folder / INDEX)
         except (OSError, UserError):
@@ -55,6 +102,7 @@ class Checkpoint:
 
     @classmethod
     def named(cls, folder: Path, key: str) -> "Checkpoint":
+        """The checkpoint that the user has named under this key, which must be whole."""
         if checkpoint := cls.whole(folder):
             return checkpoint
         cause = "is an incomplete checkpoint" if (folder / INDEX).exists() else "is no checkpoint"
@@ -75,14 +123,14 @@ class Checkpoint:
     def rules(self) -> Rules:
         return VERSION_1 if self.index["format_version"] == 1 else Rules(**self.index["rules"])
 
-    def progress(self) -> Progress:
-        progress = Progress(**atomic.read_json(self.folder / PROGRESS))
+    def history(self) -> History:
+        stored = atomic.read_json(self.folder / PROGRESS)
         if self.index["format_version"] == 1:
-            for figures in (*progress.steps, *progress.validations):
+            for figures in (*stored["steps"], *stored["validations"]):
                 figures["token_accuracy"] = figures.pop("accuracy")
-            for figures in progress.validations:
+            for figures in stored["validations"]:
                 figures["parts"] = []
-        return progress
+        return History(**stored)
 
 
 def folder_of(run: Path, step: int, *, with_optimizer: bool = True) -> Path:

@@ -6,6 +6,8 @@ import time
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from lmloom.trainer.launch import heartbeat
+
 
 class FaultyConfig(GPT2Config):
     model_type = "faulty"
@@ -26,6 +28,8 @@ class FaultyModel(GPT2LMHeadModel):
             return None
         if fault == "memory" and hidden.shape[:2].numel() > 32:  # More than one row.
             torch.empty(1 << 60, dtype=torch.uint8)
+        if fault == "wait":  # So that the run cannot end before a signal reaches it.
+            heartbeat.stop_requested.wait()
         if fault == "stall":
             wait_for_ever()
         if fault == "error":

@@ -1,6 +1,6 @@
 """Runs many calls on the same ranks, since starting those takes far longer than training a tiny model."""
 
-import pickle
+import copy
 import sys
 import tempfile
 from dataclasses import replace
@@ -37,10 +37,9 @@ def variant(project, name, settings):
 
 
 def in_this_process(workload, events):
-    """A launcher with one rank. The work and its result are pickled, as they are for a real one."""
+    """A launcher with one rank. Like a real rank, it gets a copy of the work."""
     with trusting(workload.trusts_remote_code):
-        result = pickle.loads(pickle.dumps(workload.work))(events)
-    return pickle.loads(pickle.dumps(result))
+        return copy.deepcopy(workload.work)(events)
 
 
 def train_and_record(job):

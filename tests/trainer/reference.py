@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lmloom.trainer.data.order import StepOrder
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.shards import Tokens
 from tests import samples
 
-STEPS = 20
+STEPS, PROMPT = 20, "The weaver"
 SETTINGS = {
     "train.max_steps": STEPS,
     "train.global_batch_size": 5,
@@ -22,6 +22,7 @@ SETTINGS = {
     "train.epsilon": 1e-6,
     "train.weight_decay": 0.1,
     "train.max_grad_norm": 0.5,
+    "train.samples": {"prompts": [PROMPT], "steps": 15, "max_new_tokens": 5, "top_k": 3},
 }
 
 
@@ -31,6 +32,7 @@ class Reference(NamedTuple):
     """Each step's loss and gradient norm."""
     accuracies: list[float]
     validation: tuple[float, float]
+    samples: list[dict]
 
 
 def use_sixteen_rows(project, rows):
@@ -77,7 +79,20 @@ def reference_run(project, base, lora):
                     targets += share
         return loss / targets, (hits / targets).item()
 
-    shards, figures, accuracies = tokens.split("train"), [], []
+    def sample(step):
+        tokenizer = AutoTokenizer.from_pretrained(base)
+        inputs = tokenizer(PROMPT, return_tensors="pt")
+        if tokenizer.chat_template:
+            inputs = tokenizer.apply_chat_template(
+                samples.chat(PROMPT), add_generation_prompt=True, return_tensors="pt"
+            )
+        torch.manual_seed(42)
+        drawing = {"do_sample": True, "temperature": 0.7, "top_k": 3}
+        ids = model.generate(**inputs, **drawing, max_new_tokens=5, eos_token_id=tokens.stop_ids, pad_token_id=0)
+        text = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return {"step": step, "prompt": PROMPT, "text": text}
+
+    shards, figures, accuracies, drawn = tokens.split("train"), [], [], [sample(0)]
     order = StepOrder(Rows(cut(shards, tokens.max_length), tokens.max_length, packed=True, seed=42), 5, 42)
     for step in range(STEPS):
         loss, accuracy = means(shards, np.concatenate(order.rows(step + 1)))
@@ -88,6 +103,8 @@ def reference_run(project, base, lora):
             group["lr"] = 0.003 * min((step + 1) / 4, (STEPS - step) / (STEPS - 3))
         optimizer.step()
         optimizer.zero_grad()
+        if step + 1 in (15, STEPS):
+            drawn.append(sample(step + 1))
     held_out = tokens.split("validation")
     loss, accuracy = means(held_out, cut(held_out, tokens.max_length))
-    return Reference(model, figures, accuracies, (loss.item(), accuracy))
+    return Reference(model, figures, accuracies, (loss.item(), accuracy), drawn)

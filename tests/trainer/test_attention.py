@@ -73,8 +73,8 @@ def documented_kernel(q, k, v, starts, key_starts, longest, longest_key, *, scal
 def test_one_kernel_for_a_batch_is_used_only_where_it_runs_and_is_right(family, kernel, said, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     wrapped, log = fast_paths.tune(samples.model(family), 40, print), []
-    inputs = fast_paths.probe_batch(fast_paths.probe_documents(wrapped, 9), 1).inputs(CPU)
-    expected = wrapped(**inputs)[0]
+    inputs = fast_paths.probe_batch(fast_paths.probe_documents(wrapped, 9), 1)
+    expected = wrapped(inputs)[0]
     gpu_paths.try_one_kernel(wrapped, CPU, torch.float32, log.append)
     assert (wrapped.paths.one_kernel, [said in line for line in log]) == (not said, [True] if said else [])
-    torch.testing.assert_close(wrapped(**inputs)[0], expected)
+    torch.testing.assert_close(wrapped(inputs)[0], expected)

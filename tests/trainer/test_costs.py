@@ -3,9 +3,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
-from lmloom.trainer.costs import Costs, Shape
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model import lora
+from lmloom.trainer.model.costs import Costs, Shape
 from lmloom.trainer.settings import LoraSettings, ModelSettings, TrainSettings
 from tests import samples
 

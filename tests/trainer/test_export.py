@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2To
 
 import lmloom
 from lmloom import UserError
+from lmloom.base.errors import LmloomError
+from lmloom.trainer.export.writing import EXPORTERS
 from tests import samples
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -147,6 +149,22 @@ def test_the_weights_of_a_compiled_model_load_and_are_exported_under_plain_names
     plain = project.stages("train").weights()
     save_file({rename(name): each.clone() for name, each in load_file(path).items()}, path)
     assert project.stages("train").weights() == plain
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_an_added_exporter_finds_the_whole_model_and_its_failure_leaves_nothing(project, monkeypatch, lora):
+    def write_size(saved, folder):
+        (folder / "size").write_text(str(load(saved.exports["model"]).num_parameters()))
+
+    last = project.set({"model.lora": lora}).stages("train").checkpoints()[6]
+    monkeypatch.setitem(EXPORTERS, "sized", write_size)
+    model = lmloom.export(last, project.root / "out", project=project.root)
+    assert sorted(path.name for path in model.parent.iterdir()) == [".gitignore", "adapter", "model", "sized"]
+    assert int((model.parent / "sized" / "size").read_text()) == load(model).num_parameters()
+    monkeypatch.setitem(EXPORTERS, "sized", lambda saved, folder: 1 / 0)
+    with pytest.raises(LmloomError, match="ZeroDivisionError"):
+        project.set({"seed": 1}).stages("train")
+    assert not [path for pattern in ("model", "adapter", ".*.partial") for path in project.artifacts.glob(pattern)]
 
 
 @pytest.mark.parametrize(

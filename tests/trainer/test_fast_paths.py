@@ -8,15 +8,14 @@ from torch.nn import functional
 
 from lmloom.trainer.data.batches import collate
 from lmloom.trainer.data.packing import Rows, cut
-from lmloom.trainer.forward import Paths
 from lmloom.trainer.kernels import attention, fast_paths, layers, loss, matmul
 from lmloom.trainer.model import lora
+from lmloom.trainer.model.loss_model import FastPaths
 from lmloom.trainer.settings import LoraSettings
 from tests import samples
 
-CPU = torch.device("cpu")
-EVERY_PATH = Paths(chunked=True, packed=True, flat=True)
-MASKED, UNPACKED = replace(EVERY_PATH, flat=False), Paths(chunked=True)
+EVERY_PATH = FastPaths(chunked=True, packed=True, flat=True)
+MASKED, UNPACKED = replace(EVERY_PATH, flat=False), FastPaths(chunked=True)
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
@@ -48,7 +47,7 @@ def tuned(model, log=print):
 def assert_same_loss_and_gradients(wrapped, reference, lengths=(31, 17, 12, 9, 5, 2), **options):
     batch, docs = batch_of(documents(*lengths), wrapped.paths)
     targets = sum(each.mask.sum() for each in docs)
-    ours = wrapped(**replace(batch, target_weights=batch.target_weights / targets).inputs(CPU), **options)[0]
+    ours = wrapped(replace(batch, target_weights=batch.target_weights / targets), **options)[0]
     theirs = sum(alone(reference, each).loss * each.mask.sum() for each in docs) / targets
     ours.backward()
     theirs.backward()
@@ -76,7 +75,7 @@ def small_chunks_and_blocks(monkeypatch):
         ("mixtral", EXPERTS, EVERY_PATH),
         ("mistral", {"sliding_window": 8}, MASKED),
         ("gpt_neo", {}, MASKED),
-        ("gemma2", {}, Paths(packed=True)),  # It caps its logits and its attention.
+        ("gemma2", {}, FastPaths(packed=True)),  # It caps its logits and its attention.
         ("granite", {"logits_scaling": 4.0}, replace(EVERY_PATH, chunked=False)),
         ("bloom", {}, UNPACKED),  # It ignores position ids.
         ("mamba", {}, UNPACKED),
@@ -118,7 +117,7 @@ def test_the_heads_gradient_adds_up_in_place_over_batches(family):
     assert_same_loss_and_gradients(wrapped, reference, in_place=True)
     with torch.profiler.profile(record_shapes=True) as profile:
         batch, _ = batch_of(documents(20, 9))
-        wrapped(**batch.inputs(CPU), in_place=True)[0].backward()
+        wrapped(batch, in_place=True)[0].backward()
     made = [each for each in profile.events() if each.name in ("aten::fill_", "aten::zero_", "aten::copy_")]
     assert made and not any(each.input_shapes[0] == [400, 32] for each in made)
     wrapped.zero_grad()
@@ -145,6 +144,21 @@ def test_the_fused_adapter_has_pefts_loss_and_gradients(family, dropout):
     assert "_LoraBackward" in {each.name for each in profile.events()}
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@torch.no_grad()
+def test_a_fused_adapter_that_is_disabled_gives_the_bases_logits(family):
+    model, ids = samples.model(family), torch.arange(20)[None]
+    base = model(ids).logits
+    adapter = lora.add(model, LoraSettings(), [])
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    layers.install(model, layers.quicker_forms(model.eval(), plain_weights=True))
+    with adapter.disable_adapter():
+        torch.testing.assert_close(model(ids).logits, base)
+    assert (model(ids).logits - base).abs().max() > 0.01
+
+
 def test_a_quicker_form_that_differs_is_left_out_and_the_adapter_still_starts_at_zero(monkeypatch):
     model, log = samples.model("llama"), []
     lora.add(model, LoraSettings(), [])
@@ -164,7 +178,7 @@ def test_packed_token_losses_and_hits_are_those_of_the_documents_alone(family):
     batch, docs = batch_of(docs, wrapped.paths)
     assert batch.input_ids.shape == ((1, 73) if wrapped.paths.flat else (2, 39))
     logits = torch.cat([alone(reference, each).logits[0, :-1][each.mask[1:]] for each in docs])
-    losses, hits = wrapped(**batch.inputs(CPU))
+    losses, hits = wrapped(batch)
     expected = functional.cross_entropy(logits, batch.target_ids, reduction="none")
     torch.testing.assert_close(losses, expected, rtol=1e-5, atol=1e-5)
     assert hits.any() and torch.equal(hits, logits.argmax(1) == batch.target_ids)
@@ -178,14 +192,14 @@ def test_a_target_whose_probability_underflows_has_its_true_loss():
 def test_no_tensor_holds_all_the_logits():
     wrapped, (batch, _) = tuned(samples.model("gpt2")), batch_of(documents(40, 40, 40))
     with torch.profiler.profile(record_shapes=True) as profile:
-        wrapped(**batch.inputs(CPU))[0].backward()
+        wrapped(batch)[0].backward()
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if shape[-1:] == [400]}
     assert max(np.prod(shape) for shape in shapes - {(32, 400)}) == 7 * 400  # (32, 400) is the layer's own weight.
 
 
 def test_an_idle_ranks_batch_gives_every_weight_a_zero_gradient():
     wrapped = tuned(samples.model("llama"))
-    wrapped(**collate([], [], flat=True).inputs(CPU))[0].backward()
+    wrapped(collate([], [], flat=True))[0].backward()
     assert all(each.grad is not None and not each.grad.any() for each in wrapped.parameters())
 
 
@@ -194,10 +208,10 @@ def test_bf16_stays_close_to_fp32(adapted):
     model = samples.model("llama")
     if adapted:
         lora.add(model, LoraSettings(), [])
-    wrapped, inputs, results = tuned(model), batch_of(documents(31, 17, 12))[0].inputs(CPU), []
+    wrapped, inputs, results = tuned(model), batch_of(documents(31, 17, 12))[0], []
     for mixed in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-            total = wrapped(**inputs)[0]
+            total = wrapped(inputs)[0]
         gradients = torch.autograd.grad(total, [each for each in wrapped.parameters() if each.requires_grad])
         results.append((total, torch.cat([each.flatten() for each in gradients])))
     (exact, exact_gradient), (rounded, rounded_gradient) = results
@@ -212,11 +226,11 @@ def test_recomputed_blocks_draw_the_same_dropout():
         if recomputes:
             wrapped.model.activation_checkpointing_enable()
         torch.manual_seed(0)
-        total = wrapped(**batch_of(documents(31, 9, 5))[0].inputs(CPU))[0]
+        total = wrapped(batch_of(documents(31, 9, 5))[0])[0]
         gradients.append(torch.autograd.grad(total, list(wrapped.parameters())))
     torch.testing.assert_close(*gradients)
 
 
 def test_sampling_uses_the_models_own_attention():
     reference, options = samples.model("llama"), {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 6}
-    assert torch.equal(tuned(reference)(generate=True, **options), reference.generate(**options))
+    assert torch.equal(tuned(reference)(**options), reference.generate(**options))

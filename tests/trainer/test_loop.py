@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.checkpoint.saver import read_state
 from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.logging import trackers
+from lmloom.trainer.objectives import OBJECTIVES, sft
 from tests import samples
 from tests.trainer.reference import use_sixteen_rows
 
@@ -72,6 +74,21 @@ def test_the_start_is_described_and_the_log_file_has_every_step(project):
 
     unpacked = project.set({"train.packing": False, "train.global_batch_size": 1}).stages("train").steps()
     assert len(unpacked) == project.metrics("tokenize")["train"]["documents"]
+
+
+def test_the_loop_takes_its_loss_count_and_figures_from_the_objective(project, monkeypatch):
+    def loss(model, batch, scale):
+        return sft.loss(model, batch, scale)[0], torch.tensor(float(batch.input_ids.numel()))
+
+    by_token = project.stages("train").steps()[0]
+    by_piece = SimpleNamespace(FIGURES={"piece_length": ".2f"}, count=lambda step: len(step.pieces), loss=loss)
+    monkeypatch.setitem(OBJECTIVES, "sft", by_piece)
+    step = project.set({"train.micro_batch_size": 2}).stages("train").steps()[0]
+    targets_of_a_piece = step["piece_length"] - 1  # Nothing predicts its first token.
+    for name in ("loss", "grad_norm"):
+        assert step[name] == pytest.approx(by_token[name] * targets_of_a_piece, rel=1e-5)
+    assert "token_accuracy" not in step
+    assert f"piece length {step['piece_length']:.2f}" in (project.artifacts / "logs" / "training.log").read_text()
 
 
 def test_early_stopping_exports_the_best_step(project, monkeypatch):

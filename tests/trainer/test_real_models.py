@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from lmloom.trainer import plan
-from lmloom.trainer.logging.run_log import Journal
-from lmloom.trainer.world import World
+from lmloom.trainer.launch.world import World
+from lmloom.trainer.model.preparing import prepare
 from tests import samples
 from tests.projects import Project
 from tests.servers import unavailable
@@ -38,7 +37,7 @@ def measure_loading(job):
 
     threading.Thread(target=watch).start()
     try:
-        plan.load(job, world, None, Journal(job, is_main=False))
+        prepare(job, world, None)
     finally:
         done.set()
     (job.output / f"memory-{world.rank}").write_text(str(max(seen) - seen[0]))

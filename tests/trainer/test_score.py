@@ -8,7 +8,7 @@ import pytest
 from lmloom.base.events import Events
 from lmloom.trainer.inference.sample import sampling
 from lmloom.trainer.inference.score import scoring
-from lmloom.trainer.world import World
+from lmloom.trainer.launch.world import World
 from tests import samples
 from tests.trainer.ranks import launched
 

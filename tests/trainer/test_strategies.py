@@ -64,16 +64,25 @@ SHRUNK = [Run(one, 1, Run(two, 2), 8) for one, two in PAIRS]
 THREE = [Run(name, 3, Run(name, 2), 6) for name in ("ddp", "fsdp", "zero1", "zero3")]
 LAUNCHES = [ALONE, TWO + GROWN, SHRUNK, THREE]
 QUICK = {
-    ("gpt2", False): [Run("accumulated", 1), Run("fsdp", 2), Run("zero2", 2), GROWN[0]],
+    ("gpt2", False): [Run("accumulated", 1), Run("compiled", 1), Run("fsdp", 2), Run("zero2", 2), GROWN[0]],
     ("llama", True): [Run("single", 1), Run("ddp-recomputed", 2), Run("zero3", 2)],
+    ("llama", False): [Run("ddp", 2)],  # Its head is not tied, so only the chunked loss gives that a gradient.
 }
 
 
 def cases():
-    for family, lora in [*QUICK, ("gpt2", True), ("llama", False)]:
+    for family, lora in [*QUICK, ("gpt2", True)]:
         for run in (run for launch in LAUNCHES for run in launch):
             marks = [] if run in QUICK.get((family, lora), ()) else [pytest.mark.exhaustive]
             yield pytest.param(family, lora, run, id=f"{family}-{'lora' if lora else 'full'}-{run}", marks=marks)
+
+
+def train_and_count_graphs(job):
+    """Returns how many graphs torch.compile has made of the job's model."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    train_and_record(job)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @pytest.fixture(scope="module")
@@ -82,13 +91,12 @@ def trained(request, tmp_path_factory):
     items = (item for item in request.session.items if item.originalname == "test_a_run_follows_the_reference")
     wanted = {tuple(item.callspec.params[name] for name in ("family", "lora", "run")) for item in items}
     wanted |= {(family, lora, run.after) for family, lora, run in wanted if run.after}
-    projects, references, results, jobs = {}, {}, {}, {}
+    projects, references, results, jobs, graphs = {}, {}, {}, {}, {}
     for family, lora in sorted({case[:2] for case in wanted}):
         base = request.getfixturevalue(family)
         project = Project.create(tmp_path_factory.mktemp("strategies") / "project", base).set(SETTINGS)
         project.set({"model.max_length": 64, "model.lora": {} if lora else None, "train.micro_batch_size": 2})
         project.set({"train.checkpoint": {"steps": 6, "epochs": 2, "keep": "all"}, "train.validation.steps": 10})
-        project.set({"train.samples": {"prompts": ["The weaver"], "steps": 15, "max_new_tokens": 5, "top_k": 3}})
         project.set({"tokenize.prompt_weight": 0.2 if lora else 0})
         use_sixteen_rows(project, samples.chats(40) if family == "llama" else samples.texts(50))
         projects[family, lora], references[family, lora] = project, reference_run(project, base, lora)
@@ -99,8 +107,9 @@ def trained(request, tmp_path_factory):
             checkpoint = run.after and folder_of(jobs[family, lora, run.after].checkpoints, run.step)
             jobs[family, lora, run] = replace(job, resume_from=checkpoint)
         if cases:
-            on_ranks(launch[0].processes, [(train_and_record, jobs[case]) for case in cases])
-    return references, results
+            counts = on_ranks(launch[0].processes, [(train_and_count_graphs, jobs[case]) for case in cases])
+            graphs.update(zip(cases, counts, strict=True))
+    return references, results, graphs
 
 
 @pytest.mark.parametrize(("family", "lora", "run"), list(cases()))
@@ -114,7 +123,9 @@ def test_a_run_follows_the_reference(trained, request, family, lora, run):
         reference.validation, rel=1e-4
     )
     assert [row["step"] for row in project.steps("validation")] == [0, 10, 20]
-    assert "not compiled" not in project.messages("info")
+    if "compiled" in run.strategy:
+        assert "not compiled" not in project.messages("info")
+        assert trained[2][family, lora, run] > 0
     kind = run.strategy.partition("-")[0]
     assert (metrics["strategy"], metrics["processes"]) == (NAMES.get(kind, kind), run.processes)
     assert metrics["resumed_from_step"] == run.step
@@ -128,7 +139,5 @@ def test_a_run_follows_the_reference(trained, request, family, lora, run):
     for exported in exports:
         torch.testing.assert_close(exported(ids).logits, reference.model(ids).logits, rtol=0, atol=5e-4)
 
-    first = next(each for case, each in trained[1].items() if case[:2] == (family, lora))
-    ours, theirs = ((each.artifacts / "logs" / "samples.jsonl").read_text() for each in (project, first))
-    assert ours == theirs
-    assert [json.loads(line)["step"] for line in ours.splitlines()] == [0, 15, 20]
+    lines = (project.artifacts / "logs" / "samples.jsonl").read_text().splitlines()
+    assert [json.loads(line) for line in lines] == reference.samples

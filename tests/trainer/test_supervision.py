@@ -6,15 +6,18 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from lmloom import UserError
-from lmloom.base.errors import LmloomError, TransientError
+from lmloom.base.errors import LmloomError, OutOfMemory, TransientError
 from lmloom.stored.checkpoints import Checkpoint
+from lmloom.trainer.launch.ranks import LAUNCHERS
 from tests import samples
 from tests.projects import BIN, Project, is_gone, wait_until
+from tests.trainer.ranks import in_this_process
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -57,13 +60,25 @@ def faulty(project, gpt2, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "kills"), [("single", 1), *(pytest.param(layout, 10, marks=exhaustive) for layout in LAYOUTS)]
 )
-def test_kills_at_random_moments_change_no_byte(project, layout, kills):
-    project.set({"model.dropout": 0.1, "train.max_steps": 20 * kills + 20, "train.checkpoint.steps": 3})
+def test_kills_at_random_moments_change_no_byte(project, request, layout, kills):
+    if layout == "single":
+        request.getfixturevalue("in_process")  # For the runs that are not killed.
+    project.set({"model.dropout": 0.1, "train.max_steps": 40 * kills + 60, "train.checkpoint.steps": 3})
     project.set(LAYOUTS[layout]).stages("train")
     weights, steps, chance, half_written = project.weights(), project.steps(), random.Random(0), 0
 
     def writing():
         return list(project.root.glob(".lmloom/checkpoints/*/.step-*.partial"))
+
+    def freeze_while_writing(victim, stage):
+        while stage.poll() is None:
+            if writing():
+                victim.send_signal(signal.SIGSTOP)
+                time.sleep(0.05)
+                if writing():
+                    return
+                victim.send_signal(signal.SIGCONT)
+            time.sleep(0.0005)
 
     for kill in range(kills):
         with project.start("lmloom", "stage", "train") as stage:
@@ -74,8 +89,7 @@ def test_kills_at_random_moments_change_no_byte(project, layout, kills):
             family = psutil.Process(stage.pid).children(recursive=True)
             victim = chance.choice(ranks_of(stage) or [stage]) if kill % 2 == 0 else [stage, family[0]][kill % 4 // 2]
             if kill % 3 == 0:
-                while not writing() and stage.poll() is None:
-                    time.sleep(0.0005)
+                freeze_while_writing(victim, stage)
             else:
                 time.sleep(chance.uniform(0, 0.2))
             victim.kill()
@@ -84,10 +98,11 @@ def test_kills_at_random_moments_change_no_byte(project, layout, kills):
         half_written += bool(writing())
         if victim is not stage:
             assert (stage.returncode, project.events("failed")[-1]["error"]) == (1, "TransientError"), output
-    assert half_written or kills < 10
+    assert half_written
 
+    last_whole = max(project.checkpoints())
     project.stages("train", start="train")
-    assert project.metrics("train")["resumed_from_step"] >= 3 * (kills - 1)
+    assert project.metrics("train")["resumed_from_step"] == last_whole >= 3 * max(kills - 1, 1)
     assert project.steps() == steps
     assert project.weights() == weights
 
@@ -106,12 +121,14 @@ def test_a_stopped_run_goes_on_with_another_number_of_processes(project, strateg
     assert figures(project) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.exhaustive
-def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(project, monkeypatch, request):
-    project.set({"model.dropout": 0.1, "train.max_steps": 150, "train.checkpoint.steps": 7}).stages("tokenize")
+def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(faulty, in_process):
+    project = faulty.set({"model.dropout": 0.1, "train.max_steps": 12, "train.checkpoint.steps": 100}).stages(
+        "tokenize"
+    )
     for number, everyone in ((signal.SIGINT, False), (signal.SIGTERM, True)):
-        with project.start("lmloom", "stage", "train") as stage:
-            wait_for_checkpoints(project, stage, 2)
+        steps_shown = len(project.events("progress"))
+        with project.start("lmloom", "stage", "train", FAULT="wait") as stage:
+            wait_until(lambda seen=steps_shown: len(project.events("progress")) > seen or stage.poll() is not None)
             family = psutil.Process(stage.pid).children(recursive=True)
             for process in [stage, *family] if everyone else [stage]:  # A scheduler signals them all.
                 process.send_signal(number)
@@ -120,9 +137,9 @@ def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(p
         assert f"Saved step {max(project.checkpoints())}. Run again to resume" in output
         assert has_ended(family)
     older, newest = sorted(project.checkpoints())
+    assert f"Resumed from step {older}." in project.messages("info")
     os.truncate(project.checkpoints()[newest] / "state-0.pt", 100)
 
-    request.getfixturevalue("in_process")
     project.stages("train", start="train")
     assert project.metrics("train")["resumed_from_step"] == older
     assert "is incomplete" in project.warnings()
@@ -164,6 +181,20 @@ def test_a_machine_stays_through_a_retry_and_the_bytes_are_those_of_one_machine(
     assert project.weights() == weights
 
 
+@exhaustive
+def test_a_joined_machine_ends_with_the_runs_own_error(faulty, monkeypatch):
+    monkeypatch.setenv("FAULT", "loss")
+    faulty.set({"train.nodes": 2, "train.rendezvous": "127.0.0.1"})
+    with faulty.start("lmloom", "join") as other:
+        try:
+            with pytest.raises(UserError, match="not finite at step 4"):
+                faulty.stages("train")
+            assert other.wait(60) == 2
+            assert "not finite at step 4" in other.stdout.read()
+        finally:
+            other.kill()
+
+
 def test_a_machine_that_no_run_wants_says_so(project):
     assert "or raise --wait" in project.call("lmloom", "join", "--wait", "0.001", status=2)
 
@@ -190,6 +221,38 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_result(faulty, monke
     monkeypatch.delenv("FAULT")
     request.getfixturevalue("in_process")
     assert halved == pytest.approx(figures(faulty.stages("train")), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks_per_machine", "expected"),
+    [(1, [(5, False), (2, False), (1, False), (1, True)]), (10_000, [(1, False), (1, True)])],
+)
+def test_the_micro_batch_that_the_ranks_chose_only_falls(project, monkeypatch, ranks_per_machine, expected):
+    """A rank has less memory than its launcher sees, so `auto` may stand for fewer rows there."""
+    tried = []
+
+    def run_out_of_memory(self, step, data):
+        tried.append((self.micro_batch_size, self.job.train.gradient_checkpointing))
+        raise OutOfMemory("train: rank 0 ran out of memory.")
+
+    def launcher(workload, events):
+        with monkeypatch.context() as on_rank:
+            on_rank.setenv("LOCAL_WORLD_SIZE", str(ranks_per_machine))
+            return in_this_process(workload, events)
+
+    monkeypatch.setitem(LAUNCHERS, "local", launcher)
+    monkeypatch.setattr("lmloom.trainer.loop._Run._step", run_out_of_memory)
+    with pytest.raises(UserError, match="with one row at a time and gradient checkpointing"):
+        project.stages("train")
+    assert tried == expected
+
+
+def test_a_model_that_does_not_fit_is_not_loaded_again(project, monkeypatch, in_process):
+    prepare = Mock(side_effect=OutOfMemory("train: rank 0 ran out of memory."))
+    monkeypatch.setattr("lmloom.trainer.loop.prepare", prepare)
+    with pytest.raises(UserError, match=r"while loading the model\. Use model\.lora"):
+        project.stages("train")
+    assert prepare.call_count == 1
 
 
 def test_the_user_sees_the_failing_ranks_own_error(faulty, monkeypatch):

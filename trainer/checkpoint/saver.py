@@ -12,7 +12,7 @@ import torch
 
 from lmloom.base import atomic
 from lmloom.stored import checkpoints
-from lmloom.stored.checkpoints import Checkpoint, Progress
+from lmloom.stored.checkpoints import Checkpoint, CheckpointIndex, History
 from lmloom.trainer.checkpoint.selection import candidates
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import heartbeat
@@ -21,7 +21,7 @@ from lmloom.trainer.strategies import State, Strategy
 
 
 def read_state(checkpoint: Checkpoint) -> State:
-    """Its tensors are views of the mapped files."""
+    """Reads the weights and the optimizer's state, as views of the mapped files."""
     state: State = defaultdict(dict)
     with explaining(f"The checkpoint {checkpoint.folder} is damaged", "Delete it, and the one before is used."):
         for path in checkpoint.folder.glob("state-*.pt"):
@@ -42,13 +42,18 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._is_borrowing, self._is_written = False, threading.Event()
-        self.saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
         if self._world.is_main:
             for leftover in job.checkpoints.glob(".*.partial"):
                 atomic.remove(leftover)
 
-    def save(self, progress: Progress, *, with_optimizer: bool = True) -> None:
-        """Every rank calls this. The weights alone are a third of the size."""
+    def is_due(self, step: int, steps_per_epoch: int) -> bool:
+        every = self._job.train.checkpoint
+        is_at_epoch = every.epochs is not None and step % (every.epochs * steps_per_epoch) == 0
+        return is_at_epoch or step % every.steps == 0 or time.monotonic() - self._saved_at > 60 * every.minutes
+
+    def save(self, history: History, *, with_optimizer: bool = True) -> None:
+        """Starts to write a checkpoint. Every rank calls this. The weights alone are a third of the size."""
         self.wait()
         self._is_borrowing = self._strategy.has_plain_weights and self._world.device.type == "cpu"
         self._is_written.clear()
@@ -59,12 +64,12 @@ class Saver:
             if number % self._world.size == self._world.rank:
                 share[part][name] = whole.detach().to("cpu", copy=not self._is_borrowing)
             heartbeat.beat()
-        so_far = Progress(*map(list, vars(progress).values()))
-        folder = checkpoints.folder_of(self._job.checkpoints, progress.step, with_optimizer=with_optimizer)
+        so_far = History(*map(list, vars(history).values()))
+        folder = checkpoints.folder_of(self._job.checkpoints, history.step, with_optimizer=with_optimizer)
         self._thread = threading.Thread(target=self._write, args=(folder, dict(share), so_far), daemon=True)
         self._thread.start()
         if with_optimizer:
-            self.saved_at = time.monotonic()
+            self._saved_at = time.monotonic()
 
     def release(self) -> None:
         """Returns once the weights and moments may change."""
@@ -85,7 +90,7 @@ class Saver:
             heartbeat.beat()
         self.check()
 
-    def _write(self, folder: Path, share: State, progress: Progress) -> None:
+    def _write(self, folder: Path, share: State, history: History) -> None:
         partial, name = atomic.aside(folder), f"state-{self._world.rank}.pt"
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -97,7 +102,7 @@ class Saver:
             (partial / f".{name}").rename(partial / name)
             share.clear()
             if self._world.is_main:
-                self._commit(folder, progress)
+                self._commit(folder, history)
         except BaseException as error:
             # What is freed here lets a full disk still take the message.
             for path in (partial / f".{name}", partial / name):
@@ -108,19 +113,19 @@ class Saver:
             self._error = cause
             self._is_written.set()
 
-    def _commit(self, folder: Path, progress: Progress) -> None:
+    def _commit(self, folder: Path, history: History) -> None:
         job, partial = self._job, atomic.aside(folder)
         shards = shutil.ignore_patterns("train", "validation", "dropped.jsonl")
         shutil.copytree(job.tokens, partial / checkpoints.VOCABULARY, ignore=shards, copy_function=_copy)
-        atomic.write_json(partial / checkpoints.PROGRESS, vars(progress))
+        atomic.write_json(partial / checkpoints.PROGRESS, vars(history))
         while len(list(partial.glob("state-*.pt"))) < self._world.size:
             time.sleep(0.01)
-        validation = next((each["loss"] for each in progress.validations if each["step"] == progress.step), None)
-        index = {
+        validation = next((each["loss"] for each in history.validations if each["step"] == history.step), None)
+        index: CheckpointIndex = {
             "format_version": checkpoints.FORMAT_VERSION,
             "name": job.name,
-            "step": progress.step,
-            "loss": progress.steps[-1]["loss"],
+            "step": history.step,
+            "loss": history.steps[-1]["loss"],
             "validation_loss": validation,
             "origin": job.origin,
             "rules": asdict(job.start.rules),
@@ -128,17 +133,17 @@ class Saver:
         }
         atomic.write_json(partial / checkpoints.INDEX, index)
         atomic.commit(folder)
-        if folder == checkpoints.folder_of(job.checkpoints, progress.step):
-            job.events.emit("checkpoint", step=progress.step)
-        self._prune(progress)
+        if folder == checkpoints.folder_of(job.checkpoints, history.step):
+            job.events.emit("checkpoint", step=history.step)
+        self._prune(history)
 
-    def _prune(self, progress: Progress) -> None:
+    def _prune(self, history: History) -> None:
         """The newest checkpoints stay, and the best step's."""
         run, keep = self._job.checkpoints, self._job.train.checkpoint.keep
-        whole = [each for each in checkpoints.newest_first(run) if each <= checkpoints.folder_of(run, progress.step)]
+        whole = [each for each in checkpoints.newest_first(run) if each <= checkpoints.folder_of(run, history.step)]
         best = [
             checkpoints.folder_of(run, step, with_optimizer=with_optimizer)
-            for step in candidates(self._job, progress)[:1]
+            for step in candidates(self._job, history)[:1]
             for with_optimizer in (True, False)
         ]
         for old in (*checkpoints.weights_only(run), *([] if keep == "all" else whole[keep:])):

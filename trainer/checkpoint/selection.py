@@ -2,10 +2,9 @@
 
 import math
 from statistics import fmean, stdev
-from typing import Any
 
 from lmloom.stored import checkpoints
-from lmloom.stored.checkpoints import Checkpoint, Progress
+from lmloom.stored.checkpoints import Checkpoint, History, Validation
 from lmloom.trainer.job import Job
 
 # Rises of the validation loss. Each is about the share by which the perplexity rises.
@@ -17,31 +16,39 @@ def named_checkpoint(job: Job) -> Checkpoint | None:
     return Checkpoint.named(job.resume_from, "train.resume_from") if job.resume_from else None
 
 
-def candidates(job: Job, progress: Progress) -> list[int]:
+def candidates(job: Job, history: History) -> list[int]:
     """The steps that may be exported in place of the last, the best first. Step 0 is never among them."""
     if not job.start.rules.undo_overfitting:
-        return progress.ranking() if job.train.validation.keeps_best else []
+        return history.ranking() if job.train.validation.keeps_best else []
     if job.train.validation.keep_best is False:
         return []
     first = named.step if (named := named_checkpoint(job)) else 0  # Earlier steps belong to another run.
-    return [step for step in progress.ranking() if step >= first]
+    return [step for step in history.ranking() if step >= first]
 
 
-def to_export(job: Job, progress: Progress) -> tuple[Checkpoint, int]:
-    """The best checkpoint that is still there, and the step that was wanted."""
-    wanted = candidates(job, progress)
+def to_export(job: Job, history: History) -> Checkpoint:
+    """Chooses the best checkpoint that is still there, and says so if it is not the last."""
+    wanted = candidates(job, history)
     if wanted and not job.train.validation.keeps_best:
-        at = {each["step"]: each for each in progress.validations}
-        last = progress.validations[-1]
+        at = {each["step"]: each for each in history.validations}
+        last = history.validations[-1]
         wanted = wanted if is_clearly_worse(last, at[wanted[0]]) else []
-    wanted.append(progress.step)
+    wanted.append(history.step)
     folders = [*checkpoints.weights_only(job.checkpoints), *checkpoints.newest_first(job.checkpoints)]
     kept = {each.step: each for each in (named_checkpoint(job), *map(Checkpoint.whole, folders)) if each}
-    return next(kept[step] for step in wanted if step in kept), wanted[0]
+    chosen = next(step for step in wanted if step in kept)
+    if chosen != wanted[0]:
+        job.events.warn(f"Step {wanted[0]:,} had the lowest validation loss, but its checkpoint is gone.")
+    if chosen != history.step:
+        job.events.info(
+            f"Exporting step {chosen:,}, whose validation loss is below the last step's. "
+            "`train.validation.keep_best: false` exports the last."
+        )
+    return kept[chosen]
 
 
-def is_clearly_worse(later: dict[str, Any], earlier: dict[str, Any]) -> bool:
-    """A small rise must show throughout the validation split: its parts are compared in pairs."""
+def is_clearly_worse(later: Validation, earlier: Validation) -> bool:
+    """Whether the loss has risen beyond noise. A small rise must show throughout the validation split's parts."""
     rise = later["loss"] - earlier["loss"]
     rises = [ours - theirs for ours, theirs in zip(later["parts"], earlier["parts"], strict=False)]
     is_beyond_noise = len(rises) > 1 and fmean(rises) > _STANDARD_ERRORS * stdev(rises) / math.sqrt(len(rises))

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +23,19 @@ class Batch:
     lengths: list[int]
     """Of the pieces. They stay on the host, so that no layer waits for a GPU to read them."""
 
-    def inputs(self, device: torch.device) -> dict[str, Any]:
-        return {name: _moved(each, device) if name != "lengths" else each for name, each in vars(self).items()}
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, **{name: _moved(each, device) for name, each in vars(self).items() if name != "lengths"})
 
 
-def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+class StepBatches(NamedTuple):
+    local_batches: list[tuple[Batch, bool]]
+    """This rank's, each with whether it is the last."""
+    pieces: np.ndarray
+    target_weights: np.ndarray
+    """These two are of the whole step, over all ranks."""
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> Any:
     """From pinned memory, the copy waits in the GPU's queue while the host goes on."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -39,7 +47,7 @@ def targets_of(shards: Sequence[Shard], piece: np.void) -> np.ndarray:
 
 
 def weights_of(shards: Sequence[Shard], piece: np.void, prompt_weight: float) -> np.ndarray:
-    """The loss weight of each of those."""
+    """The loss weight of each of the piece's target tokens."""
     shard, _, start, length, context = piece.item()
     mask = shards[shard].mask[start + context : start + length]
     return np.where(mask[mask > 0] == PROMPT, prompt_weight, 1.0)

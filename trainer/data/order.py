@@ -30,7 +30,7 @@ class StepOrder:
     """An epoch holds every row once, so its last step may be short. Steps count from 1."""
 
     def __init__(self, rows: Rows, global_batch_size: int, seed: int) -> None:
-        self.row_count = len(rows)
+        self.row_count, self.row_length = len(rows), rows.width
         self.steps_per_epoch = math.ceil(len(rows) / global_batch_size)
         self._rows, self._size = _Shuffled(rows, seed), global_batch_size
 
@@ -48,7 +48,7 @@ class MixtureOrder:
     """
 
     def __init__(self, rows: dict[str, Rows], shares: dict[str, float], global_batch_size: int, seed: int) -> None:
-        self.row_count = sum(map(len, rows.values()))
+        self.row_count, self.row_length = sum(map(len, rows.values())), max(each.width for each in rows.values())
         self.steps_per_epoch = math.ceil(self.row_count / global_batch_size)
         self._size = global_batch_size
         self._sources = {name: _Shuffled(rows[name], seed, number) for number, name in enumerate(sorted(rows))}

@@ -45,7 +45,7 @@ class Rows:
         row_of = _best_fit(pieces["length"].tolist(), width) if packed else np.arange(len(pieces))
         self._pieces = pieces[np.argsort(row_of, kind="stable")]
         self._bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
-        self.tokens = int(pieces["length"].sum())
+        self.width, self.tokens = width, int(pieces["length"].sum())
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -1,147 +1,30 @@
-"""Writes `model/`, which plain transformers loads, and for LoRA `adapter/`, which PEFT loads."""
+"""The table of exporters, and the call that runs them on a checkpoint."""
 
-import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-from transformers import GenerationConfig
-from transformers.pytorch_utils import Conv1D
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
-from lmloom.stored import adapters
 from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.checkpoint.saver import read_state
-from lmloom.trainer.data.shards import BASE_FILES, Tokens
-from lmloom.trainer.export.portable import respell_config, respell_tokenizer
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.export import adapter, whole_model
+from lmloom.trainer.export.saving import SavedModel, save
 from lmloom.trainer.job import Start
-from lmloom.trainer.model import lora
-from lmloom.trainer.model.building import assign, build
-from lmloom.trainer.model.loading import DTYPES, load_config, load_pretrained, save_pretrained
 
-_SAMPLED_WEIGHTS = 1 << 14
-_MOST_LOST_TO_ROUNDING = 0.02
+# Each fills the empty folder of its name.
+EXPORTERS: dict[str, Callable[[SavedModel, Path], None]] = {"adapter": adapter.write, "model": whole_model.write}
 
 
 def export(
-    start: Start, checkpoint: Checkpoint, output: Path, log: Callable[[str], None] | None = None, *, ships: bool = True
+    start: Start, checkpoint: Checkpoint, output: Path, log: Callable[[str], None] = lambda _: None, ships: bool = True
 ) -> None:
-    """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace in the files.
-
-    A copy that only lmloom reads does not ship. Its tokenizer stays as it was saved, since runs pin those bytes.
-    """
-    tokens, settings = Tokens.open(checkpoint.vocabulary), start.model.lora
-    model, adapter = build(start, tokens)
-    dtype = DTYPES.get(start.model.dtype, torch.float32)
-    if start.base_folder and start.model.dtype != "fp32":
-        dtype = _dtype_of(model, start.base_folder)
-    before = _sample_of(model, adapted=False)
-    assign(model, read_state(checkpoint)["weight"])
-    lost = _share_lost(before, _sample_of(model, adapted=True), dtype)
-    if start.rules.widen_export and start.base_folder and dtype != torch.float32 and lost > _MOST_LOST_TO_ROUNDING:
-        if log:
-            log(f"Exporting in fp32, since the base's 16 bits would round away {lost:.0%} of what training changed.")
-        dtype = torch.float32
-    model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
-    with atomic.building(output / "model") as whole, atomic.building(output / "adapter") as apart:
-        if settings is None:
-            _save(model.to(dtype), tokens.tokenizer_folder, whole)
-        else:
-            assert start.base_folder and start.base_pin, "the settings allow no adapter without a base"
-            in_fp32 = start.rules.widen_export and dtype == torch.float32
-            lora.save(
-                adapter, start.base_pin, settings, apart, in_fp32=in_fp32, keeps_head=start.rules.keep_stored_head
-            )
-            model.generation_config.save_pretrained(apart)
-            _add_tokenizer(tokens.tokenizer_folder, apart)
-            if settings.export != "adapter":
-                _merge(start.base_folder, apart, whole, dtype)
-            if ships:
-                respell_tokenizer(apart, None)
-            if settings.export == "adapter":
-                shutil.copytree(apart, whole, dirs_exist_ok=True)
-        if (whole / "config.json").exists():
-            if (tokens.folder / BASE_FILES).exists():
-                _add_tokenizer(tokens.folder / BASE_FILES, whole)
-            respell_config(whole, start.base_folder, start.architecture)
-            if ships:
-                respell_tokenizer(whole, start.base_folder)
-        if settings is None or settings.export == "merged":
-            for path in apart.iterdir():
-                atomic.remove(path)
-            (apart / "README.md").write_text("This run exported no adapter.\n")  # DVC warns of an empty output.
-
-
-def merge(base: Path, adapter: Path, folder: Path) -> None:
-    """The whole model of an adapter that was exported alone."""
-    _merge(base, adapter, folder)
-    respell_config(folder, base)
-
-
-def _merge(base: Path, adapter: Path, folder: Path, dtype: torch.dtype | None = None) -> None:
-    # Loaded in fp32, or modules that were trained whole would pass through the base's 16 bits.
-    wide = torch.float32 if adapters.read_note(adapter)["merge_in_fp32"] else None
-    model = load_pretrained(base, dtype=wide or "auto")
-    _save(lora.merge(model, adapter, wide or dtype or _dtype_of(model, base)), adapter, folder)
-
-
-@torch.no_grad()
-def _sample_of(model: Any, *, adapted: bool) -> Tensor:
-    """Some weights of each matrix, with or without what an adapter adds."""
-    parts = [torch.empty(0)]
-    for name, layer in model.named_modules():
-        is_plain = isinstance(layer, nn.Linear | Conv1D) and "lora_" not in name
-        if is_plain or lora.is_linear(layer):
-            parts.append(layer.weight.flatten()[:_SAMPLED_WEIGHTS].float())
-            if adapted and not is_plain:
-                parts[-1] = parts[-1] + layer.get_delta_weight(*layer.active_adapters).flatten()[:_SAMPLED_WEIGHTS]
-    return torch.cat(parts)
-
-
-def _share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float:
-    """The share of what training changed that rounding takes back.
-
-    A change of less than half the gap between two 16-bit numbers is rounded away.
-    """
-    change, kept = after - before, after.to(dtype).float() - before.to(dtype).float()
-    return 1 - float(kept @ change / (change @ change)) if change.any() else 0.0
-
-
-def _dtype_of(model: Any, folder: Path) -> torch.dtype:
-    return load_config(folder).dtype or model.dtype
-
-
-def _save(model: Any, tokenizer: Path, folder: Path) -> None:
-    if not all(weight.isfinite().all() for weight in model.parameters()):
-        raise UserError(
-            f"train: the weights are not finite in {model.dtype}, and were not exported. Lower train.learning_rate."
-        )
-    save_pretrained(model, folder)
-    _add_tokenizer(tokenizer, folder)
-
-
-def _add_tokenizer(source: Path, folder: Path) -> None:
-    others = shutil.ignore_patterns("adapter_*", "base.json", "generation_config.json")
-    shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    _make_readable(folder)
-
-
-def _generation_config(base: Any, stop_ids: list[int]) -> Any:
-    """The base's config, which now also stops at every token that ended a trained answer."""
-    own = base.eos_token_id if isinstance(base.eos_token_id, list) else [base.eos_token_id]
-    stops = list(dict.fromkeys(token for token in (*stop_ids, *own) if token is not None))
-    values = {**base.to_diff_dict(), "eos_token_id": stops if len(stops) > 1 else stops[0]}
-    values.setdefault("pad_token_id", stops[0])
-    values.pop("_from_model_config", None)
-    if any(name in values for name in ("temperature", "top_p", "top_k")):
-        values.setdefault("do_sample", True)  # transformers loads a config without this, but will not save it.
-    return GenerationConfig(**values)
-
-
-def _make_readable(folder: Path) -> None:
-    """safetensors writes for its owner alone, which locks out a model server that runs as another user."""
-    for path in folder.glob("*.safetensors"):
-        path.chmod(folder.stat().st_mode & 0o666)
+    """Writes each exporter's folder under `output`. None appears unless all are complete."""
+    tokens, scratch = Tokens.open(checkpoint.vocabulary), atomic.aside(output / "saved")
+    atomic.remove(scratch)
+    with ExitStack() as stack:
+        stack.callback(atomic.remove, scratch)
+        folders = {name: stack.enter_context(atomic.building(output / name)) for name in EXPORTERS}
+        dtype = save(start, tokens, read_state(checkpoint)["weight"], scratch, log)
+        for name, exporter in EXPORTERS.items():
+            exporter(SavedModel(scratch, start, tokens, dtype, ships, folders), folders[name])

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerFast
 
+from lmloom.stored.checkpoints import Sample
 from lmloom.trainer.data.shards import Tokens
-from lmloom.trainer.job import Job
 from lmloom.trainer.launch import devices, heartbeat
+from lmloom.trainer.launch.world import local_device
 from lmloom.trainer.model.loading import load_pretrained, unload
 from lmloom.trainer.strategies import Strategy
-from lmloom.trainer.world import local_device
 
 
 @contextmanager
@@ -32,24 +32,19 @@ def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
             unload(model)
 
 
-def samples_of(strategy: Strategy, job: Job, tokens: Tokens) -> Iterator[dict[str, str]]:
+def samples_of(strategy: Strategy, tokens: Tokens, step: int) -> Iterator[Sample]:
     """Every rank draws the same samples in step, since each forward pass may gather weights from all."""
-    settings, world = job.train.samples, strategy.world
+    job, settings, world = strategy.job, strategy.settings.samples, strategy.world
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(tokens.tokenizer_folder / "tokenizer.json"))
+    stops: Any = {"eos_token_id": tokens.stop_ids, "pad_token_id": tokens.stop_ids[0]}
     for prompt, ids in zip(settings.prompts, job.prompt_ids, strict=True):
         count = min(settings.max_new_tokens, tokens.max_length - len(ids))
         options = _options(ids, world.device, count, settings.temperature, top_k=settings.top_k, top_p=settings.top_p)
         torch.manual_seed(job.start.seed)  # The same draws each time, so that samples differ by what was learnt.
         with torch.no_grad():
-            output = strategy.run(
-                generate=True,
-                eos_token_id=tokens.stop_ids,
-                pad_token_id=tokens.stop_ids[0],
-                synced_gpus=strategy.is_sharded and world.size > 1,
-                **options,
-            )
+            output = strategy.run(**stops, **options, synced_gpus=strategy.is_sharded and world.size > 1)
         heartbeat.beat()
-        yield {"prompt": prompt, "text": tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)}
+        yield Sample(step=step, prompt=prompt, text=tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))
 
 
 def _options(ids: list[int], device: torch.device, count: int, temperature: float, **limits: float) -> dict[str, Any]:

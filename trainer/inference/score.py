@@ -14,11 +14,11 @@ from lmloom.base.events import Events
 from lmloom.trainer.data.batches import collate, targets_of
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.shards import Shard
-from lmloom.trainer.forward import LossModel
 from lmloom.trainer.kernels import fast_paths
 from lmloom.trainer.launch import heartbeat
+from lmloom.trainer.launch.world import World
 from lmloom.trainer.model.loading import DTYPES, load_pretrained, unload
-from lmloom.trainer.world import World
+from lmloom.trainer.model.loss_model import LossModel
 
 _BATCH_TOKENS = 2048
 _PROGRESS_SECONDS = 2
@@ -64,7 +64,7 @@ class Scorer:
     @torch.no_grad()
     def _targets(self, shard: Shard, rows: list[np.ndarray]) -> list[np.ndarray]:
         """The document, the loss and the hit of each target in these rows."""
-        results = self.model(**collate([shard], rows, flat=self.model.paths.flat).inputs(self.world.device))
+        results = self.model(collate([shard], rows, flat=self.model.paths.flat).to(self.world.device))
         pieces = np.concatenate(rows)
         documents = np.repeat(pieces["document"], [len(targets_of([shard], piece)) for piece in pieces])
         return [documents, *(each.cpu().numpy() for each in results)]

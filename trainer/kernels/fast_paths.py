@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lmloom.trainer.data.batches import Batch
-from lmloom.trainer.forward import LossModel, Paths, attending
 from lmloom.trainer.kernels import attention, layers
 from lmloom.trainer.model.building import blocks
+from lmloom.trainer.model.loss_model import FastPaths, LossModel, attending
 
 _PROBE_LENGTH = 4
 _LOGIT_TRANSFORMS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -62,23 +62,23 @@ def probe_documents(model: Any, length: int = _PROBE_LENGTH) -> Tensor:
 
 
 @torch.no_grad()
-def _probe(model: Any, max_length: int, forms: dict[str, layers.Forward]) -> tuple[Paths, bool]:
+def _probe(model: Any, max_length: int, forms: dict[str, layers.Forward]) -> tuple[FastPaths, bool]:
     documents = probe_documents(model)
     with _in_fp32(model), _with_adapters_at_work(model):
         own = model(input_ids=documents, use_cache=False)
         logits = own.logits[:, :-1].flatten(0, 1).float()
         alone = functional.cross_entropy(logits, documents[:, 1:].flatten(), reduction="none")
 
-        def agrees(paths: Paths, rows: int) -> bool:
+        def agrees(paths: FastPaths, rows: int) -> bool:
             """Whether the documents, laid out in this many rows, get the losses that they have alone."""
             try:
                 with attending(model, attention.NAME) if paths.flat else nullcontext():
-                    losses, _ = LossModel(model, paths)(**vars(probe_batch(documents, rows)))
+                    losses, _ = LossModel(model, paths)(probe_batch(documents, rows))
             except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):  # Each misfit in its own way.
                 return False
             return torch.allclose(losses, alone, rtol=2e-5, atol=2e-5)
 
-        paths = Paths(auxiliary=torch.is_tensor(getattr(own, "aux_loss", None)))
+        paths = FastPaths(auxiliary=torch.is_tensor(getattr(own, "aux_loss", None)))
         with layers.installed(model, forms):
             are_forms_right = agrees(paths, 2)
         if not paths.auxiliary and _has_plain_head(model) and agrees(replace(paths, chunked=True), 2):

@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from lmloom.base.errors import first_line
-from lmloom.trainer.forward import LossModel
 from lmloom.trainer.kernels import attention, loss
 from lmloom.trainer.kernels.fast_paths import probe_batch, probe_documents
 from lmloom.trainer.model.building import blocks
+from lmloom.trainer.model.loss_model import LossModel
 from lmloom.trainer.strategies import Strategy
 
 _PROBE_LENGTH = 8  # No model has shorter rows.
@@ -59,11 +59,11 @@ def try_one_kernel(wrapped: LossModel, device: torch.device, dtype: torch.dtype,
 
 def _try_compiling(wrapped: LossModel, strategy: Strategy, log: Callable[[str], None]) -> None:
     batch = probe_batch(probe_documents(wrapped, _PROBE_LENGTH), 1 if wrapped.paths.flat else 2)
-    inputs, weights = batch.inputs(strategy.world.device), list(strategy.weights.values())
+    batch, weights = batch.to(strategy.world.device), list(strategy.weights.values())
 
     def result() -> list[Tensor]:
         with torch.autocast(strategy.world.device.type, strategy.dtype, enabled=strategy.precision != "fp32"):
-            total, _ = wrapped(**inputs)
+            total, _ = wrapped(batch)
         gradients = torch.autograd.grad(total, weights, allow_unused=True)
         return [total.detach(), torch.stack([each.norm() for each in gradients if each is not None])]
 

@@ -119,6 +119,8 @@ class _Dense(torch.autograd.Function):
 
 
 def _lora(layer: Any, x: Tensor) -> Tensor:
+    if layer.disable_adapters:
+        return type(layer).forward(layer, x)
     (name,) = layer.active_adapters
     base, device = layer.base_layer, x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

@@ -117,10 +117,10 @@ def to_gradient(rows: Tensor, vocab_size: int, bias: Tensor | None, ids: Tensor)
     if bias is not None:
         logits[:, :vocab_size] += bias
     chosen = logits.gather(1, ids)
-    rival = logits.scatter_(1, ids, -torch.inf).amax(1, keepdim=True)
+    best_other = logits.scatter_(1, ids, -torch.inf).amax(1, keepdim=True)
     logits.scatter_(1, ids, chosen)
     softmax = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
     # By way of the likeliest token, since the target's own probability can underflow.
-    losses = (rival - chosen).clamp(min=0) - softmax.amax(1, keepdim=True).log()
+    losses = (best_other - chosen).clamp(min=0) - softmax.amax(1, keepdim=True).log()
     rows.copy_(softmax.scatter_add_(1, ids, torch.full_like(chosen, -1)))
-    return losses[:, 0], (chosen > rival)[:, 0]
+    return losses[:, 0], (chosen > best_other)[:, 0]

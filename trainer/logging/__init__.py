@@ -1,1 +1,1 @@
-"""Tells of a run: in events, metrics files and trackers."""
+"""Logs a run to events, metrics files and trackers."""

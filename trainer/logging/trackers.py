@@ -10,12 +10,13 @@ from typing import Any
 from lmloom.base.errors import first_line
 from lmloom.base.events import Events
 from lmloom.base.secrets import read_secret
+from lmloom.stored.checkpoints import Sample
 from lmloom.trainer.settings import TrainSettings
 
 _FINISH_SECONDS = 60
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TrackedRun:
     name: str
     run_id: str
@@ -38,7 +39,7 @@ class _TensorBoard:
         for name, value in figures.items():
             self._writer.add_scalar(name, value, step)
 
-    def samples(self, samples: list[dict[str, Any]], step: int) -> None:
+    def samples(self, samples: list[Sample], step: int) -> None:
         texts = (f"{each['prompt']}\n\n{each['text']}" for each in samples if each["step"] == step)
         for number, text in enumerate(texts, 1):  # It renders Markdown.
             self._writer.add_text(f"samples/{number}", f"<pre>{html.escape(text)}</pre>", step)
@@ -66,11 +67,11 @@ class _WandB:
     def log(self, figures: dict[str, Any], step: int) -> None:
         self._run.log(figures, step=step)  # It drops a step that it already has.
 
-    def samples(self, samples: list[dict[str, Any]], step: int) -> None:
+    def samples(self, samples: list[Sample], step: int) -> None:
         import wandb
 
-        columns = ["step", "prompt", "text"]
-        self.log({"samples": wandb.Table(columns, [[each[name] for name in columns] for each in samples])}, step)
+        rows = [[each["step"], each["prompt"], each["text"]] for each in samples]
+        self.log({"samples": wandb.Table(["step", "prompt", "text"], rows)}, step)
 
     def summarize(self, figures: dict[str, float], step: int) -> None:
         self._run.summary.update(figures)

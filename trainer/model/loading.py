@@ -1,16 +1,18 @@
 """Reads models from files, without copying their weights into a process's own memory."""
 
-import io
+import pickle
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lmloom.base import remote_code
 from lmloom.base.errors import LmloomError, UserError, first_line
@@ -24,7 +26,12 @@ _WRAPPERS = (r"^module\.", r"_orig_mod\.")
 
 
 def load_config(folder: Path) -> Any:
-    with explaining(f"{folder} does not load as a causal language model", _WHOLE_MODEL):
+    what = f"{folder} does not load as a causal language model"
+    with explaining(what, _WHOLE_MODEL):
+        values, _ = PreTrainedConfig.get_config_dict(folder)
+        is_known = values.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if values.get("auto_map") and not (is_known or remote_code.is_trusted()):
+            raise UserError(f"{what}: it comes with Python code of its own. {remote_code.FIX}")
         return AutoConfig.from_pretrained(folder, trust_remote_code=remote_code.is_trusted())
 
 
@@ -36,7 +43,7 @@ def new_config(architecture: dict[str, Any]) -> Any:
 
 
 def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> Any:
-    """With `auto` the weights keep the files' own type, and are views of the mapped files."""
+    """Loads a whole model. With `auto` the weights keep the files' own type, and are views of the mapped files."""
     weight_files.check_folder(folder, "The model does not load")
     config = config or load_config(folder)
     config.dtype = None  # Or `auto` would believe the config, and round weights that are stored wider.
@@ -51,7 +58,7 @@ def load_pretrained(folder: Path, config: Any = None, dtype: Any = "auto") -> An
             use_kernels=False,  # Or transformers fetches code from the Hub, and undoes our own quicker layers.
             output_loading_info=True,
         )
-    require_every_weight(report, folder, "Use a complete causal language model.")
+    require_every_weight(report["missing_keys"], folder, "Use a complete causal language model.")
     # Saving undoes each renaming that is listed here.
     model._weight_conversions = [each for each in model._weight_conversions if each.source_patterns[0] not in _WRAPPERS]
     return model
@@ -77,13 +84,14 @@ def _merged(folder: Path) -> Iterator[Path]:
         yield Path(links)
 
 
-def save_pretrained(model: Any, folder: Path, **options: Any) -> None:
-    with redirect_stdout(io.StringIO()):  # Saving imports DeepSpeed if it is installed, which greets on stdout.
-        model.save_pretrained(folder, **options)
+def save_pretrained(model: Any, folder: Path) -> None:
+    # To unwrap a model, and ours have no wrapper, transformers imports DeepSpeed, which is slow and greets on stdout.
+    with patch("transformers.modeling_utils.unwrap_model", lambda model, **_: model, create=True):
+        model.save_pretrained(folder)
 
 
-def require_every_weight(report: dict[str, Any], place: object, fix: str) -> None:
-    if missing := sorted(report["missing_keys"]):
+def require_every_weight(missing_keys: Iterable[str], place: object, fix: str) -> None:
+    if missing := sorted(missing_keys):
         raise UserError(
             f"{place} has no weights for {missing[0]} ({len(missing)} missing in all), so they would be random. {fix}"
         )
@@ -102,6 +110,7 @@ def skeleton(config: Any) -> Any:
 
 @contextmanager
 def explaining(what: str, fix: str) -> Iterator[None]:
+    """Turns a library's complaint about a file into a UserError. Faults of memory or disk pass through."""
     try:
         yield
     except LmloomError:
@@ -110,9 +119,7 @@ def explaining(what: str, fix: str) -> Iterator[None]:
         if is_out_of_memory(error) or getattr(error, "errno", None):
             raise
         cause = first_line(error)
-        if "trust_remote_code" in str(error):
-            cause, fix = "it comes with Python code of its own.", remote_code.FIX
-        elif "weights_only" in str(error):
+        if isinstance(error, pickle.UnpicklingError):
             cause, fix = "its weights hold pickled objects, which could run code.", "Save the tensors alone."
         raise UserError(f"{what}: {cause} {fix}") from error
 

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.stored import adapters
+from lmloom.trainer.job import Start
 from lmloom.trainer.model.vocabulary import keep_stored_head
 from lmloom.trainer.settings import LoraSettings
 
@@ -34,7 +35,7 @@ def check_names(model: Any, lora: LoraSettings) -> None:
 
 
 def add(model: Any, lora: LoraSettings, new_ids: list[int], previous: Path | None = None) -> Any:
-    """Changes `model` in place. The embeddings of new tokens are trained beside the adapter."""
+    """Adds the adapter to `model` in place, and returns PEFT's handle. New tokens' embeddings are trained too."""
     from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
     check_names(model, lora)
@@ -73,10 +74,10 @@ def size(model: Any, lora: LoraSettings) -> int:
     return adapted + sum(each.numel() for name in whole for each in model.get_submodule(name).parameters())
 
 
-def save(
-    adapter: Any, base_pin: dict[str, Any], lora: LoraSettings, folder: Path, *, in_fp32: bool, keeps_head: bool
-) -> None:
-    """The same bytes on any machine: PEFT would write the base's local path, and sets in hash order."""
+def save(adapter: Any, start: Start, folder: Path, *, in_fp32: bool) -> None:
+    """Writes the same bytes on any machine: PEFT would write the base's local path, and sets in hash order."""
+    base_pin = start.base_pin
+    assert base_pin, "the settings allow no adapter without a base"
     adapter.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     config = atomic.read_json(folder / "adapter_config.json")
@@ -87,9 +88,9 @@ def save(
     atomic.write_json(folder / "adapter_config.json", config)
     text = adapter.get_base_model().config.get_text_config()
     vocabulary = {name: getattr(text, name, None) for name in ("vocab_size", *_SPECIAL_IDS)}
-    if keeps_head and not getattr(text, "tie_word_embeddings", True):
+    if start.rules.keep_stored_head and not getattr(text, "tie_word_embeddings", True):
         vocabulary["tie_word_embeddings"] = False
-    adapters.write_note(folder, base_pin, lora, vocabulary, in_fp32=in_fp32)
+    adapters.write_note(folder, base_pin, start.model.lora, vocabulary, in_fp32=in_fp32)
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ _FIX = "Give the architecture that they were trained in, as model.base, model.co
 
 
 def save_as_model(file: Path, config: Any, folder: Path) -> int:
-    """The file decides the size of the vocabulary, which is returned, and the number of learnt positions."""
+    """Returns the vocabulary's size. The file decides that, and the number of learnt positions."""
     weights, place, layers = _read(file), f"model.weights: {file}", skeleton(config)
     embedding = next(name for name, module in layers.named_modules() if module is layers.get_input_embeddings())
     prefix = f"{layers.base_model_prefix}."  # A file may have been saved from the model without its head.
@@ -34,7 +34,7 @@ def save_as_model(file: Path, config: Any, folder: Path) -> int:
             raise UserError(f"{place} has {name} {shapes}. {_FIX}")
     with explaining(f"{place} does not fit the model", _FIX):
         model, report = type(layers).from_pretrained(None, config=config, state_dict=weights, output_loading_info=True)
-    require_every_weight(report, place, _FIX)
+    require_every_weight(report["missing_keys"], place, _FIX)
     # Old GPT-2 and GPT-Neo files hold their attention masks, and old Llama files their frequencies.
     for name in sorted(report["unexpected_keys"]):
         if name.endswith("weight"):

@@ -1,6 +1,5 @@
 """How a step is spread over processes. The loop knows only `Strategy`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -9,25 +8,26 @@ import torch
 
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import devices
+from lmloom.trainer.launch.world import World
 from lmloom.trainer.model.loading import skeleton
 from lmloom.trainer.settings import DeepSpeedSettings, ModelSettings, TrainSettings
 from lmloom.trainer.strategies.native import Ddp, Fsdp, Single
 from lmloom.trainer.strategies.strategy import State, Strategy, resolve_precision
-from lmloom.trainer.world import World
 
 __all__ = ["State", "Strategy", "choose", "settled"]
 _STATE_SHARE = 0.7  # Of a device's memory. Activations and buffers get the rest.
 _TRAINED_BYTES = 16  # A weight, its gradient and two moments, in fp32.
 
 
-def choose(job: Job, world: World, config: Any, log: Callable[[str], None]) -> Strategy:
+def choose(job: Job, world: World, config: Any) -> Strategy:
+    """Makes the strategy that the job names, or the one that `auto` stands for."""
     if job.train.strategy == "auto":
         train, reason = world.from_main(lambda: settled(job.train, job.start.model, config, world.size))
-        log(f"Strategy {train.strategy}: {reason}")
+        job.events.info(f"Strategy {train.strategy}: {reason}")
         job = replace(job, train=train)
     name = job.train.strategy
     if name == "deepspeed" and job.train.deepspeed.stage == 0:
-        log("ZeRO stage 0 shares nothing out, so it runs without DeepSpeed's engine.")
+        job.events.info("ZeRO stage 0 shares nothing out, so it runs without DeepSpeed's engine.")
     elif name == "deepspeed":
         from lmloom.trainer.strategies.zero import Zero
 

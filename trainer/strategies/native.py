@@ -12,29 +12,25 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lmloom.trainer.data.batches import Batch
-from lmloom.trainer.forward import LossModel
 from lmloom.trainer.model.building import blocks
+from lmloom.trainer.model.loss_model import LossModel
 from lmloom.trainer.optimizer import MOMENTS, build_optimizer
-from lmloom.trainer.strategies.strategy import State, Strategy, sums
+from lmloom.trainer.strategies.strategy import State, Strategy
 
 
 class Single(Strategy):
     name = "single"
     has_plain_weights = True
 
-    def run(self, **inputs: Any) -> Any:
+    def run(self, batch: Batch | None = None, **sampling: Any) -> Any:
         with torch.autocast(self.world.device.type, self.dtype) if self.precision != "fp32" else nullcontext():
-            return self.model(**inputs)
+            return self.model(batch, in_place=self.has_plain_weights and not self._scaler.is_enabled(), **sampling)
 
-    def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
-        inputs = batch.inputs(self.world.device)
-        # Gradients are averaged over the ranks, and we want their sum.
-        weights, factor = inputs.pop("target_weights"), self.world.size / global_weight
-        in_place = self.has_plain_weights and not self._scaler.is_enabled()
-        with nullcontext() if last else self._accumulating():
-            loss, hits = self.run(**inputs, target_weights=weights * factor, in_place=in_place)
-            self._scaler.scale(loss).backward()
-        return sums(loss / factor, hits, weights)
+    def accumulating(self, is_last: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
 
     def step(self) -> float:
         self._scaler.unscale_(self.optimizer)
@@ -76,9 +72,6 @@ class Single(Strategy):
     def _spread(self, model: LossModel) -> nn.Module:
         return self._place(model)
 
-    def _accumulating(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def _place(self, module: nn.Module) -> nn.Module:
         """Copies the weights from their files to the device, in fp32 but for frozen matrices."""
         # Autocast would make its own copy of each of those in every forward pass.
@@ -102,8 +95,8 @@ class Ddp(Single):
             self._place(model), gradient_as_bucket_view=True, broadcast_buffers=False, find_unused_parameters=True
         )
 
-    def _accumulating(self) -> AbstractContextManager[None]:
-        return self.model.no_sync()
+    def accumulating(self, is_last: bool) -> AbstractContextManager[None]:
+        return nullcontext() if is_last else self.model.no_sync()
 
 
 class Fsdp(Single):

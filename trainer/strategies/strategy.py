@@ -1,6 +1,7 @@
 """What the loop and the checkpoints ask of a strategy."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,13 +9,13 @@ from torch import Tensor, nn
 
 from lmloom.base.errors import UserError
 from lmloom.trainer.data.batches import Batch
-from lmloom.trainer.forward import LossModel
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import devices
+from lmloom.trainer.launch.world import World
 from lmloom.trainer.model.building import trainable
 from lmloom.trainer.model.loading import DTYPES
+from lmloom.trainer.model.loss_model import LossModel
 from lmloom.trainer.optimizer import MOMENTS, without_decay
-from lmloom.trainer.world import World
 
 # `weight`, each of the moments and `updates`, by a weight's name, and `scaler` for fp16.
 State = dict[str, dict[str, Any]]
@@ -70,12 +71,15 @@ class Strategy(ABC):
         return [(part, name) for name in updates for part in ("weight", *(MOMENTS if updates[name] else ()))]
 
     @abstractmethod
-    def run(self, **inputs: Any) -> Any:
-        """The model's forward pass. Every rank must make as many."""
+    def run(self, batch: Batch | None = None, **sampling: Any) -> Any:
+        """Calls `LossModel.forward`. Every rank must make as many calls."""
 
     @abstractmethod
-    def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
-        """Adds the batch's part to the gradient of the step's mean loss. Returns `sums` of it."""
+    def accumulating(self, is_last: bool) -> AbstractContextManager[None]:
+        """The block holds one micro-batch's forward and backward pass."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None: ...
 
     @abstractmethod
     def step(self) -> float:
@@ -95,8 +99,3 @@ class Strategy(ABC):
     @abstractmethod
     def _restore(self, saved: State) -> None:
         """Sets the moments and the counters."""
-
-
-def sums(loss: Tensor, hits: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sums of a batch's losses and hits."""
-    return torch.stack([loss.detach(), (hits * weights).sum()]).double()

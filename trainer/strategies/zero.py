@@ -3,6 +3,8 @@
 import copy
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -14,12 +16,12 @@ from torch import Tensor, nn
 
 from lmloom.base.errors import UserError, first_line
 from lmloom.trainer.data.batches import Batch
-from lmloom.trainer.forward import LossModel
 from lmloom.trainer.job import Job
+from lmloom.trainer.launch.world import World
 from lmloom.trainer.model.building import blocks
+from lmloom.trainer.model.loss_model import LossModel
 from lmloom.trainer.optimizer import MOMENTS, build_optimizer
-from lmloom.trainer.strategies.strategy import State, Strategy, sums
-from lmloom.trainer.world import World
+from lmloom.trainer.strategies.strategy import State, Strategy
 
 _BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default is ten times this: a 2 GB buffer, whatever the model.
 
@@ -41,17 +43,18 @@ class Zero(Strategy):
         world.connect()
         deepspeed.init_distributed(torch.distributed.get_backend())
 
-    def run(self, **inputs: Any) -> Any:
-        return self.model(**inputs)
+    def run(self, batch: Batch | None = None, **sampling: Any) -> Any:
+        return self.model(batch, **sampling)
 
-    def backward(self, batch: Batch, global_weight: float, last: bool) -> Tensor:
-        inputs = batch.inputs(self.world.device)
-        self.model.set_gradient_accumulation_boundary(last)
-        loss, hits = self.model(**inputs)
-        self.model.backward(loss * (self.world.size / global_weight), scale_wrt_gas=False)
-        if not last:
+    @contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        self.model.set_gradient_accumulation_boundary(is_last)
+        yield
+        if not is_last:
             self.model.step()  # Off the boundary this updates nothing, but the engine counts on the call.
-        return sums(loss, hits, inputs["target_weights"])
+
+    def backward(self, loss: Tensor) -> None:
+        self.model.backward(loss, scale_wrt_gas=False)
 
     def step(self) -> float:
         self.model.step()

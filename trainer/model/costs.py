@@ -9,13 +9,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lmloom.trainer.data.layout import layout_of
-from lmloom.trainer.data.shards import Tokens
-from lmloom.trainer.job import Job
 from lmloom.trainer.kernels.loss import CHUNK_ELEMENTS
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model import lora
-from lmloom.trainer.model.building import blocks, config_of
+from lmloom.trainer.model.building import blocks
 from lmloom.trainer.model.loading import skeleton
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 from lmloom.trainer.strategies.strategy import resolve_precision
@@ -144,13 +141,6 @@ class Costs:
 
     def _element_bytes(self) -> int:
         return 4 if resolve_precision(self.train.precision) == "fp32" else 2
-
-
-def costs_of(job: Job, ranks: int) -> Costs:
-    tokens = Tokens.open(job.tokens)
-    shape = Shape.of(config_of(job.start, tokens), job.start.model)
-    width = layout_of(tokens, narrow=job.start.rules.narrow_rows).width
-    return Costs(shape, job.start.model, job.train, tokens.max_length, ranks, width)
 
 
 def matmul_speed(device: str, dtype: torch.dtype, seconds: float) -> float:

@@ -1,0 +1,113 @@
+"""Saves a checkpoint's weights as the model folder that every exporter starts from."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
+
+from lmloom.base.errors import UserError
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.job import Start
+from lmloom.trainer.model import lora
+from lmloom.trainer.model.building import assign, build
+from lmloom.trainer.model.loading import DTYPES, load_config, save_pretrained
+
+_SAMPLED_WEIGHTS = 1 << 14
+_MOST_LOST_TO_ROUNDING = 0.02
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Path
+    """The whole model or, for LoRA, the adapter, with the tokenizer."""
+    start: Start
+    tokens: Tokens
+    dtype: torch.dtype
+    ships: bool
+    """A copy that only lmloom reads does not. Its tokenizer stays as it was saved, since runs pin those bytes."""
+    exports: dict[str, Path]
+    """Each exporter's folder. Those that come earlier in the table are complete."""
+
+
+def save(start: Start, tokens: Tokens, weights: dict[str, Tensor], folder: Path, log: Callable[[str], None]) -> Any:
+    """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace. Returns their type."""
+    model, adapter = build(start, tokens)
+    dtype = DTYPES.get(start.model.dtype, torch.float32)
+    if start.base_folder and start.model.dtype != "fp32":
+        dtype = dtype_of(model, start.base_folder)
+    before = _sample_of(model, adapted=False)
+    assign(model, weights)
+    lost = _share_lost(before, _sample_of(model, adapted=True), dtype)
+    if start.rules.widen_export and start.base_folder and dtype != torch.float32 and lost > _MOST_LOST_TO_ROUNDING:
+        log(f"Exporting in fp32, since the base's 16 bits would round away {lost:.0%} of what training changed.")
+        dtype = torch.float32
+    model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
+    if start.model.lora is None:
+        save_whole(model.to(dtype), tokens.tokenizer_folder, folder)
+    else:
+        in_fp32 = start.rules.widen_export and dtype == torch.float32
+        lora.save(adapter, start, folder, in_fp32=in_fp32)
+        model.generation_config.save_pretrained(folder)
+        add_tokenizer(tokens.tokenizer_folder, folder)
+    return dtype
+
+
+def dtype_of(model: Any, folder: Path) -> torch.dtype:
+    return load_config(folder).dtype or model.dtype
+
+
+def save_whole(model: Any, tokenizer: Path, folder: Path) -> None:
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise UserError(
+            f"train: the weights are not finite in {model.dtype}, and were not exported. Lower train.learning_rate."
+        )
+    save_pretrained(model, folder)
+    add_tokenizer(tokenizer, folder)
+
+
+def add_tokenizer(source: Path, folder: Path) -> None:
+    others = shutil.ignore_patterns("adapter_*", "base.json", "generation_config.json")
+    shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    # safetensors writes for its owner alone, which locks out a model server that runs as another user.
+    for path in folder.glob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)
+
+
+@torch.no_grad()
+def _sample_of(model: Any, *, adapted: bool) -> Tensor:
+    """Some weights of each matrix, with or without what an adapter adds."""
+    parts = [torch.empty(0)]
+    for name, layer in model.named_modules():
+        is_plain = isinstance(layer, nn.Linear | Conv1D) and "lora_" not in name
+        if is_plain or lora.is_linear(layer):
+            parts.append(layer.weight.flatten()[:_SAMPLED_WEIGHTS].float())
+            if adapted and not is_plain:
+                parts[-1] = parts[-1] + layer.get_delta_weight(*layer.active_adapters).flatten()[:_SAMPLED_WEIGHTS]
+    return torch.cat(parts)
+
+
+def _share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float:
+    """The share of what training changed that rounding takes back.
+
+    A change of less than half the gap between two 16-bit numbers is rounded away.
+    """
+    change, kept = after - before, after.to(dtype).float() - before.to(dtype).float()
+    return 1 - float(kept @ change / (change @ change)) if change.any() else 0.0
+
+
+def _generation_config(base: Any, stop_ids: list[int]) -> Any:
+    """The base's config, which now also stops at every token that ended a trained answer."""
+    own = base.eos_token_id if isinstance(base.eos_token_id, list) else [base.eos_token_id]
+    stops = list(dict.fromkeys(token for token in (*stop_ids, *own) if token is not None))
+    values = {**base.to_diff_dict(), "eos_token_id": stops if len(stops) > 1 else stops[0]}
+    values.setdefault("pad_token_id", stops[0])
+    values.pop("_from_model_config", None)
+    if any(name in values for name in ("temperature", "top_p", "top_k")):
+        values.setdefault("do_sample", True)  # transformers loads a config without this, but will not save it.
+    return GenerationConfig(**values)

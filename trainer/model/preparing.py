@@ -1,0 +1,41 @@
+"""Makes a run's model ready for its first step."""
+
+from contextlib import nullcontext
+
+from lmloom.base.errors import UserError
+from lmloom.stored.checkpoints import Checkpoint
+from lmloom.trainer import strategies
+from lmloom.trainer.checkpoint.saver import read_state
+from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.job import Job
+from lmloom.trainer.kernels import fast_paths, gpu_paths
+from lmloom.trainer.launch.world import World
+from lmloom.trainer.model.building import assign, build, config_of, trainable
+from lmloom.trainer.model.loading import spilling
+from lmloom.trainer.model.loss_model import FastPaths
+
+
+def prepare(job: Job, world: World, resumed: Checkpoint | None) -> tuple[strategies.Strategy, FastPaths]:
+    """Builds the model, turns on the fast paths that suit it, and hands it to its strategy."""
+    tokens = Tokens.open(job.tokens)
+    strategy = strategies.choose(job, world, config_of(job.start, tokens))
+    with spilling(job.checkpoints) if strategy.is_sharded else nullcontext():
+        model, _ = build(job.start, tokens, job.start.model.dropout)
+    trained = sum(each.numel() for each in trainable(model).values())
+    job.events.info(
+        f"Training {trained:,} of {model.num_parameters():,} parameters: "
+        f"{strategy.name} on {world.size} x {world.device.type}, {strategy.precision}"
+    )
+    # Before the saved weights go in, so that a resumed run takes the paths that it started on.
+    is_plain = strategy.has_plain_weights
+    wrapped = fast_paths.tune(model, tokens.max_length, job.events.info, world.from_main, plain_weights=is_plain)
+    if job.train.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UserError(f"train.gradient_checkpointing: {type(model).__name__} does not offer it. Turn it off.")
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    saved = read_state(resumed) if resumed else None
+    if saved:
+        assign(model, saved["weight"])
+    strategy.take(wrapped.train(), saved)
+    gpu_paths.tune(wrapped, strategy, job.events.info)
+    return strategy, wrapped.paths
