@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from lmloom.api.sample_data import python_reference
 from lmloom.evaluation import gate
-from lmloom.evaluation.figures import SCHEMA
+from lmloom.evaluation.scores import SCHEMA
 from lmloom.params.schema import PublishSettings
 
 SCORES = Path(__file__).parent.parent / "tests" / "evaluation" / "real_scores.csv"

@@ -12,23 +12,27 @@ from typing import Any
 from prefect import flow, get_run_logger, runtime
 from prefect.states import Completed
 
+from lmloom.base import atomic
 from lmloom.base.errors import UserError, explain
 from lmloom.base.events import Event, Events, following
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import tried
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.data.copies import remove_run_copies
-from lmloom.flows import retention, ui
+from lmloom.flows import ui
+from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.retrain import Retraining, settings_hash
 from lmloom.flows.service import recovery, up
 from lmloom.flows.stages import Stages
 from lmloom.flows.workspace import Plan, plan_run
+from lmloom.operations import cleanup
 from lmloom.operations.notify import Audience, Notifier
-from lmloom.operations.own_files import has_finished
 from lmloom.operations.results import RunResult
 from lmloom.params import environment
 from lmloom.params.overrides import flatten
 from lmloom.stored import run_state
+from lmloom.stored.stages import has_finished
+from lmloom.stored.verdicts import Verdict
 
 listener: ContextVar[Callable[[Event], None]] = ContextVar("listener", default=lambda event: None)
 """Gets the run's events. It is no parameter, since Prefect stores those."""
@@ -107,7 +111,7 @@ def _run(plan: Plan, entry: run_state.RunState, until: str, *, is_trial: bool) -
                     events.emit("skipped", reason)
                     notifier.send("skipped", reason)
                 else:
-                    result = RunResult.of(workspace, plan.params, until)
+                    result = RunResult.of(workspace, plan.params.name, until)
                     ui.show_results(result)
                     get_run_logger().info("%s", summary := str(result))
                     notifier.send("finished", summary)
@@ -125,7 +129,7 @@ def _run(plan: Plan, entry: run_state.RunState, until: str, *, is_trial: bool) -
 
 def _run_stages(plan: Plan, entry: run_state.RunState, notifier: Notifier) -> str | None:
     """Returns why the rest was skipped, if it was."""
-    retraining = Retraining(plan, entry.series, entry.settings) if entry.series else None
+    retraining = Retraining(plan.workspace, plan.params, entry.series, entry.settings) if entry.series else None
     stages = Stages(plan, notifier, retraining.consult_registry if retraining else None)
 
     def remember(cause: str, *, finished: bool, promoted: bool = False) -> None:
@@ -141,13 +145,19 @@ def _run_stages(plan: Plan, entry: run_state.RunState, notifier: Notifier) -> st
                 remove_run_copies(plan.workspace)
             if reason:
                 return reason
+        while "publish" in plan.stages and _verdict(plan).get("outdated"):
+            stages.judge_again()
     except Exception as error:
         remember(str(explain(error)), finished=False)
         raise
     if "publish" in plan.stages:
-        verdict = RunResult.of(plan.workspace, plan.params, "publish").metrics["publish"]
+        verdict = _verdict(plan)
         remember(verdict["reason"], finished=True, promoted=verdict["promoted"])
     return None
+
+
+def _verdict(plan: Plan) -> Verdict:
+    return atomic.read_json(plan.workspace.metrics("publish"))
 
 
 @contextmanager
@@ -211,7 +221,7 @@ def _notifier(audience: Audience, project: Path) -> Notifier:
 
 def _clean_up(plan: Plan, events: Events) -> None:
     try:
-        if removed := retention.apply(plan.params, plan.workspace.project):
-            events.info(f"Removed {retention.summary(removed)}.")
+        if removed := cleanup.apply(plan.params, plan.workspace.project, dvc.cache()):
+            events.info(f"Removed {cleanup.summary(removed)}.")
     except Exception as error:
         events.warn(f"Old files are not cleared away this time: {explain(error)}")

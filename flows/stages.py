@@ -8,6 +8,7 @@ from prefect.states import Completed, State
 
 from lmloom.base.errors import LmloomError, TransientError, explain
 from lmloom.base.events import Event, Events, following
+from lmloom.catalog.production import pin_production_again
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.privacy import public_errors
 from lmloom.flows.ui import RunLog
@@ -15,6 +16,8 @@ from lmloom.flows.workspace import Plan
 from lmloom.operations.notify import Notifier
 from lmloom.operations.own_files import require_own
 from lmloom.params.operations import Notice, StageSettings
+from lmloom.registry.versions import Versions
+from lmloom.storage import open_store
 
 _LONGEST_WAIT_SECONDS = 3600
 _DAY_MINUTES = 24 * 60
@@ -61,6 +64,15 @@ class Stages:
         except Exception as error:
             notifier.send("stage_failed", str(explain(error)), stage)
             raise
+
+    def judge_again(self) -> None:
+        """For when production has moved since the snapshot: evaluate scores the new version, and publish compares."""
+        workspace, params = self._plan.workspace, self._plan.params
+        store = open_store(params.registry, params.registry_s3, workspace, workspace.events("run").warn)
+        pin_production_again(Versions(store, params.name), workspace)
+        self._unchanged = []
+        for stage in ("evaluate", "publish"):
+            self.run(stage)
 
     def _attempt(self, events: Events, minutes: float | None) -> bool:
         """False if the stage was cached."""

@@ -11,12 +11,12 @@ from prefect.artifacts import create_progress_artifact, create_table_artifact, u
 from prefect.settings import get_current_settings
 
 from lmloom.base.errors import LmloomError
-from lmloom.base.events import Event, Progress
+from lmloom.base.events import Event, Progress, progress_line
 from lmloom.base.workspace import Workspace
 from lmloom.evaluation.figures import LABELS, shown
 from lmloom.flows.privacy import public_event
 from lmloom.flows.service import prefect_server
-from lmloom.operations.results import RunResult, progress_line
+from lmloom.operations.results import RunResult
 
 _PROGRESS_SECONDS = 15
 

@@ -15,12 +15,13 @@ from lmloom.base.hashing import hash_value
 from lmloom.base.locks import locked, required, shared
 from lmloom.base.workspace import MARKER, MARKER_VERSION, STAGES, Workspace
 from lmloom.flows.dvc import commands as dvc
-from lmloom.operations.own_files import has_finished, refusal, require_own
+from lmloom.operations.own_files import refusal, require_own
 from lmloom.params import environment
 from lmloom.params.load import dump, load
 from lmloom.params.overrides import flatten
 from lmloom.params.schema import NAME, Params
 from lmloom.stored import run_state
+from lmloom.stored.stages import has_finished
 from lmloom.tasks.stage import check_name
 
 

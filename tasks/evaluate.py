@@ -1,73 +1,122 @@
-"""Stage 5: test figures and samples of the exported model, loaded afresh, and of its base."""
+"""Stage 5: test figures and samples of the exported model, loaded afresh, and the scores of its base and production."""
 
-from functools import cache
-from typing import Any
-
-import pyarrow.parquet as pq
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 from lmloom.base import atomic
-from lmloom.base.errors import UnusableTokenizer
-from lmloom.catalog import models, starts
-from lmloom.evaluation import samples as sampling
+from lmloom.base.errors import LmloomError, UnusableTokenizer, UserError
+from lmloom.base.hashing import hash_folder
+from lmloom.catalog.loading import fetch, whole
+from lmloom.catalog.models import length_limit
+from lmloom.catalog.versions import require_loadable
+from lmloom.evaluation import samples
 from lmloom.evaluation.figures import figures_of, summarize
-from lmloom.params.load import load
-from lmloom.params.schema import EvaluateSettings
-from lmloom.params.validate import validate
-from lmloom.tasks.scoring import Protocol, protocol_of, score, score_once
-from lmloom.tasks.stage import Context
+from lmloom.evaluation.measuring import Measurement, Request, measure
+from lmloom.evaluation.scores import Scores
+from lmloom.evaluation.scoring import Method
+from lmloom.registry.versions import Damaged
+from lmloom.stored.metrics import EvaluateMetrics, ModelFigures
+from lmloom.stored.pins import ProductionPin
+from lmloom.tasks.inputs import EvaluateInput
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.logging.trackers import TrackedRun, Trackers
-from lmloom.trainer.settings import SampleSettings
+
+_TEST_RECORDS = "artifacts/records/test"
 
 
-def run(context: Context) -> str:
-    workspace, pinned = context.workspace, context.pinned()
-    settings, base = validate(EvaluateSettings, pinned["evaluate"]), pinned["base"]
-    model = starts.whole(workspace.artifacts / "model", workspace)
-    window = settings.max_length or Tokens.open(workspace.artifacts / "tokens").max_length
-    if (limit := models.length_limit(model)) and window > limit:
-        context.events.info(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
-        window = limit
-    protocol = Protocol(window, min(settings.stride or window // 2, window), settings.precision, **pinned["targets"])
+def run(given: EvaluateInput) -> EvaluateMetrics:
+    workspace, events, test = given.workspace, given.events, given.workspace.root / _TEST_RECORDS
+    model = whole(workspace.artifacts / "model", given.catalog)
+    prompts = samples.prompts_for(given.drawing, test)
+    with tempfile.TemporaryDirectory(prefix="lmloom-") as scratch:
+        requests, fault = _requests(
+            given, Request("the new model", lambda: model, [test], prompts, given.drawing), scratch
+        )
+        found = measure(requests, _method(given, model), given.settings, workspace, events, workspace.log("scoring"))
 
-    drawing = validate(SampleSettings, pinned["samples"])
-    prompts = sampling.prompts_for(drawing, workspace)
-    scores, samples = {"model": score(model, protocol, context)}, {"model": sampling.draw(model, prompts, drawing)}
-    if base:
-        context.events.info(f"scoring the base, {base['reference']}")
-        find = cache(lambda: starts.fetch(base, workspace))
-        try:
-            scores["base"] = score_once(base.get("identity", base), find, protocol, context)
-            samples["base"] = sampling.draw_once(base, find, prompts, drawing, workspace)
-        except UnusableTokenizer as error:  # It may lack a tokenizer or a usable template, and have been given others.
-            context.events.warn(f"The base is not scored, so a first version will wait for a person: {error}")
+    measured = {name: each for name, each in found.items() if isinstance(each, Measurement)}
+    if isinstance(error := found.get("base"), LmloomError):  # It may have been given another tokenizer or template.
+        events.warn(f"The base is not scored, so a first version will wait for a person: {error}")
+    scores = Scores(
+        **{name: each.scores[0] for name, each in measured.items()},
+        **{f"{name}_earlier": each.scores[1] for name, each in measured.items() if each.scores[1:]},
+        production_identity=given.production["identity"] if given.production else None,
+        production_fault=str(error) if isinstance(error := found.get("production", fault), LmloomError) else None,
+    )
     with atomic.building(workspace.artifacts / "scores") as folder:
-        for name, table in scores.items():
-            pq.write_table(table, folder / f"{name}.parquet")
-        sampling.save(folder, prompts, samples)
+        scores.save(folder)
+        samples.save(folder, prompts, {name: each.samples for name, each in measured.items() if name != "production"})
 
-    if unread := len(scores["model"]) - summarize(scores["model"])["documents"]:
-        context.events.warn(f"Test records that the chat template refuses, which count against the model: {unread:,}.")
-    by_model = {
-        name: {**figures_of(table, pinned["evaluate_only"]), "protocol": protocol_of(table)}
-        for name, table in scores.items()
-    }
-    figures = by_model["model"]
-    context.write_metrics({**figures, "base": by_model.get("base")})
-    _track(figures, context)
-    if figures["perplexity"] is None:
-        return "nothing to score" if not figures["scored_tokens"] else "the model's loss is not finite"
-    return f"test perplexity {figures['perplexity']:,.2f} on {figures['scored_tokens']:,} tokens"
+    if unread := len(scores.model) - summarize(scores.model)["documents"]:
+        events.warn(f"Test records that the chat template refuses, which count against the model: {unread:,}.")
+    figures = figures_of(scores.model, given.evaluate_only)
+    _track(figures, given)
+    return {**figures, "base": None if scores.base is None else figures_of(scores.base, given.evaluate_only)}
 
 
-def _track(figures: dict[str, Any], context: Context) -> None:
+def summary(result: EvaluateMetrics) -> str:
+    if result["perplexity"] is None:
+        return "nothing to score" if not result["scored_tokens"] else "the model's loss is not finite"
+    return f"test perplexity {result['perplexity']:,.2f} on {result['scored_tokens']:,} tokens"
+
+
+def _method(given: EvaluateInput, model: Path) -> Method:
+    settings = given.settings
+    window = settings.max_length or Tokens.open(given.workspace.artifacts / "tokens").max_length
+    if (limit := length_limit(model)) and window > limit:
+        given.events.info(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
+        window = limit
+    return Method(window, min(settings.stride or window // 2, window), settings.precision, **given.targets)
+
+
+def _requests(given: EvaluateInput, model: Request, scratch: str) -> tuple[dict[str, Request], LmloomError | None]:
+    """What to measure of the model, its base and production. Also returns why production is left out, if it must be."""
+    requests = {"model": model}
+    if base := given.base:
+        requests["base"] = replace(
+            model,
+            label=f"the base, {base['reference']}",
+            find=lambda: fetch(base, given.catalog),
+            identity=base.get("identity", base),
+            tolerated=(UnusableTokenizer,),
+        )
+    if given.production:
+        try:
+            requests["production"] = _production(given, given.production, model.records[0], Path(scratch))
+        except (Damaged, UserError) as error:
+            return requests, error
+        requests["model"] = replace(model, records=requests["production"].records)
+    return requests, None
+
+
+def _production(given: EvaluateInput, pinned: ProductionPin, test: Path, scratch: Path) -> Request:
+    """Production is scored on today's test records and, if the registry has kept them, on its own."""
+    versions, number = given.versions, pinned["version"]
+    manifest, earlier = versions.manifest(number), scratch / _TEST_RECORDS
+    if manifest["inputs"] and manifest["data"]["test"] == hash_folder(test):
+        earlier = test
+    else:
+        try:
+            versions.pull_inputs(number, scratch, lambda name: name.startswith(f"{_TEST_RECORDS}/"))
+        except Damaged as error:
+            raise Damaged(f"Its test records cannot be read: {error}") from None
+
+    def find() -> Path:
+        require_loadable(versions, number)
+        return whole(given.catalog.local_copy(versions, number) / "model", given.catalog)
+
+    records = [test, earlier] if earlier.exists() else [test]
+    return Request(f"version {number}", find, records, identity=pinned["identity"], tolerated=(Damaged, UserError))
+
+
+def _track(figures: ModelFigures, given: EvaluateInput) -> None:
     """Adds the test figures to the training's run in each tracker."""
-    workspace = context.workspace
-    params, training = load(workspace.params_file)[0], atomic.read_json(workspace.metrics("train"))
-    if not params.train.trackers:
+    if not given.train.trackers:
         return
-    run = TrackedRun(name=params.name, run_id=training["run_id"], settings=params.train, output=workspace.artifacts)
-    trackers = Trackers(run, context.events)
+    training, output = atomic.read_json(given.workspace.metrics("train")), given.workspace.artifacts
+    run = TrackedRun(name=given.versions.name, run_id=training["run_id"], settings=given.train, output=output)
+    trackers = Trackers(run, given.events)
     numbers = {f"test_{name}": each for name, each in figures.items() if isinstance(each, int | float)}
     trackers.send("summarize", numbers, training["steps"])
     trackers.finish()

@@ -1,140 +1,103 @@
-"""Stage 1: pins all that DVC cannot see, in one file for each later stage.
+"""Stage 1: pins all that DVC cannot see, for each later stage.
 
-A later stage depends on its file and not on params.yaml, so it reruns only when something that shapes
+A later stage depends on its pins and not on params.yaml, so it reruns only when something that shapes
 its result has changed.
 """
 
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
-from lmloom.base.hashing import hash_folder
+from lmloom.base.hashing import hash_folder, hash_value
 from lmloom.base.settings import shaping
-from lmloom.base.workspace import Workspace
-from lmloom.catalog import models, starts, tokenizers
+from lmloom.catalog import starts
+from lmloom.catalog.loading import adapter_of
+from lmloom.catalog.models import limit_in
+from lmloom.catalog.production import pin_production, starting_from_production
+from lmloom.catalog.tokenizers import pin_tokenizer
+from lmloom.data.copies import run_copies_in
 from lmloom.data.filters.python import code_files
 from lmloom.data.pins import pin_file, pin_named
+from lmloom.data.reading import Reading
 from lmloom.data.sources import source_for
 from lmloom.operations import checkpoint_folders
-from lmloom.params.load import load
+from lmloom.params.load import validated
+from lmloom.params.overrides import apply
 from lmloom.params.schema import Params
-from lmloom.registry import open_store
-from lmloom.storage.s3 import is_s3
-from lmloom.stored import snapshot as pinned
-from lmloom.stored.checkpoints import Checkpoint, weights_only
+from lmloom.stored import run_state
+from lmloom.stored.pins import SourcePin
+from lmloom.stored.snapshot import (
+    EvaluatePins,
+    IngestPins,
+    PublishPins,
+    Settings,
+    Snapshot,
+    TokenizePins,
+    TrainPins,
+)
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.tasks.resolving import continuing, resolved
-from lmloom.tasks.stage import Context
+from lmloom.tasks.inputs import Setup
 from lmloom.trainer.launch.training import check_installed
 from lmloom.trainer.settings import DeepSpeedSettings, WandbSettings
 
 
-def run(context: Context) -> str:
-    workspace = context.workspace
-    params, raw = load(workspace.params_file)
-    params, deepspeed = resolved(params, raw, workspace)
-    if not context.sample:  # These would otherwise show only after hours of training, or never.
-        check_installed(params.train)
-        check_registry(params, workspace)
-        starts.check_weights(params.model, workspace)
-        for message in ignored_settings(params, raw):
-            context.events.warn(message)
-    base, lora = starts.pin_base(params.model, workspace), params.model.lora
-    architecture = None if base else starts.architecture_of(params.model, workspace)
-    adapter = starts.adapter_of(base, workspace) if base and lora and not lora.fresh else None
-    if adapter and lora:
-        params.model.lora = continuing(lora, raw, adapter)
-        context.events.info(f"Continuing the adapter of {params.model.base}, on the base that it was trained on.")
-    resume_from = params.train.resume_from and _pin_checkpoint(params.train.resume_from, workspace)
-    for pin in (base, resume_from):
-        if pin and "checkpoint" in pin and not context.sample:
-            checkpoint_folders.spare(workspace.resolve(pin["reference"]), workspace)
-    atomic.remove(workspace.artifacts / "snapshot" / "dumps")
-    files = tokenizers.pin(params.tokenize, workspace)
-    pins = {name: pin_source(name, params, context) for name in sorted(params.sources)}
+def run(given: Setup) -> Snapshot:
+    given, chosen = _as_retraining(given)
+    params, deepspeed = given.with_deepspeed()
+    if not given.sample:
+        _check_early(params, given)
+    params, train = _pin_training(params, deepspeed.scheduler, given)
+    base, architecture, files = train["base"], train["architecture"], pin_tokenizer(params.tokenize, given.catalog)
 
-    # The trainer takes the row length from the tokens, and the base from its pin.
-    model = shaping(replace(params.model, max_length="auto"))
-    if base and not params.model.weights:
-        model["base"] = base["reference"]
-    targets = {"turns": params.tokenize.turns, "add_eos": params.tokenize.add_eos}
-    inputs: dict[str, dict[str, Any]] = {
-        "ingest": {
-            "sources": {name: {"settings": shaping(params.sources[name]), **pin} for name, pin in pins.items()},
-            "split": shaping(params.split),
-            "ingest": shaping(params.ingest),
-        },
-        "tokenize": {
-            "base": base,
-            "limit": architecture and models.limit_in(architecture),
-            "grows": bool(architecture and params.model.scratch),  # A preset gets as many positions as a row has.
-            "max_length": params.model.max_length,
-            "tokenize": shaping(params.tokenize),
-            "files": files,
-        },
-        "train": {
-            "base": base,
-            "adapter": adapter and hash_folder(adapter),
-            "architecture": architecture,
-            "seed": params.seed,
-            "model": model,
-            "train": params.train.shaping_weights(),
-            "scheduler": deepspeed.scheduler,
-            "resume_from": resume_from,
-            "rules": {"narrow_rows": params.model.max_length == "auto"},
-        },
-        "evaluate": {
-            "base": base,
-            "evaluate": shaping(params.evaluate),
-            "targets": targets,
-            "samples": shaping(params.train.samples),
-            "evaluate_only": sorted(name for name, each in params.sources.items() if each.evaluate_only),
-        },
-        "publish": {"base": base, "sources": pins, "tokenizer": files, "params": asdict(params)},
+    atomic.remove(run_copies_in(given.workspace))
+    sources = {
+        name: pin_source(given.reading(name, each, params.ingest)) for name, each in sorted(params.sources.items())
     }
-    for stage, content in inputs.items():
-        pinned.write(workspace, stage, {"code": STAGE_VERSIONS.get(stage), **content})
-    return f"pinned {', '.join([*pins, *([base['reference']] if base else [])])}"
+    ingest = IngestPins(
+        sources={name: {"settings": shaping(params.sources[name]), **pin} for name, pin in sources.items()},
+        split=shaping(params.split),
+        ingest=shaping(params.ingest),
+    )
+    tokenize = TokenizePins(
+        base=base,
+        limit=limit_in(architecture) if architecture else None,
+        grows=bool(architecture and params.model.scratch),
+        max_length=params.model.max_length,
+        tokenize=shaping(params.tokenize),
+        files=files,
+    )
+    training_hash = hash_value([ingest, tokenize, train, STAGE_VERSIONS | {"evaluate": None}])
+    evaluate = EvaluatePins(
+        base=base,
+        production=None if given.sample else pin_production(given.versions, training_hash, given.workspace),
+        evaluate=shaping(params.evaluate),
+        targets={"turns": params.tokenize.turns, "add_eos": params.tokenize.add_eos},
+        samples=shaping(params.train.samples),
+        evaluate_only=sorted(name for name, each in params.sources.items() if each.evaluate_only),
+    )
+    publish = PublishPins(
+        base=base, sources=sources, tokenizer=files, params=asdict(params), chosen=chosen, training_hash=training_hash
+    )
+    return Snapshot(ingest=ingest, tokenize=tokenize, train=train, evaluate=evaluate, publish=publish)
 
 
-def _pin_checkpoint(path: str, workspace: Workspace) -> models.Pin:
-    folder = Checkpoint.named(workspace.resolve(path), "train.resume_from").folder
-    if folder in weights_only(folder.parent):
-        raise UserError(
-            f"train.resume_from: {folder} holds weights and no optimizer. Name it as model.base, or name a checkpoint "
-            "that `lmloom checkpoints` lists."
-        )
-    return models.pin(path, workspace, "train.resume_from")
+def summary(result: Snapshot) -> str:
+    base = result["train"]["base"]
+    return f"pinned {', '.join([*result['ingest']['sources'], *([base['reference']] if base else [])])}"
 
 
-def pin_source(name: str, params: Params, context: Context) -> dict[str, Any]:
-    """Its data, and the files that its filters run or read."""
-    source, workspace, files = params.sources[name], context.workspace, []
-    for at, entry in enumerate(source.filters):
-        key = f"sources.{name}.filters.{at}"
+def pin_source(reading: Reading) -> SourcePin:
+    """Pins a source's data, and the files that its filters run or read."""
+    workspace, files = reading.workspace, []
+    for at, entry in enumerate(reading.settings.filters):
         if entry.python:
-            files += [
-                pin_file(path, workspace) for path in code_files(f"{key}.python", entry.python, workspace.project)
-            ]
-        files += [pin_named(f"{key}.deps", path, workspace) for path in entry.deps]
-    return {"filter_files": files, "pin": source_for(source).pin(context.reading(name, source, params.ingest))}
+            paths = code_files(reading.key(f"filters.{at}.python"), entry.python, workspace.project)
+            files += [pin_file(path, workspace) for path in paths]
+        files += [pin_named(reading.key(f"filters.{at}.deps"), path, workspace) for path in entry.deps]
+    return SourcePin(filter_files=files, pin=source_for(reading.settings).pin(reading))
 
 
-def check_registry(params: Params, workspace: Workspace) -> None:
-    """It writes nothing."""
-    if is_s3(params.registry):
-        open_store(params.registry, params.registry_s3, workspace).names()
-        return
-    registry = workspace.resolve(params.registry)
-    nearest = next(path for path in (registry, *registry.parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"registry: {nearest} is not a folder that can be written to. Give another path.")
-
-
-def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
+def ignored_settings(params: Params, raw: Settings) -> Iterator[str]:
     if params.train.deepspeed.config and params.train.strategy != "deepspeed":
         yield "Without `strategy: deepspeed`, train.deepspeed.config gives only batch sizes, optimizer and precision."
     elif params.train.deepspeed != DeepSpeedSettings() and params.train.strategy != "deepspeed":
@@ -143,3 +106,52 @@ def ignored_settings(params: Params, raw: dict[str, Any]) -> Iterator[str]:
         yield "train.wandb has no effect without `trackers: [wandb]`."
     if "vocab_size" in (raw.get("tokenize") or {}) and params.model.base and params.tokenize.tokenizer != "train":
         yield "tokenize.vocab_size has no effect without `tokenizer: train`."
+
+
+def _as_retraining(given: Setup) -> tuple[Setup, Settings]:
+    """Under `retrain.start_from: production`, a retraining's params with its starting model, and those overrides."""
+    state = run_state.read(given.workspace)
+    if not (state and state.series and given.params.retrain.start_from == "production"):
+        return given, {}
+    raw, chosen = dict(given.raw), starting_from_production(given.versions, given.raw)
+    apply(raw, chosen)
+    return replace(given, params=validated(raw, lambda key: "retrain.start_from"), raw=raw), chosen
+
+
+def _check_early(params: Params, given: Setup) -> None:
+    """These faults would otherwise show only after hours of training, or never."""
+    check_installed(params.train)
+    given.versions.store.check()
+    starts.check_weights(params.model, given.workspace)
+    for message in ignored_settings(params, given.raw):
+        given.events.warn(message)
+
+
+def _pin_training(params: Params, scheduler: Settings | None, given: Setup) -> tuple[Params, TrainPins]:
+    """Also returns the params as they apply, since an adapter that is continued keeps its shape."""
+    catalog, workspace, model = given.catalog, given.workspace, params.model
+    base = starts.pin_base(model, catalog)
+    adapter = adapter_of(base, catalog) if base and model.lora and not model.lora.fresh else None
+    if adapter and model.lora:
+        model = replace(model, lora=starts.continuing(model.lora, given.raw["model"]["lora"] or {}, adapter))
+        given.events.info(f"Continuing the adapter of {model.base}, on the base that it was trained on.")
+    resume_from = starts.pin_checkpoint(params.train.resume_from, catalog) if params.train.resume_from else None
+    for pin in (base, resume_from):
+        if pin and "checkpoint" in pin and not given.sample:
+            checkpoint_folders.spare(workspace.resolve(pin["reference"]), workspace)
+
+    # The trainer takes the row length from the tokens, and the base from its pin.
+    settings = shaping(replace(model, max_length="auto"))
+    if base and not model.weights:
+        settings["base"] = base["reference"]
+    return replace(params, model=model), TrainPins(
+        base=base,
+        adapter=hash_folder(adapter) if adapter else None,
+        architecture=None if base else starts.architecture_of(model, workspace),
+        seed=params.seed,
+        model=settings,
+        train=params.train.shaping_weights(),
+        scheduler=scheduler,
+        resume_from=resume_from,
+        rules={"narrow_rows": model.max_length == "auto"},
+    )

@@ -93,7 +93,7 @@ def in_process(monkeypatch, request):
 
     monkeypatch.setitem(LAUNCHERS, "local", in_this_process)
     if "page" not in request.fixturenames:
-        monkeypatch.setattr("lmloom.tasks.report.charts.charts", lambda facts: defaultdict(str))
+        monkeypatch.setattr("lmloom.evaluation.report.charts.charts", lambda facts: defaultdict(str))
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 from lmloom.base.events import Events
 from lmloom.stored.checkpoints import Origin
+from lmloom.stored.pins import ModelPin
 from lmloom.stored.rules import Rules
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 
@@ -19,7 +20,7 @@ class Start:
     seed: int
     model: ModelSettings
     base_folder: Path | None = None
-    base_pin: dict[str, Any] | None = None
+    base_pin: ModelPin | None = None
     """Written into an adapter, so that it finds that base again."""
     architecture: dict[str, Any] | None = None
     """The config of a new model."""
@@ -52,29 +53,3 @@ class Job:
     @property
     def ranks_log(self) -> Path:
         return self.output / "logs" / "ranks.log"
-
-
-class TrainMetrics(TypedDict):
-    """The content of `metrics/train.json`. The validation's figures are the exported step's."""
-
-    steps: int
-    input_tokens: int
-    tokens_per_second: float
-    validation_loss: float | None
-    validation_perplexity: float | None
-    validation_token_accuracy: float | None
-    exported_step: int
-    resumed_from_step: int
-    epochs: dict[str, float]
-    strategy: str
-    processes: int
-    threads: int
-    device: str
-    precision: str
-    global_batch_size: int
-    row_length: int
-    micro_batch_size: int
-    peak_gpu_bytes: NotRequired[int]
-    rules: NotRequired[dict[str, bool]]
-    """The stage adds these if a resumed run kept other rules than the snapshot's."""
-    run_id: str

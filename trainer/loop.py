@@ -11,6 +11,7 @@ import torch
 from lmloom.base.errors import Interrupted, UserError
 from lmloom.stored import checkpoints
 from lmloom.stored.checkpoints import History
+from lmloom.stored.metrics import TrainMetrics
 from lmloom.trainer.checkpoint.saver import Saver
 from lmloom.trainer.checkpoint.selection import candidates, named_checkpoint, to_export
 from lmloom.trainer.data.batches import StepBatches
@@ -18,7 +19,7 @@ from lmloom.trainer.data.loader import Loader
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.export.writing import export
 from lmloom.trainer.inference.sample import samples_of
-from lmloom.trainer.job import MICRO_BATCH_EVENT, Job, TrainMetrics
+from lmloom.trainer.job import MICRO_BATCH_EVENT, Job
 from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.launch.world import World
 from lmloom.trainer.logging.run_log import RunLog

@@ -15,8 +15,9 @@ from lmloom.base.errors import LmloomError, TransientError, UserError
 from lmloom.base.events import EventReader, first_error
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import STAGES, Workspace
-from lmloom.flows.dvc.cache import Cache, config_of
-from lmloom.operations.own_files import has_finished
+from lmloom.flows.dvc.cache import Cache, config_of, outputs_in, remove
+from lmloom.operations.cleanup import DvcCache
+from lmloom.stored.stages import has_finished
 
 CACHED_STAGES = STAGES[1:-1]
 _CORE_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
@@ -93,6 +94,10 @@ def unused(project: Path, leaving: Sequence[Workspace], stale: float) -> list[Pa
         raise LmloomError(f"{answer} Check that `dvc status` works.")
     used, sites = answer
     return [*cache.files_of(hashes - used), *sites]
+
+
+def cache() -> DvcCache:
+    return DvcCache(unused, remove, outputs_in)
 
 
 def _call(

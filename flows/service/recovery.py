@@ -21,9 +21,9 @@ from lmloom.base.workspace import Workspace
 from lmloom.flows import ui
 from lmloom.flows.service import prefect_server
 from lmloom.operations.notify import Audience, Notifier
-from lmloom.operations.own_files import has_finished
 from lmloom.params import environment
 from lmloom.stored import run_state
+from lmloom.stored.stages import has_finished
 
 _log = logging.getLogger(__name__)
 _STOPPED = "It was told to stop, as it is when its worker stops."

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from lmloom.api.rehearsal import Rehearsal
-from lmloom.base import atomic
-from lmloom.base.events import EventReader
+from lmloom.api.dry_run import Tokenized
 from lmloom.catalog import starts
-from lmloom.tasks.resolving import resolved
+from lmloom.catalog.loading import fetch
+from lmloom.tasks.inputs import Setup
 from lmloom.trainer import strategies
 from lmloom.trainer.data.layout import layout_of
 from lmloom.trainer.data.shards import Tokens
@@ -20,9 +19,9 @@ from lmloom.trainer.strategies.strategy import resolve_precision
 _MEASURING_SECONDS = 0.5
 
 
-def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
-    """For a rehearsal that has tokenized."""
-    costs = _costs(rehearsal)
+def estimate(setup: Setup, data: Tokenized, warn: Callable[[str], None]) -> str:
+    """A sentence on memory and time, for a dry run that has tokenized this data."""
+    costs = _costs(setup)
     needed, room = costs.peak_bytes(), devices.memory() / (costs.ranks if costs.device == "cpu" else 1)
     memory = (
         f"on {costs.device}, a process needs about {needed / 1e9:,.1f} of its {room / 1e9:,.0f} GB of memory for "
@@ -35,28 +34,27 @@ def estimate(rehearsal: Rehearsal, warn: Callable[[str], None]) -> str:
             return f"{memory}. The GPUs are busy, so their speed was not measured"
         peak = matmul_speed(device, DTYPES[resolve_precision(costs.train.precision)], _MEASURING_SECONDS)
 
-    workspace, train = rehearsal.workspace, costs.train
-    counts = atomic.read_json(workspace.metrics("tokenize"))["train"]
+    train, counts = costs.train, data.tokens["train"]
     speed = costs.tokens_per_second(peak, counts["target_tokens"] / counts["tokens"])
     tokens: float
     if train.max_steps:
         row = costs.row_length if train.packing else min(costs.max_length, counts["tokens"] / counts["documents"])
         tokens, what = train.max_steps * min(train.global_batch_size * row, counts["tokens"]), "of training"
-    elif any(each["kind"] == "sampled" for each in EventReader(workspace.events_file, from_start=True).read()):
+    elif not data.is_whole:
         tokens, what = 1e6, "for each million tokens"
     else:
         tokens, what = train.epochs * counts["tokens"], "of training"
     return f"{memory}; about {speed:,.0f} tokens/s, and {_duration(tokens / speed)} {what}"
 
 
-def _costs(rehearsal: Rehearsal) -> Costs:
-    workspace, tokens = rehearsal.workspace, Tokens.open(rehearsal.workspace.artifacts / "tokens")
-    params = resolved(rehearsal.params, rehearsal.raw_params, workspace)[0]
-    base = starts.pin_base(params.model, workspace)
+def _costs(setup: Setup) -> Costs:
+    workspace, tokens = setup.workspace, Tokens.open(setup.workspace.artifacts / "tokens")
+    params = setup.with_deepspeed()[0]
+    base = starts.pin_base(params.model, setup.catalog)
     start = Start(
         seed=params.seed,
         model=params.model,
-        base_folder=starts.fetch(base, workspace, weights=False) if base else None,
+        base_folder=fetch(base, setup.catalog, weights=False) if base else None,
         architecture=None if base else starts.architecture_of(params.model, workspace),
     )
     config, ranks = config_of(start, tokens), devices.processes_per_node(params.train) * params.train.nodes

@@ -9,9 +9,10 @@ from pathlib import Path
 from string import Template
 
 from lmloom.api import sample_data
-from lmloom.api.git import extend, git, ignore_data
+from lmloom.api.gitignore import extend, ignore_data
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
+from lmloom.base.git import git
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import require_own_files

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.api.registry import Registry, Version
-from lmloom.api.scratch import scratch_workspace
 from lmloom.base.remote_code import trusting
-from lmloom.catalog import models, starts
+from lmloom.catalog.loading import whole
+from lmloom.catalog.models import Catalog
 from lmloom.params import environment
 
 
@@ -22,11 +22,8 @@ def load(
     trusted = options.setdefault("trust_remote_code", False)
     if options.get("dtype") in DTYPES:  # As params.yaml spells it.
         options["dtype"] = DTYPES[options["dtype"]]
-    # An adapter may name its base as `registry:`, which must then mean this registry.
-    params: dict[str, Any] = {"sources": {"none": {"path": "none"}}, "model": {"scratch": "tiny"}}
-    params |= {"registry": opened.location, "registry_s3": vars(opened.s3)}
-    root = opened.workspace.project
-    with environment.of(root), trusting(trusted), scratch_workspace(root, params) as workspace:
-        folder = starts.whole(models.local_copy(*opened.find(version), workspace) / "model", workspace)
+    catalog = Catalog(opened.workspace, opened.store)  # An adapter's base may be a version of this very registry.
+    with environment.of(opened.workspace.project), trusting(trusted):
+        folder = whole(catalog.local_copy(*opened.find(version)) / "model", catalog)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
     return AutoModelForCausalLM.from_pretrained(folder, **options), tokenizer

@@ -6,7 +6,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from lmloom.api.rehearsal import rehearsing
+from lmloom.api.dry_run import dry_run, tokenize_first
 from lmloom.base.events import Event
 from lmloom.data.records import read_file
 from lmloom.tokenization.examples import weighted_runs
@@ -37,12 +37,12 @@ def preview(
     """The first train records, from each source in turn. It needs no earlier run, and changes no artifact."""
     from tokenizers import Tokenizer
 
-    with rehearsing(project, params_file, overrides) as rehearsal:
-        rehearsal.tokenize(count, on_event)
-        artifacts = rehearsal.workspace.artifacts
+    with dry_run(project, params_file, overrides) as setup:
+        tokenize_first(setup, count, on_event)
+        artifacts = setup.workspace.artifacts
         tokens = Tokens.open(artifacts / "tokens")
         backend = Tokenizer.from_file(str(tokens.tokenizer_folder / "tokenizer.json"))
-        by_source = [_examples(name, tokens, artifacts, backend) for name in rehearsal.params.sources]
+        by_source = [_examples(name, tokens, artifacts, backend) for name in setup.params.sources]
         return list(islice(filter(None, chain.from_iterable(zip_longest(*by_source))), count))
 
 

@@ -11,8 +11,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
 from lmloom.base import events
-from lmloom.base.events import Event
-from lmloom.operations.results import progress_line
+from lmloom.base.events import Event, progress_line
 
 _STYLES = {
     "finished": "green",

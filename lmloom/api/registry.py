@@ -8,10 +8,10 @@ from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
-from lmloom.base.gitignore import ignore_all_in
+from lmloom.base.git import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
-from lmloom.catalog.models import version_in
+from lmloom.catalog.versions import VersionName, faults, find_version, require_loadable
 from lmloom.operations import deletion
 from lmloom.operations.notify import Audience, Notifier
 from lmloom.operations.references import References
@@ -19,9 +19,10 @@ from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.schema import NAME, Params, check_registry_name
 from lmloom.params.sources import S3Settings
-from lmloom.registry import hub, open_store, pointer
+from lmloom.registry import hub, pointer
 from lmloom.registry.versions import Damaged, Versions
-from lmloom.storage.s3 import is_s3
+from lmloom.storage import open_store
+from lmloom.stored.registry import Index, Manifest, Pointer
 
 Version = int | str | None
 _log = logging.getLogger(__name__)
@@ -56,11 +57,12 @@ class Registry:
 
     @environment.of_own_project
     def find(self, version: Version) -> tuple[Versions, int]:
-        return version_in(self.store, self._spelt_out(version), "VERSION")
+        """The model's versions, and this version's number."""
+        return find_version(self.store, self._named(version), "VERSION")
 
     @environment.of_own_project
     def versions(self, name: str | None = None) -> list[dict[str, Any]]:
-        """Of this model, or of all, the oldest first."""
+        """Lists the versions of this model, or of all models, the oldest first."""
         rows = []
         for versions in self._models(name):
             self._refresh_if_own(versions)
@@ -81,7 +83,7 @@ class Registry:
             **_standing(versions, manifest, current),
             "uri": versions.uri(number),
             "pinned": number in versions.index()["pinned"],
-            "history": (current or {}).get("history", []),
+            "history": pointer.history_of(current),
         }
 
     @environment.of_own_project
@@ -98,17 +100,17 @@ class Registry:
 
     @environment.of_own_project
     def promote(self, version: Version, reason: str = "promoted by hand") -> int:
-        """Without the gate, and only if its files are whole."""
+        """Puts a version into production without the gate, if its files are whole."""
         versions, number = self.find(version)
-        return self._uploaded(versions, pointer.promote(versions, number, reason)["version"])
+        return self._uploaded(versions, pointer.promote(versions, number, reason, require_loadable)["version"])
 
     @environment.of_own_project
     def rollback(self, name: str | None = None, reason: str = "rolled back") -> int:
-        """Returns the version that is in production again."""
+        """Puts the version before back into production, and returns its number."""
         if name and (name.isdecimal() or "@" in name):
             raise UserError(f"NAME: a rollback goes to the version before. For this one: lmloom models promote {name}")
-        versions, _ = self.find(f"{self._spelt_out(name).partition('@')[0]}@latest")  # Production may be missing.
-        before, after = pointer.rollback(versions, reason)["history"][-2:]
+        versions, _ = self.find(f"{self._named(name).name}@latest")  # Production may be missing.
+        before, after = pointer.rollback(versions, reason, require_loadable)["history"][-2:]
         if self._is_projects(versions):
             link = versions.uri(after["version"])
             with Notifier(Audience.at(self.workspace.project), None, link, _log.warning) as notifier:
@@ -118,10 +120,10 @@ class Registry:
 
     @environment.of_own_project
     def pin(self, version: Version, pinned: bool = True) -> int:
-        """A pinned version cannot be deleted."""
+        """Keeps a version from being deleted, or takes that pin off."""
         versions, number = self.find(version) if pinned else self._find_even_if_gone(version)
 
-        def change(index: dict[str, Any]) -> None:
+        def change(index: Index) -> None:
             if pinned and number in index["deleted"]:
                 raise UserError(f"Version {number} of `{versions.name}` has just been deleted. Choose another.")
             index["pinned"] = sorted(set(index["pinned"]) - {number} | ({number} if pinned else set()))
@@ -131,7 +133,7 @@ class Registry:
 
     @environment.of_own_project
     def delete(self, version: Version, force: bool = False) -> int:
-        """With the records and files that no other version has. Its number is never used again.
+        """Deletes a version, with the records and files that no other version has. Its number is never used again.
 
         With `force`, also a version that params name, or that another version needs only for `reproduce`.
         """
@@ -163,14 +165,14 @@ class Registry:
         known: dict[str, str] = {}
         found: dict[str, list[str]] = {}
         for versions, numbers in chosen:
-            found |= {f"{versions.name}@{number}": list(versions.faults(number, known)) for number in numbers}
+            found |= {f"{versions.name}@{number}": list(faults(versions, number, known)) for number in numbers}
             if fault := _pointer_fault(versions):
                 found[f"{versions.name}@production"] = [fault]
         return found
 
     def _find_even_if_gone(self, version: Version) -> tuple[Versions, int]:
-        """Also one whose files are missing, or whose deletion was cut short."""
-        name, _, wanted = self._spelt_out(version).partition("@")
+        """Also finds a version whose files are missing, or whose deletion was cut short."""
+        name, wanted = self._named(version)
         versions = Versions(self.store, name)
         if (
             wanted.isdecimal()
@@ -180,24 +182,24 @@ class Registry:
             return versions, int(wanted)
         return self.find(version)
 
-    def _spelt_out(self, version: Version) -> str:
-        text = str("" if version is None else version).removeprefix("registry:")
-        if text and not text.isdecimal() and text not in ("latest", "production"):
-            return text
+    def _named(self, version: Version) -> VersionName:
+        named = VersionName.parse(str("" if version is None else version))
+        if named.version or not (named.name.isdecimal() or named.name in ("", "latest", "production")):
+            return named
         if self.params and self._is_own:
-            return f"{self.params.name}@{text}"
+            return VersionName(self.params.name, named.name)
         if len(names := self.store.names()) != 1:
             raise UserError(
                 f"VERSION: say which model, as NAME@VERSION. {self.store.uri()} has: {', '.join(names) or 'none'}."
             )
-        return f"{names[0]}@{text}"
+        return VersionName(names[0], named.name)
 
     def _models(self, name: str | None) -> list[Versions]:
         if name:
-            return [version_in(self.store, f"{name}@latest", "NAME")[0]]
-        if not is_s3(self.location) and Path(self.store.uri(), "index.json").exists():
+            return [find_version(self.store, VersionName(VersionName.parse(name).name, "latest"), "NAME")[0]]
+        if (folder := self.store.path()) and (folder / "index.json").exists():
             raise UserError(f"--registry: {self.store.uri()} is one model's folder. Give the folder above it.")
-        if not self._is_own and not is_s3(self.location) and not Path(self.store.uri()).is_dir():
+        if folder and not self._is_own and not folder.is_dir():
             raise UserError(f"--registry: there is no folder {self.store.uri()}. Check the path.")
         if self.params and self._is_own:
             Versions(self.store, self.params.name).index()  # It names a link that leads nowhere.
@@ -225,7 +227,7 @@ def waiting(arguments: object) -> str:
     )
 
 
-def _production(versions: Versions) -> pointer.Pointer | None:
+def _production(versions: Versions) -> Pointer | None:
     """A person must be able to look at the versions in order to choose one, when the pointer is lost."""
     try:
         return pointer.production(versions)
@@ -252,11 +254,11 @@ def _pointer_fault(versions: Versions) -> str | None:
     )
 
 
-def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Pointer | None) -> dict[str, Any]:
+def _standing(versions: Versions, manifest: Manifest, current: Pointer | None) -> dict[str, Any]:
     """Where a person has overruled the last run, the reason is theirs."""
-    verdict = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
+    verdict: dict[str, Any] = dict(versions.verdict(manifest["version"]) or manifest.get("verdict") or {})
     is_current = bool(current and current["version"] == manifest["version"])
-    is_overtaken = any(entry["version"] >= manifest["version"] for entry in (current or {}).get("history", []))
+    is_overtaken = any(entry["version"] >= manifest["version"] for entry in pointer.history_of(current))
     if current and is_current:
         verdict |= {"promoted": True, "held": False, "reason": current["reason"]}
         if current["history"][-1]["action"] != pointer.PUBLISH:  # The run's comparison is not why it is there.
@@ -271,15 +273,15 @@ def _standing(versions: Versions, manifest: dict[str, Any], current: pointer.Poi
     }
 
 
-def _facts(versions: Versions, number: int, current: pointer.Pointer | None) -> dict[str, Any]:
+def _facts(versions: Versions, number: int, current: Pointer | None) -> dict[str, Any]:
     try:
         manifest = versions.manifest(number)
     except (Damaged, UserError) as error:
-        return {"production": (current or {}).get("version") == number, "rolled_back": False, "reason": str(error)}
+        return {"production": pointer.version_of(current) == number, "rolled_back": False, "reason": str(error)}
     scores, standing = manifest["metrics"]["evaluate"], _standing(versions, manifest, current)
     return {
         "reason": standing.pop("verdict").get("reason", ""),
         **standing,
         "created": manifest["created"],
-        **{name: scores[name] for name in ("perplexity", "bits_per_byte")},
+        **{name: scores.get(name) for name in ("perplexity", "bits_per_byte")},
     }

@@ -14,13 +14,15 @@ from lmloom.base.events import Event, following
 from lmloom.base.hashing import hash_file, hash_folder
 from lmloom.base.settings import shaping
 from lmloom.base.workspace import Workspace
-from lmloom.catalog import models
+from lmloom.catalog import lineage
+from lmloom.catalog.models import Catalog
 from lmloom.params import environment
-from lmloom.params.load import dump, load
+from lmloom.params.load import load
 from lmloom.params.overrides import flatten
-from lmloom.stored import snapshot as pinned
+from lmloom.stored import snapshot
+from lmloom.stored.metrics import TrainMetrics
+from lmloom.stored.registry import Manifest
 from lmloom.stored.stages import STAGE_VERSIONS
-from lmloom.tasks import lineage
 from lmloom.tasks.stage import run_stage
 
 _SET_UP = ("strategy", "processes", "micro_batch_size", "precision", "threads", "device")
@@ -35,7 +37,10 @@ def reproduce(
     trust_remote_code: bool = False,
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> dict[str, Any]:
-    """It reads no source, cache or checkpoint, and changes nothing. `overrides` may set operational keys."""
+    """Trains a version again, and returns how the result differs. `overrides` may set operational keys.
+
+    It reads no source, cache or checkpoint, and changes nothing.
+    """
     opened = Registry(project, registry)
     with environment.of(opened.workspace.project):
         return _reproduce(opened, version, overrides, trust_remote_code, on_event)
@@ -55,7 +60,8 @@ def _reproduce(
             f"Version {number} of `{versions.name}` was stored without its records, as publish.keep_inputs was false. "
             "Only a version that has them can be reproduced."
         )
-    if (base := (manifest["base"] or {}).get("reference", "")).startswith("registry:"):
+    if manifest["base"] and "identity" in manifest["base"]:
+        base = manifest["base"]["reference"]
         try:
             opened.find(base)
         except UserError:
@@ -70,17 +76,17 @@ def _reproduce(
             "registry_s3": vars(opened.s3),
             "model.trust_remote_code": trust_remote_code,
         }
-        _write_params(workspace, manifest, flatten(here), flatten(overrides))
+        set_up = _overrides(workspace, manifest, flatten(here) | flatten(overrides))
         if rules := manifest["metrics"]["train"].get("rules"):  # It went on from a checkpoint that had these.
-            pinned.write(workspace, "train", pinned.read(workspace, "train") | {"rules": rules})
+            snapshot.write(workspace, "train", snapshot.read(workspace, "train") | {"rules": rules})
         with following(workspace.events_file, on_event), _threads_of(manifest["metrics"]["train"]):
             for stage in ("tokenize", "train"):
-                run_stage(stage, workspace)
+                run_stage(stage, workspace, set_up)
 
         names = [name for name in manifest["files"] if name.endswith(".safetensors")]
         paths = {name: workspace.artifacts / name for name in names}
         identical = all(path.exists() and hash_file(path) == manifest["files"][name] for name, path in paths.items())
-        stored = None if identical else models.local_copy(versions, number, workspace)
+        stored = None if identical else Catalog(workspace).local_copy(versions, number)
         differences = dict(_differences(stored, workspace.artifacts, names)) if stored else {}
         before, after = manifest["metrics"]["train"], atomic.read_json(workspace.metrics("train"))
         return {
@@ -99,40 +105,34 @@ def _reproduce(
         }
 
 
-def _write_params(workspace: Workspace, manifest: dict[str, Any], here: dict[str, Any], given: dict[str, Any]) -> None:
-    """The stored params, with the set-up that trained the version, since that decides the rounding."""
+def _overrides(workspace: Workspace, manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
+    """For the stored params: the set-up that trained the version, since that decides the rounding, and then `given`."""
     # The manifest says what the file meant: an empty `lora:` once was no LoRA, and a lone filter needed no list.
     meant = {"sources": manifest["params"]["sources"]}
     if not manifest["params"]["model"]["lora"]:
         meant["model.lora"] = None
-    params, raw = load(workspace.params_file, meant)
-    trained = manifest["metrics"]["train"]
+    params, trained = load(workspace.params_file, meant)[0], manifest["metrics"]["train"]
     strategy, _, stage = trained["strategy"].partition(" stage ")
-    quiet = {
-        "trackers": [],
-        "samples": None,
-        "nodes": 1,
-        "rendezvous": None,
-        "processes_per_node": trained["processes"],
-    }
+    train: dict[str, Any] = {"trackers": [], "samples": None, "nodes": 1, "rendezvous": None}
+    train["processes_per_node"] = trained["processes"]
     if not params.train.deepspeed.config:
-        quiet |= {"strategy": strategy, "micro_batch_size": trained["micro_batch_size"]}
+        train |= {"strategy": strategy, "micro_batch_size": trained["micro_batch_size"]}
         if stage and int(stage) != params.train.deepspeed.stage:
-            quiet["deepspeed"] = {"stage": int(stage), "offload_optimizer": params.train.strategy == "auto"}
+            offloads = {"offload_optimizer": params.train.strategy == "auto", "offload_params": False}
+            train["deepspeed"] = {"stage": int(stage), **offloads}
     if given.keys() & {"train.processes_per_node", "train.nodes"} and strategy in ("single", "ddp"):
-        quiet.pop("strategy", None)
-    raw["train"] = {**(raw.get("train") or {}), **quiet}
-    atomic.write_text(workspace.params_file, dump(raw))
-    changed, raw = load(workspace.params_file, here | given)
+        train.pop("strategy", None)
+    overrides = meant | flatten({"train": train}) | given
+    changed = load(workspace.params_file, overrides)[0]
     changed.train.samples = params.train.samples
     if shaping(changed) != shaping(params):
         raise UserError("--set: that would make another model. Here only an operational key can be set.")
-    atomic.write_text(workspace.params_file, dump(raw))
+    return overrides
 
 
 @contextmanager
-def _threads_of(trained: dict[str, Any]) -> Iterator[None]:
-    """On CPU their number decides the rounding too. The user's own choice stands."""
+def _threads_of(trained: TrainMetrics) -> Iterator[None]:
+    """On CPU the number of threads decides the rounding too. The user's own choice stands."""
     if "OMP_NUM_THREADS" in os.environ or not trained.get("threads"):
         yield
         return
@@ -148,7 +148,7 @@ def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[An
 
 
 def _differences(stored: Path, new: Path, files: list[str]) -> Iterator[tuple[str, float]]:
-    """The largest for each tensor that differs. One that is missing or has another shape counts in full."""
+    """The largest difference in each tensor that differs. A tensor that is missing or misshapen counts in full."""
     from safetensors import safe_open
 
     with ExitStack() as stack:

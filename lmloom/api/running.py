@@ -1,4 +1,4 @@
-"""The Python API. The command line is a thin layer over it."""
+"""`lmloom run`: the whole pipeline, as a Prefect flow."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -13,14 +13,11 @@ from lmloom.api.progress import Display
 from lmloom.base.errors import LmloomError, UserError
 from lmloom.base.events import Event
 from lmloom.base.processes import quiet_libraries
-from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.catalog import models, starts
 from lmloom.flows.service.prefect_server import prefect_api, project_settings
 from lmloom.flows.workspace import plan_run
 from lmloom.operations import python_inputs
 from lmloom.operations.results import RunResult
-from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.overrides import flatten
 
@@ -88,38 +85,4 @@ def run(
             raise error.local or error from None
     if skipped:
         return RunResult(plan.params.name, path, {}, None, skipped[0])
-    return RunResult.of(Workspace(path, root), plan.params, until)
-
-
-def generate(
-    model: str | Path,
-    prompt: str,
-    *,
-    max_new_tokens: int = 80,
-    temperature: float = 0.7,
-    seed: int = 0,
-    raw: bool = False,
-    project: str | Path = ".",
-    trust_remote_code: bool = False,
-) -> str:
-    """The model's reply if it has a chat template and `raw` is off. Otherwise the prompt with its continuation."""
-    if not prompt.strip():
-        raise UserError("PROMPT is empty. Give a question, or some text to continue.")
-    quiet_libraries()
-    workspace = Workspace.at(Path(project))
-    with environment.of(workspace.project), trusting(trust_remote_code):
-        folder = starts.fetch(models.pin(str(model), workspace, "MODEL"), workspace, "MODEL")
-        from lmloom.tokenization.encoder import Encoder
-        from lmloom.tokenization.tokenizer import load_tokenizer
-        from lmloom.trainer.inference.sample import sampling
-
-        tokenizer = load_tokenizer(folder)
-        as_chat = bool(tokenizer.chat_template) and not raw
-        ids = Encoder(tokenizer).prompt_ids(prompt, as_chat=as_chat)
-        if limit := models.length_limit(folder):
-            if len(ids) >= limit:
-                raise UserError(f"PROMPT is {len(ids):,} tokens long, and the model reads {limit:,}. Shorten it.")
-            max_new_tokens = min(max_new_tokens, limit - len(ids))
-        with sampling(folder) as sample:
-            new_ids = sample(ids, max_new_tokens, temperature, seed)
-        return tokenizer.decode(new_ids if as_chat else ids + new_ids, skip_special_tokens=True)
+    return RunResult.of(Workspace(path, root), plan.params.name, until)

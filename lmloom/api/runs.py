@@ -11,6 +11,7 @@ from lmloom.base.events import Event, EventReader
 from lmloom.base.locks import is_held
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.params.load import load
+from lmloom.stored import snapshot
 
 _FIGURES = {"train": ("validation_loss", "steps"), "evaluate": ("perplexity",), "publish": ("version", "promoted")}
 
@@ -38,7 +39,7 @@ def runs(project: str | Path = ".") -> list[dict[str, Any]]:
 def _settings(workspace: Workspace) -> dict[str, Any]:
     """As of its snapshot, with the defaults filled in."""
     with suppress(FileNotFoundError, UserError):
-        params = atomic.read_json(workspace.pinned("publish"))["params"]
+        params = snapshot.read(workspace, "publish")["params"]
         del params["publish"]["promote"]  # It tells every experiment from the project's run.
         return _flat(params)
     return {}

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
-from lmloom.base.gitignore import ignore_all_in
+from lmloom.base.git import ignore_all_in
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.catalog import starts
+from lmloom.catalog.loading import export_checkpoint
+from lmloom.catalog.models import Catalog
 from lmloom.operations import checkpoint_folders
 from lmloom.params import environment
 from lmloom.stored.checkpoints import Checkpoint
@@ -25,7 +26,7 @@ class SavedCheckpoint:
     loss: float
     validation_loss: float | None
     is_finished: bool
-    """Whether its run is."""
+    """Whether its run has finished."""
 
 
 def checkpoints(project: str | Path = ".") -> list[SavedCheckpoint]:
@@ -56,7 +57,7 @@ def export(
         atomic.building(atomic.require_new(target, "DIR")) as partial,
     ):
         ignore_all_in(partial)
-        starts.export_checkpoint(found, workspace, partial)
+        export_checkpoint(found, Catalog(workspace), partial)
     return target / "model"
 
 

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
-from lmloom.base.errors import LmloomError, kind_of, restore_error, writing
+from lmloom.base.errors import LmloomError, UserError, kind_of, restore_error, writing
 from lmloom.base.secrets import redact
 
 FORMAT_VERSION = 1
@@ -52,6 +53,8 @@ class Events:
 
     stage: str
     sink: Sink
+    is_dry_run: bool = False
+    """As for `check` and `preview`, which leave no files."""
 
     def emit(self, kind: str, message: str = "", *, public: str | None = None, **fields: Any) -> None:
         event = {"time": round(time.time(), 3), "stage": self.stage, "kind": kind, "message": redact(message), **fields}
@@ -63,6 +66,16 @@ class Events:
     def warn(self, message: str, *, public: str | None = None) -> None:
         self.emit("warning", message, public=public)
 
+    def refuse(self, message: str, *, public: str | None = None) -> None:
+        """Stops the run. A dry run only warns, since seeing the result is how the user finds the cause."""
+        if not self.is_dry_run:
+            raise UserError(message, public=public)
+        self.emit("warning", f"A run would stop here. {message}", refusal=message)
+
+    def listed_in(self, path: Path) -> str:
+        """A sentence for the end of a message, which points to the file that lists every case."""
+        return "" if self.is_dry_run else f" All are listed in {path}."
+
     def progress(self, unit: str, done: int, total: int, loss: float, tokens: float, seconds: float) -> None:
         """`tokens` and `seconds` are what one unit takes on average."""
         speed, left = tokens / seconds, seconds * (total - done)
@@ -70,6 +83,14 @@ class Events:
 
     def error(self, kind: str, error: LmloomError) -> None:
         self.emit(kind, str(error), public=error.public, error=kind_of(error))
+
+
+def progress_line(progress: Event) -> str:
+    event = cast(Progress, progress)
+    return (
+        f"{event['unit']} {event['done']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
+        f"{event['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(event['seconds_left']))} left"
+    )
 
 
 def append(path: Path, event: Event) -> None:

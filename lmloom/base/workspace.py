@@ -1,14 +1,16 @@
 """Where things are. A workspace is a folder with `params.yaml`, `dvc.yaml` and `artifacts/`."""
 
 import os
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from lmloom.base.atomic import read_json
 from lmloom.base.events import Events, append
-from lmloom.base.gitignore import ignore_all_in
+from lmloom.base.git import ignore_all_in
 
 STAGES = ("snapshot", "ingest", "tokenize", "train", "evaluate", "publish")
 SPLITS = ("train", "validation", "test")
@@ -35,17 +37,24 @@ class Workspace:
 
     @classmethod
     def home(cls, project: Path) -> "Workspace":
-        """The project folder's own."""
+        """The workspace that is the project's folder itself."""
         return cls(project, project)
 
     @classmethod
+    @contextmanager
+    def temporary(cls, project: Path) -> Iterator["Workspace"]:
+        """A workspace for a command that reads a project's files, and leaves its artifacts alone."""
+        with tempfile.TemporaryDirectory(prefix="lmloom-") as folder:
+            yield cls(Path(folder), project)
+
+    @classmethod
     def all_of(cls, project: Path) -> list["Workspace"]:
-        """The project folder's own, and then those under `runs/`."""
+        """The project's folder itself, and then the workspaces under `runs/`."""
         roots = [project, *(path.parent for path in sorted(project.glob(f"runs/*/{MARKER}")))]
         return [cls(root, project) for root in roots]
 
     def resolve(self, path: str) -> Path:
-        """A path as params give it."""
+        """Where a path from params.yaml leads."""
         if self.restored and (stand_in := self.restored / stored_name(path)).exists():
             return stand_in
         return self.project / os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
@@ -86,7 +95,7 @@ class Workspace:
         return Events(stage, partial(append, self.events_file))
 
     def lock(self, name: str) -> Path:
-        """One that holds for the whole project."""
+        """The file of a lock that holds for the whole project."""
         return self.state / "locks" / name
 
     def cached(self, kind: str, name: str) -> Path:
@@ -112,6 +121,11 @@ def stored_name(path: str) -> str:
     """A relative path that leaves no folder, for one that may be absolute or start with `..`."""
     parts = Path(os.path.normpath(os.path.expanduser(path))).parts  # noqa: PTH111
     return "/".join({"/": "_root", "..": "_up"}.get(part, part) for part in parts)
+
+
+def nearby(path: Path) -> str:
+    """The path as a message shows it: relative to the current folder, if it lies below that."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def experiment_baseline() -> str | None:

@@ -1,36 +1,27 @@
-"""Turns what was pinned into a model that transformers loads, and into the start of a run.
-
-A checkpoint, an adapter or a state dict is made into a whole model once, under `.lmloom/models/`.
-"""
+"""Pins what the `model` and `train` sections say that a run starts from."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lmloom.base.errors import UnusableTokenizer, UserError, first_line
-from lmloom.base.hashing import hash_folder
+from lmloom.base.errors import UserError, first_line
 from lmloom.base.workspace import Workspace
-from lmloom.catalog import models
-from lmloom.catalog.models import Pin
+from lmloom.catalog.models import Catalog
 from lmloom.data.pins import pin_named, unchanged
-from lmloom.params.validate import validate
 from lmloom.stored import adapters
-from lmloom.stored.checkpoints import Checkpoint, Origin
-from lmloom.stored.rules import Rules
-from lmloom.trainer.job import Start
+from lmloom.stored.checkpoints import Checkpoint, weights_only
+from lmloom.stored.pins import Architecture, ModelPin
+from lmloom.stored.snapshot import Settings
 from lmloom.trainer.model import weight_files
-from lmloom.trainer.settings import SCRATCH_SIZES, ModelSettings
-
-_EARLIER_BASE = "the base that it was trained on"
+from lmloom.trainer.settings import SCRATCH_SIZES, LoraSettings, ModelSettings
 
 
-def pin_base(model: ModelSettings, workspace: Workspace) -> Pin | None:
+def pin_base(model: ModelSettings, catalog: Catalog) -> ModelPin | None:
     """The trained model that the settings name. A new model has none."""
+    workspace = catalog.workspace
     if model.base and workspace.resolve(model.base).resolve().is_relative_to(workspace.artifacts.resolve()):
         raise UserError(f"model.base: this run would replace {model.base}. Copy it elsewhere, or use `registry:NAME`.")
-    base = models.pin(model.base, workspace) if model.base else None
+    base = catalog.pin(model.base) if model.base else None
     if base and "checkpoint" in base and model.lora and model.lora.export == "adapter":
         raise UserError(
             "model.lora.export: an adapter alone would always need its base, and a checkpoint does not last. Use "
@@ -50,7 +41,8 @@ def check_weights(model: ModelSettings, workspace: Workspace) -> None:
         weight_files.check_folder(workspace.resolve(model.base), "model.base")
 
 
-def architecture_of(model: ModelSettings, workspace: Workspace) -> dict[str, Any] | None:
+def architecture_of(model: ModelSettings, workspace: Workspace) -> Architecture | None:
+    """The config of a new model."""
     if model.scratch:
         layers, heads, width = SCRATCH_SIZES[model.scratch]
         return {"model_type": "gpt2", "n_layer": layers, "n_head": heads, "n_embd": width, "n_positions": 1024}
@@ -66,99 +58,24 @@ def architecture_of(model: ModelSettings, workspace: Workspace) -> dict[str, Any
     return config
 
 
-def fetch(pinned: Pin, workspace: Workspace, key: str = "model.base", *, weights: bool = True) -> Path:
-    """A local folder with the whole model. Without `weights`, those may be missing."""
-    if "weights" in pinned:
-        return models.made(pinned, workspace, lambda folder: _from_state_dict(pinned, workspace, folder)) / "model"
-    return whole(_exported(pinned, workspace, key, weights), workspace)
-
-
-def whole(folder: Path, workspace: Workspace) -> Path:
-    """The folder itself or, if it holds just an adapter, the model with that merged in."""
-    if not adapters.is_adapter(folder):
-        return folder
-
-    def make(target: Path) -> None:
-        from lmloom.trainer.export.whole_model import merge
-
-        merge(_earlier_base(adapters.read_note(folder)["base"], folder, workspace), folder, target / "model")
-
-    return models.made(hash_folder(folder), workspace, make) / "model"
-
-
-def adapter_of(pinned: Pin, workspace: Workspace) -> Path | None:
-    """The adapter that this model was made with, if it was exported with one."""
-    if "weights" in pinned or "revision" in pinned:
-        return None
-    return adapters.beside(_exported(pinned, workspace, "model.base", True))
-
-
-def start_of(origin: Origin, rules: Rules, workspace: Workspace) -> Start:
-    base, adapter = origin["base"], None
-    if origin["adapter"]:
-        adapter = adapter_of(base, workspace)
-        if adapter is None or hash_folder(adapter) != origin["adapter"]:
-            raise UserError(f"model.base: the adapter of {base['reference']} has changed. Restore it, or start anew.")
-        base = adapters.read_note(adapter)["base"]
-    return Start(
-        seed=origin["seed"],
-        model=validate(ModelSettings, origin["model"]),
-        base_folder=base and (_earlier_base(base, adapter, workspace) if adapter else fetch(base, workspace)),
-        base_pin=base,
-        architecture=origin["architecture"],
-        adapter=adapter,
-        rules=rules,
-    )
-
-
-def export_checkpoint(checkpoint: Checkpoint, workspace: Workspace, folder: Path) -> None:
-    """Writes `model/` and `adapter/` there, in a type that keeps what was learnt."""
-    _export(checkpoint, workspace, folder, ships=True)
-
-
-def _export(checkpoint: Checkpoint, workspace: Workspace, folder: Path, *, ships: bool) -> None:
-    """A copy that does not ship follows the checkpoint's own rules, since one pin must always give the same weights."""
-    from lmloom.trainer.export.writing import export
-
-    origin = checkpoint.index["origin"]
-    if origin["base"]:
-        _earlier_base(origin["base"], checkpoint.folder, workspace)
-    rules = replace(checkpoint.rules, widen_export=True) if ships else checkpoint.rules
-    export(start_of(origin, rules, workspace), checkpoint, folder, ships=ships)
-
-
-def _exported(pinned: Pin, workspace: Workspace, key: str, weights: bool) -> Path:
-    def make(folder: Path) -> None:
-        _export(Checkpoint.named(models.locate(pinned, workspace, key), key), workspace, folder, ships=False)
-
-    if "checkpoint" in pinned:
-        return models.made(pinned["checkpoint"], workspace, make) / "model"
-    return models.locate(pinned, workspace, key, weights=weights)
-
-
-def _earlier_base(pinned: Pin, needed_by: Path, workspace: Workspace) -> Path:
-    try:
-        return fetch(pinned, workspace, _EARLIER_BASE)
-    except UserError as error:
-        if _EARLIER_BASE not in str(error):
-            raise
+def pin_checkpoint(path: str, catalog: Catalog) -> ModelPin:
+    """Pins `train.resume_from`."""
+    folder = Checkpoint.named(catalog.workspace.resolve(path), "train.resume_from").folder
+    if folder in weights_only(folder.parent):
         raise UserError(
-            f"{needed_by} needs {_EARLIER_BASE}, {pinned['reference']}, which has changed or cannot be found from "
-            f"{workspace.project}. Restore it, or work in the project that trained it."
-        ) from error
+            f"train.resume_from: {folder} holds weights and no optimizer. Name it as model.base, or name a checkpoint "
+            "that `lmloom checkpoints` lists."
+        )
+    return catalog.pin(path, "train.resume_from")
 
 
-def _from_state_dict(pinned: Pin, workspace: Workspace, folder: Path) -> None:
-    from lmloom.tokenization.tokenizer import load_tokenizer
-    from lmloom.trainer.export.portable import respell_config
-    from lmloom.trainer.model.loading import load_config, new_config
-    from lmloom.trainer.model.state_dicts import save_as_model
-
-    base = fetch(pinned["in"], workspace, weights=False) if "reference" in pinned["in"] else None
-    config = load_config(base) if base else new_config(pinned["in"])
-    base_size = config.get_text_config().vocab_size
-    # Weights of another size were trained with another tokenizer, which the user must then name.
-    if save_as_model(unchanged(pinned["weights"], workspace), config, folder / "model") == base_size and base:
-        with suppress(UnusableTokenizer):
-            load_tokenizer(base).save_pretrained(folder / "model")
-    respell_config(folder / "model", base, pinned["in"])
+def continuing(lora: LoraSettings, written: Settings, adapter: Path) -> LoraSettings:
+    """The settings with the adapter's own shape, which the user need not have `written` and cannot change."""
+    shape = adapters.read_note(adapter)["lora"]
+    for name, value in shape.items():
+        if written.get(name) is not None and getattr(lora, name) != value:
+            raise UserError(
+                f"model.lora.{name}: the base's adapter, which this run continues, has {value or 'none'}. Remove the "
+                "key, or set model.lora.fresh for a new adapter on the merged model."
+            )
+    return replace(lora, **shape)

@@ -6,17 +6,19 @@ from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.workspace import Workspace
-from lmloom.catalog import models, starts
+from lmloom.catalog.loading import fetch
+from lmloom.catalog.models import Catalog
 from lmloom.data.pins import pin_named, unchanged
 from lmloom.params.schema import TokenizeSettings
+from lmloom.stored.pins import TokenizerPins
 
 _TEMPLATES = ("auto", "plain", "chatml")
 _KEY = "tokenize.tokenizer"
 
 
-def pin(settings: TokenizeSettings, workspace: Workspace) -> dict[str, Any]:
-    pinned: dict[str, Any] = {"template": _template(settings.template, workspace)}
-    reference = settings.tokenizer
+def pin_tokenizer(settings: TokenizeSettings, catalog: Catalog) -> TokenizerPins:
+    reference, workspace = settings.tokenizer, catalog.workspace
+    pinned = TokenizerPins(template=_template(settings.template, workspace))
     if reference in (None, "train"):
         return pinned
     if workspace.resolve(reference).is_file() or reference.endswith((".json", ".txt")):
@@ -27,7 +29,7 @@ def pin(settings: TokenizeSettings, workspace: Workspace) -> dict[str, Any]:
     elif settings.merges:
         raise UserError(f"tokenize.merges: this goes with a vocab.json, and {_KEY} names no file. Remove it.")
     else:
-        pinned["model"] = models.pin(reference, workspace, _KEY, tokenizer_only=True)
+        pinned["model"] = catalog.pin(reference, _KEY, tokenizer_only=True)
     return pinned
 
 
@@ -50,17 +52,17 @@ def _template(setting: str, workspace: Workspace) -> str:
 
 def starting_tokenizer(
     settings: TokenizeSettings,
-    pinned: dict[str, Any],
+    pinned: TokenizerPins,
     base: Path | None,
-    workspace: Workspace,
+    catalog: Catalog,
     train: Callable[[], Iterable[Any]],
 ) -> Any:
-    """Before tokens and a template are added. `train` gives the records to train a new one on."""
+    """The tokenizer before tokens and a template are added. `train` gives the records to train a new one on."""
     from lmloom.tokenization.tokenizer import load_tokenizer, tokenizer_from_files, train_tokenizer
 
     if "file" in pinned:
-        merges = unchanged(pinned["merges"], workspace) if "merges" in pinned else None
-        return tokenizer_from_files(unchanged(pinned["file"], workspace), merges)
+        merges = unchanged(pinned["merges"], catalog.workspace) if "merges" in pinned else None
+        return tokenizer_from_files(unchanged(pinned["file"], catalog.workspace), merges)
     if "model" in pinned:
-        return load_tokenizer(starts.fetch(pinned["model"], workspace, _KEY, weights=False), _KEY)
+        return load_tokenizer(fetch(pinned["model"], catalog, _KEY, weights=False), _KEY)
     return train_tokenizer(train(), settings) if settings.tokenizer or base is None else load_tokenizer(base)

@@ -73,12 +73,13 @@ def up(
 def clean(dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False) -> None:
     """Remove old workspaces, checkpoints, cache entries and versions, by the retention settings."""
     with explaining():
+        from lmloom.api.cleaning import clean as clean_project
         from lmloom.cli import tables
-        from lmloom.flows import retention
+        from lmloom.operations import cleanup
 
-        if removals := retention.clean(dry_run=dry_run):
+        if removals := clean_project(dry_run=dry_run):
             tables.show(removals, tables.removals)
-            print(f"{'Would remove' if dry_run else 'Removed'} {retention.summary(removals)}.")
+            print(f"{'Would remove' if dry_run else 'Removed'} {cleanup.summary(removals)}.")
         else:
             print("Nothing is old enough to remove. `retention` in params.yaml decides that.")
 
@@ -145,11 +146,11 @@ def generate(
 ) -> None:
     """Continue a text, or reply in the chat template that the model was trained with."""
     with explaining():
-        from lmloom.api import running
+        from lmloom.api.generating import generate as write
         from lmloom.api.progress import printable
 
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        print(printable(running.generate(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
+        print(printable(write(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
 
 
 @app.command()
@@ -174,12 +175,12 @@ def evaluate(
 ) -> None:
     """Measure the perplexity of any model on any file."""
     with explaining():
-        from lmloom.api import scoring
+        from lmloom.api import evaluating
         from lmloom.api.progress import Display
         from lmloom.cli import tables
         from lmloom.params.load import parse_overrides
 
-        figures = scoring.evaluate(
+        figures = evaluating.evaluate(
             model,
             file,
             max_length=max_length,

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from lmloom.api.progress import printable
-from lmloom.operations.results import RunResult, nearby
+from lmloom.base.workspace import nearby
+from lmloom.operations.results import RunResult
 
 if TYPE_CHECKING:
     from lmloom.api.check import Finding

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lmloom.api.progress import printable
+from lmloom.base.workspace import nearby
 from lmloom.evaluation.figures import LABELS, shown
-from lmloom.operations.results import nearby
 
 if TYPE_CHECKING:
     from lmloom.api.training import SavedCheckpoint
-    from lmloom.flows.retention import Removal
+    from lmloom.operations.cleanup import Removal
 
 T = TypeVar("T")
 Rows = Iterator[Sequence[str]]

@@ -1,22 +1,20 @@
 """Pins a local file by its content, and later makes sure of it."""
 
 from pathlib import Path
-from typing import Any
 
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_file
 from lmloom.base.workspace import Workspace
+from lmloom.stored.pins import FilePin
 
-Pin = dict[str, Any]
 
-
-def pin_file(path: Path, workspace: Workspace, *, hashed: bool = True) -> Pin:
+def pin_file(path: Path, workspace: Workspace, *, hashed: bool = True) -> FilePin:
     size = path.stat().st_size
     shown = path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path
     return {"path": shown.as_posix(), "size": size, "sha256": hash_file(path, size) if hashed else None}
 
 
-def pin_named(key: str, path: str, workspace: Workspace) -> Pin:
+def pin_named(key: str, path: str, workspace: Workspace) -> FilePin:
     """Pins the one file that the setting `key` names."""
     if not workspace.resolve(path).is_file():
         raise UserError(
@@ -25,7 +23,7 @@ def pin_named(key: str, path: str, workspace: Workspace) -> Pin:
     return pin_file(workspace.resolve(path), workspace)
 
 
-def unchanged(file: Pin, workspace: Workspace, *, may_grow: bool = False) -> Path:
+def unchanged(file: FilePin, workspace: Workspace, *, may_grow: bool = False) -> Path:
     """The file's path, if the bytes that were pinned are still there."""
     path = workspace.resolve(file["path"])
     size = file["size"] if may_grow else None

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
-from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
-from lmloom.catalog.models import Pin
+from lmloom.catalog.versions import copy_checksums, versions_named
 from lmloom.data.records import record_files
 from lmloom.data.split import key_of
 from lmloom.registry.versions import Versions, every_version
 from lmloom.storage.store import Store
 from lmloom.stored import checkpoints
+from lmloom.stored.pins import ModelPin
 
 FILE = "trained.npy"
 _NONE = np.empty(0, "<u8")
@@ -26,7 +26,7 @@ _NONE = np.empty(0, "<u8")
 class Ancestry:
     """A record counts by its content, and by its id, which catches one that was edited since."""
 
-    def __init__(self, workspace: Workspace, store: Store, base: Pin | None) -> None:
+    def __init__(self, workspace: Workspace, store: Store, base: ModelPin | None) -> None:
         columns = ["id", "hash", "source"]
         files = record_files(workspace.artifacts / "records" / "train")
         contents, ids = zip(*(keys_of(pq.read_table(path, columns=columns)) for path in files), strict=True)
@@ -39,14 +39,17 @@ class Ancestry:
         np.save(file, self._trained)
         return file.getvalue()
 
-    def has_seen(self, records: pa.Table, rivals: np.ndarray = _NONE) -> np.ndarray:
-        """An id that is in this run's train split too, as a row number would be, identifies nothing."""
-        (contents, ids), trained = keys_of(records), np.concatenate([self._trained, rivals])
+    def has_seen(self, records: pa.Table, baselines: np.ndarray = _NONE) -> np.ndarray:
+        """Marks the records that the model has seen, or that are among the keys of its `baselines`.
+
+        An id that is in this run's train split too, as a row number would be, identifies nothing.
+        """
+        (contents, ids), trained = keys_of(records), np.concatenate([self._trained, baselines])
         return np.isin(contents, trained) | (np.isin(ids, trained) & ~np.isin(ids, self._own_ids))
 
 
 def trained_by(versions: Versions, version: int) -> np.ndarray:
-    """With those of its ancestors."""
+    """The keys of the records that a version and its ancestors were trained on."""
     with tempfile.TemporaryDirectory(prefix="lmloom-") as folder:
         versions.pull(version, Path(folder), FILE.__eq__)
         return np.load(Path(folder) / FILE) if (Path(folder) / FILE).exists() else _NONE
@@ -62,25 +65,22 @@ def keys_of(records: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     return contents, by_id
 
 
-def _versions_behind(base: Pin | None, workspace: Workspace, store: Store) -> Iterator[tuple[Versions, int]]:
+def _versions_behind(base: ModelPin | None, workspace: Workspace, store: Store) -> Iterator[tuple[Versions, int]]:
     """A folder is known by its files, and a checkpoint by its tokens, if this registry holds such a version."""
-    if base and "weights" in base:
+    if not base:
+        return
+    if "weights" in base:
         yield from _versions_behind(base["in"], workspace, store)
-    elif base and "identity" in base:
-        name, _, number = base["reference"].removeprefix("registry:").partition("@")
-        if int(number) in Versions(store, name).numbers():
-            yield Versions(store, name), int(number)
-    elif base and "sha256" in base:
+    elif "identity" in base:
+        named = ((Versions(store, name), number) for name, number in versions_named(base["reference"]))
+        yield from ((versions, number) for versions, number in named if number in versions.numbers())
+    elif "sha256" in base:
         for versions, number, manifest in every_version(store):
-            if any(base["sha256"] == hash_value(_files_in(part, manifest)) for part in ("model/", "adapter/")):
+            if base["sha256"] in copy_checksums(manifest):
                 yield versions, number
-    elif base and (index := workspace.resolve(base.get("reference", "")) / checkpoints.INDEX).exists():
+    elif "checkpoint" in base and (index := workspace.resolve(base["reference"]) / checkpoints.INDEX).exists():
         origin = atomic.read_json(index)["origin"]
         yield from _versions_behind(origin["base"], workspace, store)
         for versions, number, manifest in every_version(store):
             if manifest.get("data", {}).get("tokens") == origin["tokens"]:
                 yield versions, number
-
-
-def _files_in(part: str, manifest: dict) -> dict[str, str]:
-    return {name.removeprefix(part): each for name, each in manifest["files"].items() if name.startswith(part)}

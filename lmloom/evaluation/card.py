@@ -1,25 +1,23 @@
 """A version's model card. It may become public, so it holds no record text, query or path."""
 
-import json
-from typing import Any
-
 from lmloom.evaluation.figures import LABELS, shown
+from lmloom.stored.registry import Description
 
 
-def card(manifest: dict[str, Any]) -> str:
+def card(manifest: Description) -> str:
+    from huggingface_hub import ModelCardData
+
     params, metrics, base = manifest["params"], manifest["metrics"], manifest["base"]
     scores, trained, protocol = metrics["evaluate"], metrics["train"], metrics["evaluate"]["protocol"]
     on_hub = base["reference"] if base and "revision" in base else None
     start = f"`{on_hub}`" if on_hub else "a model of the team's own" if base else "new weights"
     method = f"LoRA of rank {params['model']['lora']['r']}" if params["model"]["lora"] else "every weight"
     columns = {"This model": scores, **({"Base": scores["base"]} if scores["base"] else {})}
+    head = ModelCardData(
+        library_name="transformers", pipeline_tag="text-generation", base_model=on_hub, tags=["lmloom"]
+    )
     lines = [
-        "---",
-        "library_name: transformers",
-        "pipeline_tag: text-generation",
-        *([f"base_model: {json.dumps(on_hub)}"] if on_hub else []),
-        "tags: [lmloom]",
-        "---",
+        f"---\n{head.to_yaml()}\n---",
         "",
         f"# {manifest['name']}, version {manifest['version']}",
         "",

@@ -6,14 +6,14 @@ Production's own test records have not changed, and so they show what the new mo
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmloom.evaluation.comparison import compare, is_clearly_worse, with_loss
-from lmloom.evaluation.figures import of_sources
+from lmloom.evaluation.scores import of_sources
 from lmloom.params.schema import PublishSettings
+from lmloom.stored.verdicts import Comparison
 
 _LEAST_SHARE = 0.5  # A source that keeps less than this of its records, or of its size, has changed.
 
@@ -24,7 +24,7 @@ class Continuity:
     """Signs that a source has gone bad. A person should hear of these even if the model fails the gate anyway."""
     losses: list[str] = field(default_factory=list)
     """Where the model is worse than publish.max_regression allows, on data that is much as it was."""
-    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sources: dict[str, Comparison] = field(default_factory=dict)
     """The comparison on production's test records."""
     carried: dict[str, float] = field(default_factory=dict)
     """By how much the model is behind the best before it, on each source."""
@@ -41,13 +41,13 @@ class Data:
     evaluate_only: Collection[str]
 
 
-def check(then: Data, today: Data, rival: str, carried: dict[str, float], settings: PublishSettings) -> Continuity:
-    """`carried` is production's own, so that small losses cannot add up night after night."""
+def check(then: Data, today: Data, baseline: str, carried: dict[str, float], settings: PublishSettings) -> Continuity:
+    """`carried` holds production's own losses, so that small losses cannot add up night after night."""
     found, allowed = Continuity(carried=dict(carried)), f"publish.max_regression allows {settings.max_regression:.1%}"
     for name in sorted(then.sizes.keys() - set(settings.ignore_sources)):
         before, now, stored = then.sizes[name], today.sizes.get(name), of_sources(then.pairs, [name])
         if (before and now == 0) or (not len(stored) and (now or 0) < _LEAST_SHARE * before):
-            found.changes.append(f"the source `{name}` has {now or 0:,} records, and had {before:,} for {rival}")
+            found.changes.append(f"the source `{name}` has {now or 0:,} records, and had {before:,} for {baseline}")
         pairs = then.pairs if len(stored) else today.pairs
         compared = compare(of_sources(pairs, [name]), settings.confidence)
         if len(stored):
@@ -58,7 +58,7 @@ def check(then: Data, today: Data, rival: str, carried: dict[str, float], settin
         loss = found.carried[name] = with_loss(earlier, compared["saving"])
         if loss <= settings.max_regression:
             continue
-        worse = f"it is {loss:.1%} worse than {'the best version so far' if earlier else rival}"
+        worse = f"it is {loss:.1%} worse than {'the best version so far' if earlier else baseline}"
         if _has_changed(stored, today.pairs):
             found.changes.append(f"the source `{name}` has changed, and on its earlier test records {worse}")
         elif is_clearly_worse(pairs, name, settings.confidence, earlier):
@@ -68,7 +68,7 @@ def check(then: Data, today: Data, rival: str, carried: dict[str, float], settin
     overall = compare(of_sources(then.pairs, exempt, inverted=True), settings.confidence)
     if overall["documents"] and (overall["saving"] is None or -overall["saving"] > settings.max_regression):
         loss_in_words = "not finite" if overall["saving"] is None else f"{-overall['saving']:.1%} higher"
-        found.losses.append(f"on the test records of {rival} its loss is {loss_in_words}, and {allowed}")
+        found.losses.append(f"on the test records of {baseline} its loss is {loss_in_words}, and {allowed}")
     return found
 
 

@@ -1,19 +1,16 @@
-"""What a model writes for a few prompts: the samples of the report."""
+"""What a model writes for a prompt: the report's samples, and the output of `lmloom generate`."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
-from lmloom.base.hashing import hash_value
-from lmloom.base.workspace import Workspace
 from lmloom.catalog.models import length_limit
-from lmloom.data.records import BadRecord, Record, read_file, record_files, row_groups
-from lmloom.stored.stages import STAGE_VERSIONS
+from lmloom.data.records import Record, read_file, record_files, row_groups
 from lmloom.trainer.settings import SampleSettings
 
 FORMAT_VERSION = 1
@@ -24,51 +21,52 @@ _COUNT, _WORDS, _CHARACTERS = 3, 8, 300
 class Prompt(NamedTuple):
     text: str
     as_chat: bool
-    """If the model can chat."""
-    is_record: bool
+    """Whether it is a question, if the model can chat."""
+    is_record: bool = False
 
 
-def prompts_for(settings: SampleSettings, workspace: Workspace) -> list[Prompt]:
-    """The user's own, or else the openings of a few test records, from each source in turn."""
+class Sample(NamedTuple):
+    text: str
+    is_reply: bool
+    """Otherwise it continues the prompt."""
+
+
+def prompts_for(settings: SampleSettings, test_records: Path) -> list[Prompt]:
+    """The user's prompts, or else the openings of a few test records, from each source in turn."""
     if settings.prompts:
-        return [Prompt(text, not settings.raw, False) for text in settings.prompts]
-    files = (path for path in record_files(workspace.artifacts / "records" / "test") if row_groups(path))
+        return [Prompt(text, not settings.raw) for text in settings.prompts]
+    files = (path for path in record_files(test_records) if row_groups(path))
     by_file = [list(islice(_openings(read_file(path, 0)), _COUNT)) for path in islice(files, 20)]
     return list(islice(filter(None, chain.from_iterable(zip_longest(*by_file))), _COUNT))
 
 
-def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings) -> list[str | None]:
-    """None for a prompt that the model cannot read."""
+def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, seed: int = 0) -> Iterator[Sample | UserError]:
+    """Yields what the model writes for each prompt, or why it cannot read that prompt."""
     from lmloom.tokenization.encoder import Encoder
+    from lmloom.tokenization.prompts import prompt_ids
     from lmloom.tokenization.tokenizer import load_tokenizer
     from lmloom.trainer.inference.sample import sampling
 
-    tokenizer, limit, texts = load_tokenizer(folder), length_limit(folder) or 1 << 30, list[str | None]()
+    tokenizer, limit, sample = load_tokenizer(folder), length_limit(folder) or 1 << 30, None
     encoder = Encoder(tokenizer)
-    with sampling(folder) as sample:
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    with ExitStack() as stack:
         for prompt in prompts:
             # A base without a template gets a record's question as `plain`, as it does when it is scored.
             as_chat = prompt.as_chat and (prompt.is_record or bool(tokenizer.chat_template))
             try:
-                ids = encoder.prompt_ids(prompt.text, as_chat=as_chat)
-            except BadRecord:
-                ids = []
-            count = min(settings.max_new_tokens, limit - len(ids)) if ids else 0
-            limits = {"top_k": settings.top_k, "top_p": settings.top_p}
-            new = sample(ids, count, settings.temperature, 0, **limits) if count > 0 else []
-            texts.append(tokenizer.decode(new, skip_special_tokens=True) if new else None)
-    return texts
-
-
-def draw_once(
-    identity: Any, find: Callable[[], Path], prompts: list[Prompt], settings: SampleSettings, workspace: Workspace
-) -> list[str | None]:
-    key = hash_value([identity, prompts, vars(settings), STAGE_VERSIONS["evaluate"]])
-    path = workspace.cached("scores", f"{key[:32]}.json")
-    with suppress(OSError, UserError):  # A damaged file counts as missing.
-        return atomic.read_json(path)
-    atomic.write_json(path, texts := draw(find(), prompts, settings))
-    return texts
+                ids = prompt_ids(encoder, prompt.text, "PROMPT", as_chat=as_chat, limit=limit)
+            except UserError as error:
+                yield error
+                continue
+            sample = sample or stack.enter_context(sampling(folder))
+            count = min(settings.max_new_tokens, limit - len(ids))
+            new = sample(ids, count, settings.temperature, seed, top_k=settings.top_k, top_p=settings.top_p)
+            # Decoded alone, a continuation would lose its first space under some tokenizers.
+            yield Sample(decode(new) if as_chat else decode(ids + new)[len(decode(ids)) :], as_chat)
 
 
 def save(folder: Path, prompts: list[Prompt], by_model: dict[str, list[str | None]]) -> None:

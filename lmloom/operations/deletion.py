@@ -1,20 +1,19 @@
 """Which versions may go, and how one does."""
 
 import logging
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from lmloom.base.errors import UserError
-from lmloom.base.hashing import hash_value
+from lmloom.catalog.versions import copy_checksums, versions_named
 from lmloom.registry import pointer
-from lmloom.registry.versions import Versions, every_version
-from lmloom.storage.store import Damaged, Store
+from lmloom.registry.versions import Damaged, Versions, every_version
+from lmloom.storage.store import Store
+from lmloom.stored.registry import Index
 
 Key = tuple[str, int]
 """A model's name and a version's number."""
 _LEAST_IN_LINE = 3  # Production, and the targets of two rollbacks.
-_SPELLINGS = re.compile(r"^registry:([^@/]+)@(\d+)$|(?:^|/)([^/]+)/versions/(\d+)(?:/|$)")
 _log = logging.getLogger(__name__)
 
 
@@ -22,15 +21,15 @@ class Ancestors:
     """What the versions of every model in a registry were made from."""
 
     def __init__(self, store: Store) -> None:
-        self.manifests = {(versions.name, number): manifest for versions, number, manifest in every_version(store)}
+        self.manifests: dict[Key, Mapping[str, Any]] = {}
         self._by_files: dict[str, set[Key]] = {}
-        for key, manifest in self.manifests.items():
-            for part in ("model/", "adapter/"):
-                files = {name[len(part) :]: each for name, each in manifest["files"].items() if name.startswith(part)}
-                self._by_files.setdefault(hash_value(files), set()).add(key)
+        for versions, number, manifest in every_version(store):
+            self.manifests[key := (versions.name, number)] = manifest
+            for checksum in copy_checksums(manifest):
+                self._by_files.setdefault(checksum, set()).add(key)
 
     def to_reproduce(self, key: Key) -> set[Key]:
-        """Its base, its tokenizer and the base of its adapter, where those are versions."""
+        """The versions that `reproduce` needs: the base, the tokenizer and the adapter's base."""
         manifest = self.manifests.get(key, {})
         return {each for pin in pins_in(manifest) for each in self._named_by(pin)} - {key}
 
@@ -40,7 +39,7 @@ class Ancestors:
         return {each for pin in pins for each in self._named_by(pin)} - {key}
 
     def to_load(self, keys: Collection[Key]) -> set[Key]:
-        """Those, and down the chain the base of each that is only an adapter."""
+        """These versions and, down the chain, the base of each that is only an adapter."""
         found, pending = set(), list(keys)
         while pending:
             if (key := pending.pop()) not in found:
@@ -54,7 +53,7 @@ class Ancestors:
         return versions_named(pin["reference"]) | self._by_files.get(pin.get("sha256", ""), set())
 
 
-def pins_in(made_from: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def pins_in(made_from: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The models that a manifest, a snapshot, a checkpoint's origin or an adapter's note names."""
     base, tokenizer = made_from.get("base") or {}, made_from.get("tokenizer") or {}
     resumed = ((made_from.get("params") or {}).get("train") or {}).get("resume_from")
@@ -63,13 +62,8 @@ def pins_in(made_from: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield from (pin for pin in pins if pin and pin.get("reference"))
 
 
-def versions_named(reference: str) -> set[Key]:
-    """By `registry:NAME@NUMBER`, or by a path or URL that goes through a version's folder."""
-    return {(a or c, int(b or d)) for a, b, c, d in _SPELLINGS.findall(reference)}
-
-
 def require_unneeded(versions: Versions, number: int, *, force: bool) -> None:
-    """Before a person's deletion. With `force`, a version may lose what only `reproduce` needs."""
+    """Refuses a person's deletion of what is needed. With `force`, what only `reproduce` needs may go."""
     ancestors, key = Ancestors(versions.store), (versions.name, number)
     label = f"Version {number} of `{versions.name}`"
     _require_unprotected(versions, number, versions.index())
@@ -85,9 +79,9 @@ def require_unneeded(versions: Versions, number: int, *, force: bool) -> None:
 
 
 def delete(versions: Versions, number: int) -> None:
-    """Also what is left of one whose deletion was cut short."""
+    """Deletes a version, or what is left of a version whose deletion was cut short."""
 
-    def mark(index: dict[str, Any]) -> None:
+    def mark(index: Index) -> None:
         _require_unprotected(versions, number, index)
         index["deleted"] = sorted({*index["deleted"], number})
 
@@ -123,23 +117,23 @@ def expired(versions: Versions, keep: int, named: Collection[Key], ancestors: An
 
 def _wanted(versions: Versions, keep: int) -> set[int]:
     """Each kind counts apart, so experiments push out neither what was in production nor what waits for a person."""
-    numbers, history = versions.numbers(), (pointer.production(versions) or {}).get("history", [])
+    numbers, history = versions.numbers(), pointer.history_of(pointer.production(versions))
     never_promoted = sorted(set(numbers) - {entry["version"] for entry in history})
-    held = [number for number in never_promoted if (versions.verdict(number) or {}).get("held")]
+    held = [number for number in never_promoted if (verdict := versions.verdict(number)) and verdict.get("held")]
     return {*numbers[-keep:], *held[-keep:], *_protected(versions, max(keep, _LEAST_IN_LINE))}
 
 
 def _protected(versions: Versions, count: int) -> set[int]:
     """The pinned versions, those that were in production last, and those that the next rollbacks would go to."""
     current, stored = pointer.production(versions), versions.numbers()
-    latest = dict.fromkeys(entry["version"] for entry in reversed((current or {}).get("history", [])))
+    latest = dict.fromkeys(entry["version"] for entry in reversed(pointer.history_of(current)))
     targets = pointer.rollback_targets(versions, current)
     return {*versions.index()["pinned"], *[each for each in latest if each in stored][:count], *targets[: count - 1]}
 
 
-def _require_unprotected(versions: Versions, number: int, index: dict[str, Any]) -> None:
+def _require_unprotected(versions: Versions, number: int, index: Index) -> None:
     label = f"Version {number} of `{versions.name}`"
-    if (pointer.of_index(versions, index) or {}).get("version") == number:
+    if pointer.version_of(pointer.of_index(versions, index)) == number:
         raise UserError(f"{label} is in production. Promote another, or roll back, first.")
     if number in index["pinned"]:
         raise UserError(f"{label} is pinned. First run: lmloom models pin {versions.name}@{number} --remove")

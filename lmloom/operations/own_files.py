@@ -1,4 +1,4 @@
-"""What each stage writes under `artifacts/`, and whether the files that lie there now are lmloom's.
+"""Whether the files that lie where a stage writes are lmloom's.
 
 A stage's outputs are deleted before it runs, by DVC or by the stage. So whatever starts stages first makes sure that
 no file of the user's lies there. `.written.json` lists the files that lmloom has made, and `dvc.lock` vouches for
@@ -16,31 +16,12 @@ from lmloom.base.events import EventReader
 from lmloom.base.hashing import visible_files
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.params.load import parse
+from lmloom.stored.stages import OUTPUTS, has_finished
 
 FORMAT_VERSION = 1
-# As in dvc.yaml. The first entry is written last, and so shows that the stage finished.
-OUTPUTS = {
-    "snapshot": [f"snapshot/{stage}.json" for stage in reversed(STAGES[1:])],
-    "ingest": ["metrics/ingest.json", "records"],
-    "tokenize": ["metrics/tokenize.json", "tokens"],
-    "train": [
-        "metrics/train.json",
-        "metrics/steps.csv",
-        "metrics/validation.csv",
-        "metrics/throughput.csv",
-        "model",
-        "adapter",
-    ],
-    "evaluate": ["metrics/evaluate.json", "scores"],
-    "publish": ["metrics/publish.json"],
-}
 _REPLACED = {**OUTPUTS, "publish": [*OUTPUTS["publish"], "report.html"]}
 Written = dict[str, list[str] | None]
 """Each stage's files, or None while it runs and after it was killed: then all that lies there is its own."""
-
-
-def has_finished(workspace: Workspace, stage: str) -> bool:
-    return (workspace.artifacts / OUTPUTS[stage][0]).exists()
 
 
 def require_own(workspace: Workspace, stages: Iterable[str] = STAGES) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.workspace import Workspace
-from lmloom.operations.deletion import Key, pins_in, versions_named
+from lmloom.catalog.versions import VersionName, versions_named
+from lmloom.operations.deletion import Key, pins_in
 from lmloom.params.load import parse
 from lmloom.registry.versions import Versions
-from lmloom.stored import adapters, checkpoints
+from lmloom.stored import adapters, checkpoints, snapshot
 
 _MOST_PARAMS_BYTES = 1 << 20
 
@@ -30,11 +31,15 @@ class References:
 
     @classmethod
     def of(cls, project: Path, workspaces: Iterable[Workspace]) -> "References":
-        """By the params of those workspaces, and by each params file in the project's own folder."""
+        """What each params file in the project's folder names, and what those workspaces were started with."""
         found = cls(project)
-        for path in (*sorted(project.glob("*.y*ml")), *(each.params_file for each in workspaces)):
+        for path in sorted(project.glob("*.y*ml")):
             if path.name != "dvc.yaml":
                 found.add_params(path)
+        for workspace in workspaces:
+            found.add_params(workspace.params_file)
+            with suppress(OSError, UserError):
+                found.add(snapshot.read(workspace, "publish")["chosen"], os.path.relpath(workspace.root, project))
         return found
 
     def add_params(self, path: Path) -> None:
@@ -48,11 +53,11 @@ class References:
         self.add(content, os.path.relpath(path, self._home.project))
 
     def add_snapshot(self, workspace: Workspace) -> None:
-        """It says which version `registry:NAME` meant for that run, which a resumed run needs."""
+        """A snapshot says which version `registry:NAME` meant for that run, which a resumed run needs."""
         with suppress(OSError, UserError):
-            self.add_pins(atomic.read_json(workspace.pinned("publish")), str(workspace.root))
+            self.add_pins(snapshot.read(workspace, "publish"), str(workspace.root))
 
-    def add_pins(self, made_from: dict[str, Any], place: str) -> None:
+    def add_pins(self, made_from: Mapping[str, Any], place: str) -> None:
         self.add([pin["reference"] for pin in pins_in(made_from)], place)
 
     def add(self, content: Any, place: str) -> None:
@@ -60,7 +65,7 @@ class References:
             if text in self._seen:
                 continue
             self._seen.add(text)
-            paths = [] if text.startswith("registry:") else _reached_from(self._home, text)
+            paths = [] if VersionName.in_model(text) else _reached_from(self._home, text)
             self._paths = dict.fromkeys(paths, place) | self._paths
             for spelling in (os.path.normpath(text), *map(str, paths)):
                 self._versions = dict.fromkeys(versions_named(spelling), place) | self._versions
@@ -77,8 +82,9 @@ class References:
         return None
 
     def to_version(self, versions: Versions, number: int) -> str | None:
-        uri = versions.uri(number)
-        return self._versions.get((versions.name, number)) or (None if "://" in uri else self.to_path(Path(uri)))
+        """The place that names this version, or a file of it."""
+        folder = versions.path(number)
+        return self._versions.get((versions.name, number)) or (self.to_path(folder) if folder else None)
 
     def _add_base_of(self, folder: Path, place: str) -> None:
         """A checkpoint and an adapter are of no use without the model that they started from."""

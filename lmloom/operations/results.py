@@ -1,15 +1,12 @@
 """What a run has produced, as data and in words."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from lmloom.base import atomic
-from lmloom.base.events import Event, Progress
-from lmloom.base.workspace import STAGES, Workspace
-from lmloom.params.schema import Params
-from lmloom.storage.s3 import is_s3
+from lmloom.base.workspace import STAGES, Workspace, nearby
+from lmloom.stored.verdicts import state_of
 
 
 @dataclass(frozen=True)
@@ -17,7 +14,7 @@ class RunResult:
     name: str
     """The model's name in the registry."""
     workspace: Path
-    metrics: dict[str, dict[str, Any]]
+    metrics: dict[str, Any]
     """The content of `metrics/STAGE.json`, for each stage that the run reached."""
     model: Path | None
     """The folder that transformers loads: the copy in a registry folder once published, and None before training."""
@@ -25,12 +22,12 @@ class RunResult:
     """Why a retraining was not needed."""
 
     @classmethod
-    def of(cls, workspace: Workspace, params: Params, until: str) -> "RunResult":
+    def of(cls, workspace: Workspace, name: str, until: str) -> "RunResult":
         metrics = {stage: atomic.read_json(workspace.metrics(stage)) for stage in STAGES[1 : STAGES.index(until) + 1]}
         model = workspace.artifacts / "model" if "train" in metrics else None
-        if "publish" in metrics and not is_s3(params.registry):
+        if "publish" in metrics and Path(metrics["publish"]["model_uri"]).is_absolute():
             model = Path(metrics["publish"]["model_uri"])
-        return cls(params.name, workspace.root, metrics, model)
+        return cls(name, workspace.root, metrics, model)
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
@@ -60,23 +57,6 @@ class RunResult:
             rows["Report"] = nearby(self.workspace / "artifacts" / "report.html")
         rows["Artifacts"] = nearby(self.workspace / "artifacts")
         return [f"{label:<17}{text}" for label, text in rows.items()]
-
-
-def state_of(verdict: dict[str, Any]) -> str:
-    return "in production" if verdict["promoted"] else "waits for a person" if verdict.get("held") else "not promoted"
-
-
-def nearby(path: Path) -> str:
-    """Relative to the current folder, if it lies below that."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def progress_line(progress: Event) -> str:
-    event = cast(Progress, progress)
-    return (
-        f"{event['unit']} {event['done']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
-        f"{event['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(event['seconds_left']))} left"
-    )
 
 
 def _figure(perplexity: float | None) -> str:

@@ -37,6 +37,11 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
+def as_option(key: Key) -> str:
+    """What a command calls a key that it takes as an option, such as `--max-length`."""
+    return f"--{dotted(key).replace('_', '-')}"
+
+
 def validate(
     section: type[T], data: Any, place: Callable[[Key], str] = lambda key: "", *, name: Callable[[Key], str] = dotted
 ) -> T:

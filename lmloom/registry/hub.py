@@ -24,7 +24,7 @@ def user(settings: HubSettings) -> str:
 
 
 def upload(versions: Versions, version: int, settings: HubSettings) -> bool:
-    """One commit, unless the repository has this version already. Returns whether it made one."""
+    """Uploads the version as one commit, unless the repository has it already. Returns whether it did."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
     if versions.index()["uploaded"].get(settings.repo) == version:

@@ -9,35 +9,42 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lmloom.storage.store import MANIFEST, Store, read_json, write_json
+from lmloom.storage.store import Store
+from lmloom.stored.registry import (
+    INDEX_VERSION,
+    MANIFEST,
+    MANIFEST_VERSION,
+    POINTER_VERSION,
+    VERDICT_VERSION,
+    Index,
+    Manifest,
+    Pointer,
+)
 
-FORMAT_VERSION = 2
-POINTER_VERSION = 1
-Index = dict[str, Any]
 _FIELDS = ("numbers", "deleted", "pinned", "uploaded")
 _GAP = 100
 """How many numbers are passed over when nothing says which were given to versions that have been deleted."""
 
 
 def read(store: Store, name: str) -> Index:
-    """It writes nothing, so a registry that can only be read opens too."""
+    """Writes nothing, so that a registry which can only be read opens too."""
     return _load(store, name)[0]
 
 
 def change(store: Store, name: str, edit: Callable[[Index], object]) -> Index:
-    """`edit` works in place, and may be called several times. Both files are whole afterwards."""
+    """Applies `edit`, which works in place and may be called several times. Both files are whole afterwards."""
     while True:
         index, stored, tag = _load(store, name)
         edit(index)
         if index == stored:
             break
         index["revision"] += 1
-        if write_json(store, f"{name}/index.json", index, tag):
+        if store.swap_json(f"{name}/index.json", index, tag):
             break
         time.sleep(random.uniform(0, 0.05))
     while True:
         spare, tag = _stored(store, name, "index.copy.json")
-        if _revision(spare) >= index["revision"] or write_json(store, f"{name}/index.copy.json", index, tag):
+        if _revision(spare) >= index["revision"] or store.swap_json(f"{name}/index.copy.json", index, tag):
             return index
 
 
@@ -47,22 +54,20 @@ def is_damaged(store: Store, name: str) -> bool:
     return first is None or (spare is None and first["format_version"] > 1)
 
 
-def stored_pointer(store: Store, name: str) -> tuple[dict[str, Any] | None, str | None]:
-    return read_json(
-        store, f"{name}/production.json", POINTER_VERSION, "version", "model_uri", "adapter_uri", "history"
-    )
+def stored_pointer(store: Store, name: str) -> tuple[Pointer | None, str | None]:
+    return store.read_json(f"{name}/production.json", POINTER_VERSION, "version", "model_uri", "adapter_uri", "history")
 
 
-def once_promoted(store: Store, name: str) -> Iterator[dict[str, Any]]:
+def once_promoted(store: Store, name: str) -> Iterator[Manifest]:
     """The manifests of the versions that a run promoted. They are all the evidence, once the history is lost."""
     for number, manifest in _manifests(store, name).items():
-        latest = read_json(store, f"{name}/verdicts/{number}.json", 1, "verdict")[0]
+        latest = store.read_json(f"{name}/verdicts/{number}.json", VERDICT_VERSION, "verdict")[0]
         if manifest and any(((each or {}).get("verdict") or {}).get("promoted") for each in (manifest, latest)):
             yield manifest
 
 
 def _load(store: Store, name: str) -> tuple[Index, Index | None, str | None]:
-    """With what `index.json` itself holds, and its tag."""
+    """The index in today's format, what `index.json` itself holds, and that file's tag."""
     while True:
         stored, tag = _stored(store, name, "index.json")
         index = copy.deepcopy(max(stored, _stored(store, name, "index.copy.json")[0], key=_revision))
@@ -70,7 +75,7 @@ def _load(store: Store, name: str) -> tuple[Index, Index | None, str | None]:
         index = index or _rebuilt(store, name, pointer)
         if index["format_version"] == 1:
             is_lost = not pointer and bool(pointer_tag or any(once_promoted(store, name)))
-            index |= {"format_version": FORMAT_VERSION, "revision": 0, "only_bases": []}
+            index |= {"format_version": INDEX_VERSION, "revision": 0, "only_bases": []}
             index |= {"history": [], "has_adapter": False, "is_history_lost": is_lost}
         if pointer and len(pointer["history"]) > len(index["history"]):
             index |= {"history": pointer["history"], "has_adapter": bool(pointer["adapter_uri"])}
@@ -79,27 +84,29 @@ def _load(store: Store, name: str) -> tuple[Index, Index | None, str | None]:
             return index, stored, tag
 
 
-def _rebuilt(store: Store, name: str, pointer: dict[str, Any] | None) -> Index:
+def _rebuilt(store: Store, name: str, pointer: Pointer | None) -> Any:
     """Nothing says which versions were pinned, so all are, until a person takes the pins off."""
     manifests = _manifests(store, name)
-    entries = [*(pointer or {}).get("history", []), *filter(None, manifests.values())]
+    entries: list[Any] = [*(pointer["history"] if pointer else []), *filter(None, manifests.values())]
     numbers = {each["identity"]: each["version"] for each in entries}
     highest = max([*numbers.values(), *manifests], default=0)
     deleted = [highest + _GAP] if highest else []
     return {"format_version": 1, "numbers": numbers, "deleted": deleted, "pinned": sorted(manifests), "uploaded": {}}
 
 
-def _manifests(store: Store, name: str) -> dict[int, dict[str, Any] | None]:
+def _manifests(store: Store, name: str) -> dict[int, Manifest | None]:
     keys = (key.partition("/") for key in store.keys(f"{name}/versions"))
     numbers = sorted(int(number) for number, _, file in keys if file == MANIFEST and number.isdecimal())
     return {
-        each: read_json(store, f"{name}/versions/{each}/{MANIFEST}", 1, "identity", "version", "created")[0]
+        each: store.read_json(f"{name}/versions/{each}/{MANIFEST}", MANIFEST_VERSION, "identity", "version", "created")[
+            0
+        ]
         for each in numbers
     }
 
 
 def _stored(store: Store, name: str, file: str) -> tuple[Index | None, str | None]:
-    return read_json(store, f"{name}/{file}", FORMAT_VERSION, *_FIELDS)
+    return store.read_json(f"{name}/{file}", INDEX_VERSION, *_FIELDS)
 
 
 def _revision(index: Index | None) -> int:

@@ -4,16 +4,16 @@ The index holds the history. `production.json` is written from it, and is all th
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from lmloom.base.errors import UserError
 from lmloom.registry import index
 from lmloom.registry.versions import Versions, now
-from lmloom.storage.store import write_json
+from lmloom.stored.registry import POINTER_VERSION, Index, Manifest, Pointer, Promotion
 
 # What moved the pointer: a run, or a person.
 PUBLISH, PROMOTE, ROLLBACK = "publish", "promote", "rollback"
-Pointer = dict[str, Any]
+Check = Callable[[Versions, int], None]
+"""Raises `Damaged` unless a version can be loaded. That may take other versions, which only the catalog can find."""
 
 
 class Lost(UserError):
@@ -21,8 +21,16 @@ class Lost(UserError):
 
 
 def production(versions: Versions) -> Pointer | None:
-    """None if no version ever was. Raises `Lost`."""
+    """The pointer to the version in production, or None if no version ever was there. Raises `Lost`."""
     return of_index(versions, versions.index())
+
+
+def version_of(pointer: Pointer | None) -> int | None:
+    return pointer["version"] if pointer else None
+
+
+def history_of(pointer: Pointer | None) -> list[Promotion]:
+    return pointer["history"] if pointer else []
 
 
 def refresh(versions: Versions) -> None:
@@ -35,7 +43,7 @@ def refresh(versions: Versions) -> None:
         wanted = of_index(versions, known) if known["history"] else stored
         if wanted is None or wanted == stored:
             return
-        if write_json(versions.store, f"{versions.name}/production.json", wanted, tag):
+        if versions.store.swap_json(f"{versions.name}/production.json", wanted, tag):
             return
 
 
@@ -44,41 +52,36 @@ def is_stale(versions: Versions) -> bool:
     return index.stored_pointer(versions.store, versions.name)[0] != production(versions)
 
 
-def publish(versions: Versions, version: int, reason: str, seen: Pointer | None) -> bool:
+def publish(versions: Versions, version: int, reason: str, seen: Pointer | None, check: Check) -> bool:
     """Moves the pointer only if it is still the one that the decision was made against. Raises `Damaged`."""
 
-    def is_due(known: index.Index) -> bool:
-        return of_index(versions, known) == seen and (seen or {}).get("version") != version
+    def is_due(known: Index) -> bool:
+        return of_index(versions, known) == seen and version_of(seen) != version
 
-    return (_move(versions, PUBLISH, version, reason, is_due) or {}).get("version") == version
+    return version_of(_move(versions, PUBLISH, version, reason, is_due, check)) == version
 
 
-def promote(versions: Versions, version: int, reason: str) -> Pointer:
-    moved = _move(versions, PROMOTE, version, reason, lambda known: True)
+def promote(versions: Versions, version: int, reason: str, check: Check) -> Pointer:
+    moved = _move(versions, PROMOTE, version, reason, lambda known: True, check)
     assert moved
     return moved
 
 
-def rollback(versions: Versions, reason: str) -> Pointer:
+def rollback(versions: Versions, reason: str, check: Check) -> Pointer:
     seen = production(versions)
-    if (version := predecessor(versions, seen)) is None:
+    if (version := next(iter(rollback_targets(versions, seen)), None)) is None:
         raise UserError(
             f"`{versions.name}` has no earlier version that was in production. Use `lmloom models promote`."
         )
-    moved = _move(versions, ROLLBACK, version, reason, lambda known: of_index(versions, known) == seen)
+    moved = _move(versions, ROLLBACK, version, reason, lambda known: of_index(versions, known) == seen, check)
     assert moved
     if moved["version"] != version:
         raise UserError(f"Production has just changed to version {moved['version']}. Look at it, and try again.")
     return moved
 
 
-def predecessor(versions: Versions, pointer: Pointer | None) -> int | None:
-    """Where a rollback goes."""
-    return next(iter(rollback_targets(versions, pointer)), None)
-
-
 def rollback_targets(versions: Versions, pointer: Pointer | None) -> list[int]:
-    """Each rollback undoes one promotion, so a second one goes further back."""
+    """The versions that rollbacks would go to, in order. Each rollback undoes one promotion."""
     if pointer is None:
         return []
     stack: list[int] = []
@@ -92,14 +95,14 @@ def rollback_targets(versions: Versions, pointer: Pointer | None) -> list[int]:
 
 def awaits_person(pointer: Pointer | None) -> bool:
     """True from a rollback, or a person's promotion of an older version, until a person next promotes a version."""
-    history = (pointer or {}).get("history", [])
+    history = history_of(pointer)
     return bool(history and history[-1].get("withdrawn")) or (len(history) > 1 and _goes_back(*history[-2:]))
 
 
 def was_withdrawn(pointer: Pointer | None, identity: str) -> bool:
     """Whether a person has taken this model out of production for an older one, and not put it back."""
     withdrawn, before = False, None
-    for entry in (pointer or {}).get("history", []):
+    for entry in history_of(pointer):
         if entry["identity"] == identity:
             withdrawn = False
         elif identity in entry.get("withdrawn", ()):
@@ -110,18 +113,18 @@ def was_withdrawn(pointer: Pointer | None, identity: str) -> bool:
     return withdrawn
 
 
-def _goes_back(before: dict[str, Any], entry: dict[str, Any]) -> bool:
+def _goes_back(before: Promotion, entry: Promotion) -> bool:
     return entry["action"] == ROLLBACK or (entry["action"] == PROMOTE and entry["version"] < before["version"])
 
 
 def _move(
-    versions: Versions, action: str, version: int, reason: str, is_due: Callable[[index.Index], bool]
+    versions: Versions, action: str, version: int, reason: str, is_due: Callable[[Index], bool], check: Check
 ) -> Pointer | None:
-    def require_kept(known: index.Index) -> None:
+    def require_kept(known: Index) -> None:
         if version in known["deleted"]:
             raise UserError(f"Version {version} of `{versions.name}` has been deleted. Choose another.")
 
-    def change(known: index.Index) -> None:
+    def change(known: Index) -> None:
         if not is_due(known):
             return
         require_kept(known)
@@ -129,10 +132,11 @@ def _move(
         if known["is_history_lost"]:
             known["history"], entry["withdrawn"] = _inferred(versions, version)
         known["history"].append(entry)
-        known.update(is_history_lost=False, has_adapter=any(name.startswith("adapter/") for name in manifest["files"]))
+        known["is_history_lost"] = False
+        known["has_adapter"] = any(name.startswith("adapter/") for name in manifest["files"])
 
     try:
-        versions.require_whole(version)
+        check(versions, version)
         manifest = versions.manifest(version)
     finally:
         require_kept(versions.index())  # A deletion that is going on is no damage.
@@ -141,7 +145,7 @@ def _move(
     return moved
 
 
-def _inferred(versions: Versions, version: int) -> tuple[list[dict[str, Any]], list[str]]:
+def _inferred(versions: Versions, version: int) -> tuple[list[Promotion], list[str]]:
     """In place of a lost history: the promotions before this version, and the models after it, as withdrawn."""
     promoted = list(index.once_promoted(versions.store, versions.name))
     reason = "inferred from its verdict, since the history was lost"
@@ -149,16 +153,13 @@ def _inferred(versions: Versions, version: int) -> tuple[list[dict[str, Any]], l
     return earlier, [each["identity"] for each in promoted if each["version"] > version]
 
 
-def _entry(manifest: dict[str, Any], action: str, time: str, reason: str) -> dict[str, Any]:
-    return {
-        "time": time,
-        "action": action,
-        **{name: manifest[name] for name in ("version", "identity")},
-        "reason": reason,
-    }
+def _entry(manifest: Manifest, action: str, time: str, reason: str) -> Promotion:
+    return Promotion(
+        time=time, action=action, version=manifest["version"], identity=manifest["identity"], reason=reason
+    )
 
 
-def of_index(versions: Versions, known: index.Index) -> Pointer | None:
+def of_index(versions: Versions, known: Index) -> Pointer | None:
     if known["is_history_lost"]:
         raise Lost(
             f"{versions.store.uri(f'{versions.name}/production.json')} is missing or damaged, and no other record says "
@@ -169,7 +170,7 @@ def of_index(versions: Versions, known: index.Index) -> Pointer | None:
         return None
     last = known["history"][-1]
     return {
-        "format_version": index.POINTER_VERSION,
+        "format_version": POINTER_VERSION,
         "version": last["version"],
         "model_uri": versions.uri(last["version"], "model"),
         "adapter_uri": versions.uri(last["version"], "adapter") if known["has_adapter"] else None,

@@ -11,22 +11,23 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import cast
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
+from lmloom.base.errors import LmloomError, UserError
 from lmloom.base.hashing import hash_file, hash_value
 from lmloom.registry import index
-from lmloom.storage.store import MANIFEST, Damaged, Store, read_json, write_json
+from lmloom.storage.store import Store
+from lmloom.stored.registry import MANIFEST, MANIFEST_VERSION, VERDICT_VERSION, Description, Index, Manifest
+from lmloom.stored.stages import MODEL_FILES
+from lmloom.stored.verdicts import Verdict
 
-FORMAT_VERSION = 1
 _MODEL = ("model/", "adapter/")
-MODEL_FILES = (
-    *("model*.safetensors*", "adapter_model.safetensors", "base.json", "*config.json", "README.md"),
-    *("tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.jinja"),
-)
-"""What lmloom writes into `model/` and `adapter/`, for where no manifest says so."""
 _OWN_FILES = ("README.md", "report.html", "trained.npy", *(part + each for part in _MODEL for each in MODEL_FILES))
+
+
+class Damaged(LmloomError):
+    """A stored file is missing, or is not what its checksum says."""
 
 
 def now() -> str:
@@ -45,11 +46,15 @@ class Versions:
     def uri(self, version: int, part: str = "") -> str:
         return self.store.uri(f"{self._folder(version)}/{part}".rstrip("/"))
 
-    def index(self) -> dict[str, Any]:
+    def path(self, version: int) -> Path | None:
+        """The version's folder, if the store is on this machine."""
+        return self.store.path(self._folder(version))
+
+    def index(self) -> Index:
         return index.read(self.store, self.name)
 
-    def change_index(self, change: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
-        """`change` works in place."""
+    def change_index(self, change: Callable[[Index], object]) -> Index:
+        """Applies `change`, which works in place and may be called several times."""
         return index.change(self.store, self.name, change)
 
     def numbers(self) -> list[int]:
@@ -57,7 +62,7 @@ class Versions:
         return sorted(set(stored) - set(self.index()["deleted"]))
 
     def expected(self) -> list[int]:
-        """With those that were once stored, and have gone without being deleted."""
+        """The stored versions, and those whose files have gone although nobody deleted them."""
         known = self.index()
         judged = (key.removesuffix(".json") for key in self.store.keys(f"{self.name}/verdicts"))
         traces = {*known["pinned"], *(entry["version"] for entry in known["history"])}
@@ -65,10 +70,10 @@ class Versions:
         return sorted(traces - set(known["deleted"]) | set(self.numbers()))
 
     def has(self, version: int) -> bool:
-        """Whether it is stored, with a manifest that is whole."""
+        """Whether the version is stored, with a manifest that is whole."""
         return self._whole_manifest(version)[0] is not None
 
-    def manifest(self, version: int) -> dict[str, Any]:
+    def manifest(self, version: int) -> Manifest:
         manifest, tag = self._whole_manifest(version)
         if manifest:
             return manifest
@@ -78,9 +83,9 @@ class Versions:
         raise Damaged(f"{self.uri(version, MANIFEST)} {cause}. Restore it from a backup, or use another version.")
 
     def reserve(self, identity: str) -> int:
-        """The same files get the same number, also after a crash. No number is ever given to other files."""
+        """The number for this model. The same files get the same number, and no other files ever get it."""
 
-        def claim(known: dict[str, Any]) -> None:
+        def claim(known: Index) -> None:
             if known["numbers"].get(identity) in (None, *known["deleted"]):
                 stored = (number for number, _ in self._files())  # An index from a backup knows fewer.
                 known["numbers"][identity] = (
@@ -95,7 +100,7 @@ class Versions:
         files: dict[str, tuple[Path, str]],
         notes: dict[str, bytes],
         inputs: dict[str, Path],
-        lineage: dict[str, Any],
+        description: Description,
     ) -> None:
         """Stores a reserved version. Each file comes with its checksum. Two publishers may do this at once."""
         shared = {name: hash_file(path) for name, path in inputs.items()}
@@ -112,9 +117,9 @@ class Versions:
                 if not (before and before[0]):
                     self.store.swap(f"{folder}/{name}", content, before and before[1])
                 checksums[name] = self._checksum(f"{folder}/{name}")
-            head = {"format_version": FORMAT_VERSION, "name": self.name, "version": version, "created": now()}
-            manifest = {**head, "identity": identity_of(checksums), "files": checksums, "inputs": shared, **lineage}
-            write_json(self.store, f"{folder}/{MANIFEST}", {**manifest, "checksum": hash_value(manifest)}, tag)
+            head = {"format_version": MANIFEST_VERSION, "name": self.name, "version": version, "created": now()}
+            manifest = {**head, "identity": identity_of(checksums), "files": checksums, "inputs": shared, **description}
+            self.store.swap_json(f"{folder}/{MANIFEST}", {**manifest, "checksum": hash_value(manifest)}, tag)
         self._add_blobs(inputs, shared, set(self.store.keys(f"{self.name}/blobs")))  # A deletion may have freed one.
 
     def repair(
@@ -138,7 +143,7 @@ class Versions:
                 if checksum in at_hand:
                     self.store.upload(key, at_hand[checksum])
                 else:
-                    self.store.swap(key, texts[checksum], (self.store.read(key) or (b"", None))[1])
+                    self.store.write(key, texts[checksum])
                 mended.append(self.store.uri(key))
         return mended
 
@@ -155,7 +160,7 @@ class Versions:
             self._copy(f"{self.name}/blobs/{inputs[name]}", inputs[name], folder, name)
 
     def faults(self, version: int, known: dict[str, str], *, with_inputs: bool = True) -> Iterator[str]:
-        """What is wrong with a version. `known` collects checksums, so that a shared file is read once."""
+        """What is wrong with a version's own files. `known` collects checksums, so that a shared file is read once."""
         try:
             manifest = self.manifest(version)
         except (Damaged, UserError) as error:
@@ -173,23 +178,14 @@ class Versions:
             if known[key] != checksum:
                 cause = "differs from its checksum" if known[key] else "is missing"
                 yield f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version."
-        name, _, base = (manifest.get("adapter_base") or "").partition("@")
-        if name.startswith("registry:") and "model/adapter_config.json" in manifest["files"]:  # It cannot do without.
-            faults = Versions(self.store, name.removeprefix("registry:")).faults(int(base), known, with_inputs=False)
-            yield from (f"In the base of its adapter: {fault}" for fault in faults)
-
-    def require_whole(self, version: int) -> None:
-        """All that production needs of it."""
-        if fault := next(self.faults(version, {}, with_inputs=False), None):
-            raise Damaged(f"Version {version} of `{self.name}` cannot go into production. {fault}")
 
     def remove(self, version: int) -> None:
-        """Of a version that the index marks as deleted: its files, and the blobs that no other has.
+        """Removes the files of a version that the index marks as deleted, and the blobs that no other version has.
 
         The manifest goes last, so that it can say what is left after a kill. Behind a link, nothing goes.
         """
         folder, manifest = self._folder(version), self._whole_manifest(version)[0]
-        self.remove_blobs(self.unused_blobs() & {*(manifest or {}).get("inputs", {}).values()})
+        self.remove_blobs(self.unused_blobs() & {*(manifest["inputs"].values() if manifest else ())})
         self.store.remove(self._verdict_key(version))
         if self.is_linked(version):
             return self.store.remove(folder)
@@ -198,16 +194,16 @@ class Versions:
         return self.store.remove(f"{folder}/{MANIFEST}")
 
     def is_linked(self, version: int) -> bool:
-        """Whether a user has moved its folder, and left a link."""
+        """Whether a user has moved the version's folder, and left a link."""
         return self.store.is_link(self._folder(version))
 
     def half_deleted(self) -> list[int]:
-        """Those whose deletion was cut short."""
+        """The versions whose deletion was cut short."""
         left = {number for number, _ in self._files()} & set(self.index()["deleted"])
         return [each for each in sorted(left) if self._whole_manifest(each)[1] or self._own_files(each)]
 
     def unused_blobs(self) -> set[str]:
-        """None while a manifest is damaged, since whatever is in doubt stays."""
+        """The blobs that no version needs. While a manifest is damaged there are none, since it might need any."""
         stored = {key for key in self.store.keys(f"{self.name}/blobs") if re.fullmatch("[0-9a-f]{64}", key)}
         try:
             return stored - {each for other in self.expected() for each in self.manifest(other)["inputs"].values()}
@@ -218,18 +214,18 @@ class Versions:
         for checksum in checksums:
             self.store.remove(f"{self.name}/blobs/{checksum}")
 
-    def verdict(self, version: int) -> dict[str, Any] | None:
+    def verdict(self, version: int) -> Verdict | None:
         """What the last run that published this version decided. The first run's stands in for a damaged file."""
-        stored, tag = read_json(self.store, self._verdict_key(version), FORMAT_VERSION, "verdict")
+        stored, tag = self.store.read_json(self._verdict_key(version), VERDICT_VERSION, "verdict")
         if tag and not stored:
             stored = self._whole_manifest(version)[0]
         return stored and stored.get("verdict")
 
-    def set_verdict(self, version: int, verdict: dict[str, Any]) -> None:
-        key, wanted = self._verdict_key(version), {"format_version": FORMAT_VERSION, "verdict": verdict}
+    def set_verdict(self, version: int, verdict: Verdict) -> None:
+        key, wanted = self._verdict_key(version), {"format_version": VERDICT_VERSION, "verdict": verdict}
         while True:
-            stored, tag = read_json(self.store, key, FORMAT_VERSION)
-            if stored == wanted or write_json(self.store, key, wanted, tag):
+            stored, tag = self.store.read_json(key, VERDICT_VERSION)
+            if stored == wanted or self.store.swap_json(key, wanted, tag):
                 return
 
     def _folder(self, version: int) -> str:
@@ -244,7 +240,7 @@ class Versions:
                 yield int(number), name
 
     def _own_files(self, version: int) -> list[str]:
-        """Those that are there, without any that a user has put beside them."""
+        """The version's files that are there, without any that a user has put beside them."""
         folder, manifest = self._folder(version), self._whole_manifest(version)[0]
         names = (
             each for each in self.store.keys(folder) if not self.store.is_link(f"{folder}/{each.partition('/')[0]}")
@@ -253,15 +249,15 @@ class Versions:
             return [name for name in names if name in manifest["files"]]
         return [name for name in names if any(fnmatch(name, each) for each in _OWN_FILES)]
 
-    def _whole_manifest(self, version: int) -> tuple[dict[str, Any] | None, str | None]:
-        """With its tag, which a damaged one has too."""
-        manifest, tag = read_json(self.store, f"{self._folder(version)}/{MANIFEST}", FORMAT_VERSION, "files")
+    def _whole_manifest(self, version: int) -> tuple[Manifest | None, str | None]:
+        """The manifest and its tag. A damaged manifest has only a tag."""
+        manifest, tag = self.store.read_json(f"{self._folder(version)}/{MANIFEST}", MANIFEST_VERSION, "files")
         if manifest is None:
             return None, tag
         rest = {name: value for name, value in manifest.items() if name != "checksum"}
         if {"checksum", "inputs"} & manifest.keys() and manifest.get("checksum") != hash_value(rest):
             return None, tag
-        return {"inputs": {}, **manifest}, tag
+        return cast(Manifest, {"inputs": {}, **manifest}), tag
 
     def _add_blobs(self, inputs: dict[str, Path], checksums: dict[str, str], trusted: Container[str] = ()) -> None:
         for checksum, path in {checksums[name]: path for name, path in inputs.items()}.items():
@@ -270,7 +266,7 @@ class Versions:
                 self.store.upload(key, path)
 
     def _checksum(self, key: str, sink: Callable[[bytes], object] = len) -> str:
-        """Empty if the file is missing."""
+        """The SHA-256 of a stored file, or "" if the file is missing."""
         digest = hashlib.sha256()
         try:
             for block in self.store.blocks(key):
@@ -289,8 +285,8 @@ class Versions:
                 raise Damaged(f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version.")
 
 
-def every_version(store: Store) -> Iterator[tuple[Versions, int, dict[str, Any]]]:
-    """Of every model, with its manifest."""
+def every_version(store: Store) -> Iterator[tuple[Versions, int, Manifest]]:
+    """Each version of each model in the store, with its manifest."""
     for versions in (Versions(store, name) for name in store.names()):
         for number in versions.numbers():
             with suppress(Damaged, UserError):  # An old version's damage is for `verify` to find.

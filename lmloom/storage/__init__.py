@@ -1,1 +1,21 @@
-"""Where files that outlive a run are kept: a folder, or a prefix on S3."""
+"""Where files that outlive a run are kept, with compare-and-swap.
+
+A kind of store is a subclass of `Store`, and a line in `_REMOTE`. Any other location is a folder.
+"""
+
+from collections.abc import Callable
+
+from lmloom.base.workspace import Workspace
+from lmloom.params.sources import S3Settings
+from lmloom.storage.folder_store import FolderStore
+from lmloom.storage.s3_store import S3Store
+from lmloom.storage.store import Store
+
+_REMOTE = {"s3": S3Store}
+
+
+def open_store(
+    location: str, settings: S3Settings, workspace: Workspace, warn: Callable[[str], None] = lambda message: None
+) -> Store:
+    scheme, is_url, _ = location.partition("://")
+    return _REMOTE[scheme](location, settings, warn) if is_url else FolderStore(workspace.resolve(location))

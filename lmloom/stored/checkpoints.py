@@ -15,6 +15,7 @@ from typing import Any, NotRequired, TypedDict
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import visible_files
+from lmloom.stored.pins import Architecture, ModelPin
 from lmloom.stored.rules import VERSION_1, Rules
 
 FORMAT_VERSION = 2
@@ -24,11 +25,10 @@ INDEX, PROGRESS, VOCABULARY = "checkpoint.json", "progress.json", "vocabulary"
 class Origin(TypedDict):
     """What a run's first model and its data order were made from."""
 
-    base: Any
-    """The catalog's pin of the base model, or None."""
+    base: ModelPin | None
     adapter: str | None
     """The hash of the base's adapter, if the run goes on training it."""
-    architecture: dict[str, Any] | None
+    architecture: Architecture | None
     seed: int
     model: dict[str, Any]
     """The `model` settings that shape the result."""

@@ -1,33 +1,108 @@
-"""The snapshot's files, one for each later stage, and how those of an earlier release are read.
+"""The snapshot: a file for each later stage, with all outside `artifacts/` that shapes the stage's result.
 
 A file leaves out the settings that are at their defaults. So where a default changes, the format's version rises, and
 a migration here writes in the old default. `reproduce` and `--resume` then do what was recorded.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal, TypedDict, cast
 
 from lmloom.base import atomic
 from lmloom.base.workspace import Workspace
+from lmloom.stored.pins import Architecture, ModelPin, ProductionPin, SourcePin, TokenizerPins
 from lmloom.stored.rules import VERSION_1
+from lmloom.stored.stages import STAGE_VERSIONS
 
 FORMAT_VERSION = 2
+Settings = dict[str, Any]
+"""A section of params.yaml."""
 
 
-def write(workspace: Workspace, stage: str, pinned: dict[str, Any]) -> None:
-    atomic.write_json(workspace.pinned(stage), {"format_version": FORMAT_VERSION, **pinned})
+class PinnedSource(SourcePin):
+    settings: Settings
 
 
-def read(workspace: Workspace, stage: str) -> dict[str, Any]:
-    """Everything outside `artifacts/` that may shape this stage's result."""
-    pinned = atomic.read_json(workspace.pinned(stage), FORMAT_VERSION)
-    if pinned["format_version"] == 1:
-        _from_version_1(stage, pinned)
-    return pinned
+class IngestPins(TypedDict):
+    sources: dict[str, PinnedSource]
+    split: Settings
+    ingest: Settings
 
 
-def _from_version_1(stage: str, pinned: dict[str, Any]) -> None:
-    if stage == "train":
-        pinned["rules"] = asdict(VERSION_1)
-    if stage == "tokenize":
-        pinned["tokenize"]["may_omit"] = ["system", "tools", "reasoning"]
+class TokenizePins(TypedDict):
+    base: ModelPin | None
+    limit: int | None
+    """The most tokens that a new model reads."""
+    grows: bool
+    """Whether the new model is a preset, which gets as many positions as a row has."""
+    max_length: int | Literal["auto"]
+    tokenize: Settings
+    files: TokenizerPins
+
+
+class TrainPins(TypedDict):
+    base: ModelPin | None
+    adapter: str | None
+    """The hash of the base's adapter, if this run continues it."""
+    architecture: Architecture | None
+    seed: int
+    model: Settings
+    train: Settings
+    scheduler: Settings | None
+    resume_from: ModelPin | None
+    rules: dict[str, bool]
+
+
+class EvaluatePins(TypedDict):
+    base: ModelPin | None
+    production: ProductionPin | None
+    evaluate: Settings
+    targets: Settings
+    samples: Settings
+    evaluate_only: list[str]
+
+
+class PublishPins(TypedDict):
+    base: ModelPin | None
+    sources: dict[str, SourcePin]
+    tokenizer: TokenizerPins
+    params: Settings
+    chosen: Settings
+    """The overrides that a retraining has chosen, such as its starting model."""
+    training_hash: str | None
+    """Of the pins that shape the weights: those of ingest, tokenize and train."""
+
+
+class Snapshot(TypedDict):
+    ingest: IngestPins
+    tokenize: TokenizePins
+    train: TrainPins
+    evaluate: EvaluatePins
+    publish: PublishPins
+
+
+def write_all(workspace: Workspace, snapshot: Snapshot) -> None:
+    for stage, pins in snapshot.items():
+        write(workspace, stage, cast(Settings, pins))
+
+
+def write(workspace: Workspace, stage: str, pins: Mapping[str, Any]) -> None:
+    head = {"format_version": FORMAT_VERSION, "code": STAGE_VERSIONS.get(stage)}
+    atomic.write_json(workspace.pinned(stage), {**head, **pins})
+
+
+def read(workspace: Workspace, stage: str) -> Any:
+    """The stage's pins, in today's form, with their `format_version` and the stage's version as `code`."""
+    pins = atomic.read_json(workspace.pinned(stage), FORMAT_VERSION)
+    if pins["format_version"] == 1:
+        pins = _ADDED_IN_VERSION_2.get(stage, {}) | pins
+        if stage == "tokenize":
+            pins["tokenize"]["may_omit"] = ["system", "tools", "reasoning"]
+    return pins
+
+
+_ADDED_IN_VERSION_2: dict[str, Settings] = {
+    "train": {"rules": asdict(VERSION_1)},
+    "evaluate": {"production": None},
+    "publish": {"chosen": {}, "training_hash": None},
+}

@@ -1,7 +1,38 @@
-"""The version of each stage's result."""
+"""What each stage writes under `artifacts/`, and the version of that result."""
+
+from lmloom.base.workspace import SPLITS, STAGES, Workspace
 
 STAGE_VERSIONS = {"ingest": 1, "tokenize": 1, "train": 1, "evaluate": 1}
 """Raise a number when the stage gives another result for the same input. That reruns the stage in every project.
 
 `tests/golden/` holds the result of each version, and fails until the number is raised.
 """
+
+MODEL_FILES = (
+    *("model*.safetensors*", "adapter_model.safetensors", "base.json", "*config.json", "README.md"),
+    *("tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.jinja", "additional_chat_templates/*"),
+)
+_RECORD_FILES = ("rejected.jsonl", *(f"{split}/*-[0-9]*.parquet" for split in SPLITS))
+_TOKEN_FILES = (
+    *("dropped.jsonl", "index.json", "origins.json", "tokenizer/*", "base_tokenizer/*"),
+    *(f"{split}/*-[0-9]*.npy" for split in SPLITS),
+)
+_SCORE_FILES = ("model*.parquet", "base.parquet", "production*.parquet", "production.json", "samples.json")
+
+OUTPUTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "snapshot": {f"snapshot/{stage}.json": () for stage in reversed(STAGES[1:])},
+    "ingest": {"metrics/ingest.json": (), "records": _RECORD_FILES},
+    "tokenize": {"metrics/tokenize.json": (), "tokens": _TOKEN_FILES},
+    "train": {
+        **{f"metrics/{name}": () for name in ("train.json", "steps.csv", "validation.csv", "throughput.csv")},
+        "model": MODEL_FILES,
+        "adapter": MODEL_FILES,
+    },
+    "evaluate": {"metrics/evaluate.json": (), "scores": _SCORE_FILES},
+    "publish": {"metrics/publish.json": ()},
+}
+"""As in dvc.yaml. A folder comes with the patterns of its files. A stage writes its first output last."""
+
+
+def has_finished(workspace: Workspace, stage: str) -> bool:
+    return (workspace.artifacts / next(iter(OUTPUTS[stage]))).exists()

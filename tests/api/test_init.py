@@ -6,8 +6,8 @@ import pytest
 import lmloom
 from lmloom.api.sample_data import python_reference
 from lmloom.base.workspace import STAGES
-from lmloom.operations.own_files import OUTPUTS
 from lmloom.params.load import load, parse
+from lmloom.stored.stages import OUTPUTS
 from tests import samples
 from tests.projects import CHECKOUT, Project
 

@@ -8,7 +8,7 @@ import pytest
 
 from lmloom.evaluation import gate, intervals
 from lmloom.evaluation.comparison import compare, with_loss
-from lmloom.evaluation.figures import SCHEMA
+from lmloom.evaluation.scores import SCHEMA
 from lmloom.params.schema import PublishSettings
 
 TRIALS = 5000
@@ -30,7 +30,7 @@ def table(loss, sizes, sources="a", groups=None, **columns):
 
 
 def tables(noise=0.005, **sources):
-    """Each source is its number of documents, and the candidate's loss as a share of the rival's."""
+    """Each source is its number of documents, and the candidate's loss as a share of the baseline's."""
     random = np.random.default_rng(0)
     names = [name for name, (count, _) in sources.items() for _ in range(count)]
     sizes = random.integers(50, 500, len(names))
@@ -51,7 +51,7 @@ def decide(pair, evaluate_only=(), trained_on=None, carried=0.0, **settings):
 def passes(ours, theirs, groups=None):
     """The rule that decides at the default settings, without the rest of a verdict, which takes far longer."""
     groups = np.arange(len(ours)) if groups is None else groups
-    pairs = pa.table({"group": groups, "loss": ours, "rival": theirs, "bytes": np.ones(len(ours), int)})
+    pairs = pa.table({"group": groups, "loss": ours, "baseline": theirs, "weight": np.ones(len(ours), int)})
     return compare(pairs, 0.95)["interval"][0] > 0
 
 

@@ -145,11 +145,15 @@ def test_damage_is_mended_or_named_and_never_reaches_production(project):
     with pytest.raises(UserError, match=r"model.safetensors is damaged, and is not published"):
         project.stages(start="publish")
 
-    (stored / "1/model/model.safetensors").unlink()
+    whole = (stored / "1/model/model.safetensors").rename(project.root / "aside")
     shutil.rmtree(project.root / ".lmloom/scores")
     verdict = night(project.set({"publish.promote": "gate"}), 12)
     assert (verdict["version"], verdict["promoted"]) == (2, False)
     assert "1/model/model.safetensors is missing" in project.messages("held")
+    cached = (project.artifacts / "snapshot/evaluate.json").read_bytes()
+    whole.rename(stored / "1/model/model.safetensors")
+    assert night(project, 12)["promoted"]
+    assert (project.artifacts / "snapshot/evaluate.json").read_bytes() != cached, "or DVC would keep the failure"
 
 
 def test_a_run_refreshes_the_pointer_of_a_project_that_has_moved(project):

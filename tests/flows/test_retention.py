@@ -14,11 +14,10 @@ from lmloom.base import atomic
 from lmloom.base.hashing import hash_value
 from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
-from lmloom.flows import retention
 from lmloom.flows.dvc import cache as dvc_cache
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import plan_run
-from lmloom.operations import checkpoint_folders
+from lmloom.operations import checkpoint_folders, cleanup
 from lmloom.params.load import load
 from lmloom.stored import run_state
 from tests import samples
@@ -241,7 +240,7 @@ def test_each_series_keeps_its_newest_runs_and_the_last_that_finished(project, m
         run_state.write(workspace, run_state.RunState("", 1, None, series, "", state))
         (workspace.root / "workspace.json").touch()
     params = load(project.root / "params.yaml", {"retention.runs": 2})[0]
-    assert [each.name for each in retention.apply(params, project.root)] == ["runs/4", "runs/3", "runs/0"]
+    assert [each.name for each in cleanup.apply(params, project.root, dvc.cache())] == ["runs/4", "runs/3", "runs/0"]
 
 
 @pytest.mark.slow

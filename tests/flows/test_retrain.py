@@ -7,8 +7,8 @@ import pytest
 import lmloom
 from lmloom.base.workspace import Workspace
 from lmloom.flows.retrain import Retraining, settings_hash
-from lmloom.flows.workspace import Plan
 from lmloom.params.load import load
+from lmloom.stored import run_state
 from lmloom.stored.stages import STAGE_VERSIONS
 from tests import samples
 from tests.projects import Project
@@ -24,8 +24,9 @@ def attempt(project, until="ingest"):
     run.root.mkdir(parents=True, exist_ok=True)
     (run.root / "workspace.json").write_text('{"format_version": 1, "project": "../.."}')
     (run.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
-    params, raw = load(project.root / "params.yaml")
-    retraining = Retraining(Plan(Workspace.at(run.root), params, raw, ()), "series", settings_hash(params))
+    params = load(project.root / "params.yaml")[0]
+    run_state.write(Workspace.at(run.root), run_state.RunState("flow run", 1, None, "series", ""))
+    retraining = Retraining(Workspace.at(run.root), params, "series", settings_hash(params))
     if until == "publish":
         retraining.consult_registry()
     for stage in ("snapshot", "ingest"):
@@ -76,6 +77,9 @@ def test_it_goes_on_from_production_and_its_own_promotion_starts_nothing(project
     first, second = registry.show(1), registry.show()
     assert (first["base"], second["base"]["reference"]) == (None, "registry:loom@1")
     assert first["files"]["model/tokenizer.json"] == second["files"]["model/tokenizer.json"]
+    assert (project.root / "runs/night/params.yaml").read_text() == (project.root / "params.yaml").read_text()
+    assert not project.workspace("night").warnings()
+    assert lmloom.reproduce(2, project=project.root)["identical"]
     registry.rollback()
     assert attempt(project, "publish")
     (project.root / "registry").rename(project.root / "lost")

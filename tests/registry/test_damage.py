@@ -10,7 +10,7 @@ import pytest
 from lmloom import UserError
 from lmloom.registry import pointer
 from lmloom.registry.versions import Damaged
-from lmloom.storage.store import Folder
+from lmloom.storage.folder_store import FolderStore
 from tests.registry.test_registry import location, opened, publish, stand_ins  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
@@ -193,7 +193,7 @@ def test_the_pointer_of_a_copied_registry_is_refreshed_or_named(registry, tmp_pa
 
     copy = opened(str(shutil.copytree(registry.location, tmp_path / "copy")))
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "swap", refuse)
+        patch.setattr(FolderStore, "swap", refuse)
         assert "does not lead to the version in production" in copy.verify().get("loom@production", [""])[0]
     assert not any(copy.verify().values())
     assert served(copy) == served(registry) | {"model_uri": str(tmp_path / "copy/loom/versions/3/model")}

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import uuid
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import lmloom
 from lmloom import UserError
 from lmloom.base.hashing import hash_file, hash_files
+from lmloom.catalog.versions import require_loadable
 from lmloom.registry import pointer
 from lmloom.registry.versions import Damaged, Versions, identity_of
 from tests.projects import Project
@@ -79,7 +81,8 @@ def publish(location, folder, content, name="loom", store=None, *, verdict=None,
             {**FIGURES, **lineage, "verdict": verdict},
         )
     versions.set_verdict(number, verdict)
-    while verdict["promoted"] and not pointer.publish(versions, number, "because", pointer.production(versions)):
+    move = partial(pointer.publish, versions, number, "because", check=require_loadable)
+    while verdict["promoted"] and not move(pointer.production(versions)):
         pass
     return number
 
@@ -178,7 +181,7 @@ def test_the_pointer_moves_only_from_where_it_was_seen(location, tmp_path):
     seen = pointer.production(versions)
     publish(location, tmp_path, "second")
     publish(location, tmp_path, "third")
-    assert not pointer.publish(versions, 2, "stale", seen)
+    assert not pointer.publish(versions, 2, "stale", seen, require_loadable)
     assert pointer.production(versions)["model_uri"] == f"{location}/loom/versions/3/model"
 
 

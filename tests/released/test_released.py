@@ -3,14 +3,15 @@
 import json
 import subprocess
 import tarfile
-from dataclasses import field, make_dataclass
+from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
 
 import pytest
 
 import lmloom
-from lmloom.base.settings import shaping
+from lmloom.base.settings import setting, shaping
 from lmloom.base.workspace import SPLITS, STAGES, Workspace
+from lmloom.catalog.production import pin_production_again
 from lmloom.data.records import read_split
 from lmloom.params.load import load, parse
 from lmloom.params.schema import Params
@@ -60,7 +61,11 @@ def test_the_records_tokens_checkpoints_and_registry_open(released):
 
 
 def test_publish_reads_the_scores_that_the_release_left(released):
-    verdict = released.set({"publish.promote": "gate"}).stages(start="publish").metrics("publish")
+    assert released.set({"publish.promote": "gate"}).stages(start="publish").metrics("publish")["outdated"]
+    pin_production_again(lmloom.Registry(released.root).find(1)[0], Workspace.at(released.root))
+    scores = (released.artifacts / "scores" / "model.parquet").read_bytes()
+    (released.stages("evaluate", start="evaluate").artifacts / "scores" / "model.parquet").write_bytes(scores)
+    verdict = released.stages(start="publish").metrics("publish")
     assert (verdict["version"], verdict["gate"]["rival"], verdict["gate"]["outcome"]) == (1, "version 2", "passed")
 
 
@@ -111,15 +116,19 @@ def test_no_default_has_changed_without_a_new_snapshot_format(released):
     assert shaping(recorded) == shaping(validate(Params, load(workspace.params_file)[1]))
 
 
+@dataclass
+class Section:
+    size: int = setting(1, "")
+
+
 def test_a_key_that_a_later_release_adds_changes_no_identity(released, monkeypatch):
     def snapshot():
         return [Workspace.at(released.stages("snapshot").root).pinned(stage).read_bytes() for stage in STAGES[1:-1]]
 
     before, meta = snapshot(), {"description": "", "operational": False}
-    section = make_dataclass("Section", [("size", int, field(default=1, metadata=meta))])
     for owner, name, added in [
         (ModelSettings, "quantize", field(default="none", metadata=meta)),
-        (TrainSettings, "objective", field(default_factory=section, metadata=meta)),
+        (TrainSettings, "objective", field(default_factory=Section, metadata=meta)),
     ]:
         later = make_dataclass("Later", [(name, str, added)], bases=(owner,), kw_only=True)
         monkeypatch.setattr(owner, "__dataclass_fields__", later.__dataclass_fields__)

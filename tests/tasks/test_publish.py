@@ -12,9 +12,11 @@ import lmloom
 from lmloom import UserError
 from lmloom.base.errors import TransientError
 from lmloom.base.hashing import hash_files
+from lmloom.base.workspace import Workspace
+from lmloom.catalog.production import pin_production_again
 from lmloom.evaluation import gate
-from lmloom.registry import pointer
 from lmloom.trainer.inference.score import Scorer
+from lmloom.trainer.launch.ranks import LAUNCHERS
 from tests import samples
 from tests.servers import serving
 
@@ -138,16 +140,43 @@ def test_what_production_or_an_ancestor_trained_on_is_left_out(project):
 def test_a_model_must_beat_the_one_that_got_into_production_while_it_was_being_judged(project, monkeypatch):
     assert publish(project, 2) == (1, True)
     assert publish(project.set({"publish.promote": "never"}), 20) == (2, False)
-    decide, versions = gate.decide, lmloom.Registry(project.root).find(2)[0]
+    decide, registry = gate.decide, lmloom.Registry(project.root)
 
     def overtaken(*arguments, **options):
-        pointer.promote(versions, 2, "meanwhile")
+        registry.promote(2)
         return decide(*arguments, **options)
 
-    monkeypatch.setattr(gate, "decide", overtaken)
-    assert publish(project.set({"publish.promote": "gate"}), 8) == (3, False)
-    assert production(project)["version"] == 2
-    assert "does not beat version 2" in lmloom.Registry(project.root).show(3)["verdict"]["reason"]
+    with monkeypatch.context() as patch:
+        patch.setattr(gate, "decide", overtaken)
+        assert publish(project.set({"publish.promote": "gate"}), 8) == (3, False)
+    assert (production(project)["version"], project.metrics("publish")["outdated"]) == (2, True)
+    assert "has not scored version 2, which is in production now. Run again" in registry.show(3)["verdict"]["reason"]
+    assert not project.events("declined")
+    pin_production_again(registry.find(2)[0], Workspace.at(project.root))
+    assert "does not beat version 2" in project.stages(start="evaluate").metrics("publish")["reason"]
+
+
+def test_evaluate_is_due_again_only_if_another_version_must_be_scored(project):
+    def pin():
+        return json.loads((project.stages("snapshot").artifacts / "snapshot/evaluate.json").read_text())["production"]
+
+    assert (pin(), publish(project, 2), pin()) == (None, (1, True), None), "its own promotion is no change"
+    assert publish(project, 12) == (2, True)
+    assert (before := pin())["version"] == 1
+    assert project.set({"train.max_steps": 13}) and pin()["version"] == 2
+
+    # The same snapshot can give other weights, as on a GPU. Those must beat the version that it gave before.
+    project.set({"train.max_steps": 12, "train.micro_batch_size": 1})
+    assert (pin(), project.stages().metrics("publish").get("outdated"), pin()["version"]) == (before, True, 2)
+    assert project.stages(start="evaluate").metrics("publish")["gate"]["rival"] == "version 2"
+
+
+def test_publish_runs_no_model(project, monkeypatch):
+    publish(project, 2)
+    shutil.rmtree(project.root / ".lmloom" / "scores")
+    project.set({"train.max_steps": 12}).stages("evaluate")
+    monkeypatch.delitem(LAUNCHERS, "local")
+    assert project.stages(start="publish").metrics("publish")["gate"]["rival"] == "version 1"
 
 
 @pytest.mark.slow
@@ -178,7 +207,7 @@ def test_a_version_is_reproduced_after_its_data_and_files_have_gone(project, gpt
             {},
             {},
         )
-    monkeypatch.setattr("lmloom.tasks.lineage.version", lambda name: "99")
+    monkeypatch.setattr("lmloom.catalog.lineage.version", lambda name: "99")
     result = lmloom.reproduce(1, project=project.root, overrides={"train.micro_batch_size": 1})
     assert not result["identical"]
     assert 0 < result["largest_difference"] < 0.1

@@ -48,6 +48,14 @@ def test_files_are_pinned_by_content(project, gpt2):
     assert changed_by(project, lambda: config.write_text(config.read_text() + " ")) == {"tokenize", "train", "evaluate"}
 
 
+@pytest.mark.parametrize("key", ["model.base", "tokenize.tokenizer"])
+def test_a_models_additional_chat_templates_are_pinned(project, gpt2, key):
+    template = shutil.copytree(gpt2, project.root / "base") / "additional_chat_templates" / "tool_use.jinja"
+    template.parent.mkdir()
+    template.write_text(samples.CHATML)
+    assert "tokenize" in changed_by(project.set({key: "base"}), lambda: template.write_text(samples.CHATML + " "))
+
+
 @pytest.mark.parametrize(
     ("name", "stages"),
     [

@@ -14,7 +14,8 @@ from lmloom.base.errors import LmloomError
 from lmloom.base.events import Events
 from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
-from lmloom.tasks.stage import Context
+from lmloom.params.load import load
+from lmloom.tasks.inputs import Setup, for_train
 from lmloom.tasks.train import job_of
 from lmloom.trainer.launch.ranks import run_on_ranks
 from tests.projects import CHECKOUT, Project
@@ -31,7 +32,7 @@ def variant(project, name, settings):
     (other.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
     workspace = Workspace.at(other.set(settings).stages("snapshot").root)
     (other.artifacts / "tokens").symlink_to(project.artifacts / "tokens")
-    job, key = job_of(Context(workspace, workspace.events("train")))
+    job, key = job_of(for_train(Setup(workspace, *load(workspace.params_file), workspace.events("train"))))
     (folder := workspace.state / "checkpoints" / key).mkdir(parents=True)
     return other, replace(job, run_id=name, checkpoints=folder)
 

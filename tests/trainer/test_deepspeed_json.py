@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from lmloom import UserError
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import load
-from lmloom.tasks.resolving import resolved
+from lmloom.tasks.inputs import Setup
 from lmloom.trainer.loop import train
 from tests.trainer.ranks import on_ranks, train_and_record, variant
 
@@ -37,7 +37,7 @@ def settings(project, config, overrides=()):
     params, raw = load(
         project.root / "params.yaml", {**NOTHING_SET, "train.deepspeed.config": "ds.json", **dict(overrides)}
     )
-    return resolved(params, raw, Workspace.at(project.root))[0].train
+    return Setup(Workspace.at(project.root), params, raw, None).with_deepspeed()[0].train
 
 
 def test_the_file_beats_our_defaults_and_leaves_auto_to_us(project):

@@ -8,7 +8,8 @@ from typing import Any
 
 from lmloom.base.errors import OutOfMemory, UserError, writing
 from lmloom.base.events import Events
-from lmloom.trainer.job import MICRO_BATCH_EVENT, Job, TrainMetrics
+from lmloom.stored.metrics import TrainMetrics
+from lmloom.trainer.job import MICRO_BATCH_EVENT, Job
 from lmloom.trainer.launch import devices, heartbeat, ranks
 from lmloom.trainer.launch.workload import Workload
 from lmloom.trainer.settings import TrainSettings

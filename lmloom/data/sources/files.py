@@ -14,20 +14,21 @@ from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.hashing import visible_files
 from lmloom.base.workspace import Workspace
 from lmloom.data.containers import read_container
-from lmloom.data.pins import Pin, pin_file, unchanged
+from lmloom.data.pins import pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.folders import data_among, splits_of
 from lmloom.data.sources.outputs import without_outputs
 from lmloom.data.sources.s3 import S3Files
 from lmloom.storage.s3 import is_s3
+from lmloom.stored.pins import FilePin
 
 
-def pin(reading: Reading) -> dict[str, list[Pin]]:
+def pin(reading: Reading) -> dict[str, list[FilePin]]:
     path, s3_files = reading.settings.path, S3Files(reading)
     given: Any = path if isinstance(path, dict) else {"train": path}
     pinned = {}
     for split, patterns in given.items():
-        files: dict[str, Pin] = {}
+        files: dict[str, FilePin] = {}
         below: dict[str, str] = {}
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             for file in _data_files(pattern, s3_files, reading):
@@ -38,7 +39,7 @@ def pin(reading: Reading) -> dict[str, list[Pin]]:
     return pinned if isinstance(path, dict) else _by_name(pinned["train"], below, reading)
 
 
-def _data_files(pattern: str, s3_files: S3Files, reading: Reading) -> list[Pin]:
+def _data_files(pattern: str, s3_files: S3Files, reading: Reading) -> list[FilePin]:
     found = s3_files.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
     data = data_among(found)
     if skipped := sorted({file["path"] for file in found} - {file["path"] for file in data}):
@@ -58,9 +59,9 @@ def _below(pattern: str, path: str, workspace: Workspace) -> str:
     return "" if path == pattern else "/".join(path.split("/")[len(list(fixed)) :])
 
 
-def _by_name(files: list[Pin], below: dict[str, str], reading: Reading) -> dict[str, list[Pin]]:
+def _by_name(files: list[FilePin], below: dict[str, str], reading: Reading) -> dict[str, list[FilePin]]:
     held_out = splits_of(list(filter(None, below.values())))
-    pinned: dict[str, list[Pin]] = {"train": []}
+    pinned: dict[str, list[FilePin]] = {"train": []}
     for file in files:
         pinned.setdefault(held_out.get(below[file["path"]], "train"), []).append(file)
     for split, own in list(pinned.items())[1:]:
@@ -75,7 +76,7 @@ def _some(paths: list[str]) -> str:
 def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
     s3_files = S3Files(reading)
 
-    def chunks(files: list[Pin]) -> Iterator[Chunk]:
+    def chunks(files: list[FilePin]) -> Iterator[Chunk]:
         for file in files:
             opened = s3_files.open(file) if is_s3(file["path"]) else _open_local(file, reading.workspace)
             with opened as fetch:
@@ -112,7 +113,7 @@ class _Pinned(io.RawIOBase):
 
 
 @contextmanager
-def _open_local(file: Pin, workspace: Workspace) -> Iterator[Callable[[int, int], bytes]]:
+def _open_local(file: FilePin, workspace: Workspace) -> Iterator[Callable[[int, int], bytes]]:
     def stamp() -> tuple[int, ...] | None:
         status = path.stat() if path.exists() else None
         return status and (status.st_ino, status.st_size, status.st_ctime_ns)
@@ -125,7 +126,7 @@ def _open_local(file: Pin, workspace: Workspace) -> Iterator[Callable[[int, int]
         unchanged(file, workspace, may_grow=True)
 
 
-def _find_local(pattern: str, reading: Reading) -> list[Pin]:
+def _find_local(pattern: str, reading: Reading) -> list[FilePin]:
     key, workspace = reading.key("path"), reading.workspace
     if "://" in pattern:
         raise UserError(f"{key}: only local files and s3:// are read, and not `{pattern}`. Download it first.")

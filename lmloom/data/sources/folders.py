@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from lmloom.data.containers import COMPRESSION_SUFFIX, RECORD_SUFFIXES, suffix_of
-from lmloom.data.pins import Pin
+from lmloom.stored.pins import FilePin
 
 _CORPORA = (".txt", ".raw", ".tokens", "")
 
@@ -25,7 +25,7 @@ _SPLIT_WORD = re.compile(
 )
 
 
-def data_among(files: list[Pin]) -> list[Pin]:
+def data_among(files: list[FilePin]) -> list[FilePin]:
     """Leaves out the files that are plainly no data, unless there are no others."""
     files = [file for file in files if not _NEVER_DATA.fullmatch(_name(file))] or files
     tools = [file for file in files if _TOOLS.fullmatch(_name(file))]
@@ -74,9 +74,9 @@ def _named(path: str) -> tuple[str, tuple[str, ...]] | None:
     return min(reversed(found), key=lambda each: bool(each[1]), default=None)
 
 
-def _name(file: Pin) -> str:
+def _name(file: FilePin) -> str:
     return PurePosixPath(file["path"]).name.lower()
 
 
-def _size(files: list[Pin]) -> int:
+def _size(files: list[FilePin]) -> int:
     return sum(file["size"] for file in files)

@@ -8,10 +8,11 @@ from typing import Any
 
 from lmloom.base.errors import TransientError, UserError
 from lmloom.base.reconnect import Reconnection
-from lmloom.data.pins import Pin, changed
+from lmloom.data.pins import changed
 from lmloom.data.reading import Reading
 from lmloom.data.sources.outputs import without_outputs
 from lmloom.storage import s3
+from lmloom.stored.pins import FilePin
 
 
 class S3Files:
@@ -25,7 +26,7 @@ class S3Files:
     def _files(self) -> Any:
         return s3.connect(self._settings)
 
-    def pin(self, pattern: str) -> list[Pin]:
+    def pin(self, pattern: str) -> list[FilePin]:
         path = pattern.removeprefix(s3.SCHEME).rstrip("/")
         bucket = path.partition("/")[0]
         if not re.fullmatch(r"[\w.-]+", bucket):
@@ -67,7 +68,7 @@ class S3Files:
         return {name: found[name] for name in without_outputs(list(found), path, existing.__contains__, self._reading)}
 
     @contextmanager
-    def open(self, file: Pin) -> Iterator[Callable[[int, int], bytes]]:
+    def open(self, file: FilePin) -> Iterator[Callable[[int, int], bytes]]:
         """Yields a function of a length and an offset. Every request insists on the pinned ETag."""
 
         def fetch(length: int, offset: int) -> bytes:
@@ -82,7 +83,7 @@ class S3Files:
 
         yield fetch
 
-    def _range(self, file: Pin, wanted: str) -> bytes:
+    def _range(self, file: FilePin, wanted: str) -> bytes:
         bucket, _, key = file["path"].removeprefix(s3.SCHEME).partition("/")
         try:
             response = self._files.call_s3("get_object", Bucket=bucket, Key=key, Range=wanted, IfMatch=file["etag"])

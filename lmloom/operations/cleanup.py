@@ -4,29 +4,24 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from lmloom.base import atomic
 from lmloom.base.locks import required
-from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
+from lmloom.catalog.versions import versions_named
 from lmloom.data.copies import run_copies_in
-from lmloom.flows import workspace_files
-from lmloom.flows.dvc import cache as dvc_cache
-from lmloom.flows.dvc import commands as dvc
-from lmloom.operations import checkpoint_folders, deletion, python_inputs
+from lmloom.operations import checkpoint_folders, deletion, python_inputs, workspace_files
 from lmloom.operations.references import References
-from lmloom.params import environment
-from lmloom.params.load import load
 from lmloom.params.schema import Params
-from lmloom.registry import open_store
 from lmloom.registry.versions import Versions
-from lmloom.storage.s3 import is_s3
+from lmloom.storage import open_store
 from lmloom.stored import run_state
 
 _DISCARDED = ".discarded-"
@@ -43,17 +38,16 @@ class Removal:
     remove: Callable[[], object] = field(repr=False, compare=False)
 
 
-def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[Removal]:
-    """Removes what `retention` in params.yaml does not keep, and returns that. No run may be going on."""
-    quiet_libraries()
-    root = Workspace.at(Path(project)).project
-    python_inputs.release()
-    with environment.of(root):
-        return apply(load(root / "params.yaml")[0], root, dry_run=dry_run)
+class DvcCache(NamedTuple):
+    """What cleaning needs of DVC, which only `flows/dvc/` may call."""
+
+    unused: Callable[[Path, Sequence[Workspace], float], list[Path]]
+    remove: Callable[[Sequence[Path]], None]
+    outputs_in: Callable[[Workspace], set[Path]]
 
 
-def apply(params: Params, root: Path, *, dry_run: bool = False) -> list[Removal]:
-    """A run cleans by its own params, which may name another model, registry or retention than params.yaml does."""
+def apply(params: Params, root: Path, dvc: DvcCache, *, dry_run: bool = False) -> list[Removal]:
+    """Removes what these params do not keep. A run passes its own, which may differ from params.yaml."""
     home = Workspace.home(root)
     refusal = f"A run is going on in {root}, and may need what would be removed. Clean when it has ended."
     with ExitStack() as stack:
@@ -69,7 +63,7 @@ def apply(params: Params, root: Path, *, dry_run: bool = False) -> list[Removal]
         references, old = _still_needed(home, params, old, ancestors)
         removals = []
         for removal in chain(
-            _files(home, old, stale, needed_since, references),
+            _files(home, old, stale, needed_since, references, dvc),
             _versions(versions, params, references, ancestors, dry_run=dry_run),
         ):
             if not dry_run:
@@ -86,13 +80,13 @@ def summary(removals: list[Removal]) -> str:
 
 
 def _files(
-    home: Workspace, old: list[Workspace], stale: float, needed_since: float, references: References
+    home: Workspace, old: list[Workspace], stale: float, needed_since: float, references: References, dvc: DvcCache
 ) -> Iterator[Removal]:
     # The cache goes first, since only a workspace's dvc.lock says which entries were its own.
-    own = {each: workspace_files.written_in(each) for each in old}
+    own = {each: workspace_files.written_in(each, dvc.outputs_in(each)) for each in old}
     if paths := dvc.unused(home.project, old, stale):
         size = sum(_size(path, shared_too=True) for path in paths)
-        yield Removal("cache", f"{len(paths):,} of DVC's files", size, partial(dvc_cache.remove, paths))
+        yield Removal("cache", f"{len(paths):,} of DVC's files", size, partial(dvc.remove, paths))
     for folder in checkpoint_folders.abandoned(home, {each.root.name for each in old}, stale, references):
         yield _path("checkpoints", folder, home, checkpoint_folders.discard)
     for each, files in own.items():
@@ -118,7 +112,7 @@ def _still_needed(
     references.add(asdict(params), "the run's params")
     for (name, number), manifest in ancestors.manifests.items():
         paths = [pin["reference"] for pin in deletion.pins_in(manifest)]
-        references.add([each for each in paths if not deletion.versions_named(each)], f"{name}@{number}")
+        references.add([each for each in paths if not versions_named(each)], f"{name}@{number}")
     staying = [each for each in Workspace.all_of(home.project) if each not in old]
     while staying:
         for each in staying:
@@ -130,7 +124,7 @@ def _still_needed(
 
 
 def _old_workspaces(home: Workspace, params: Params, stale: float) -> tuple[list[Workspace], float]:
-    """With the start of the oldest retraining that stays, if an older one goes."""
+    """The workspaces that may go and, if a retraining is among them, the start of the oldest that stays."""
     retrainings = [pair for pair in run_state.entries(home.project) if pair[1].series and pair[0] != home]
     count, staying = None if params.retention.runs == "all" else params.retention.runs, []
     for series in {entry.series for _, entry in retrainings}:
@@ -163,9 +157,9 @@ def _versions(
         expired, only_bases = deletion.expired(versions, keep, named, ancestors)
         going += expired
         if not dry_run and only_bases != versions.index()["only_bases"]:  # For the other models' cleaning.
-            versions.change_index(lambda index: index.update(only_bases=only_bases))
+            versions.change_index(lambda index: index.update({"only_bases": only_bases}))
     for number in going:
-        size = None if is_s3(params.registry) else _size(Path(versions.uri(number)))
+        size = _size(folder) if (folder := versions.path(number)) else None
         yield Removal("version", f"{params.name}@{number}", size, partial(deletion.delete, versions, number))
     # A publisher stores its records before its manifest, so one of the last few may not have finished.
     index = versions.index()

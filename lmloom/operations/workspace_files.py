@@ -6,39 +6,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lmloom.base import atomic
-from lmloom.base.workspace import MARKER, SPLITS, STAGES, Workspace
-from lmloom.flows.dvc import cache as dvc_cache
-from lmloom.registry.versions import MODEL_FILES
+from lmloom.base.workspace import MARKER, Workspace
+from lmloom.stored.stages import OUTPUTS
 
 _REMOVING = ".removing"
 # dvc.lock lists the outputs of the stages that finished under DVC. These are the rest, and stand in for that list.
 _ARTIFACTS = (
     *(".*", "*/.*", "events.jsonl", "run.json", "report.html", "tensorboard/*", "wandb/*"),
     *("logs/*.log", "logs/*.log.*", "logs/samples.jsonl", "snapshot/dumps/*"),
-    *(f"{folder}/{stage}.json" for folder in ("snapshot", "metrics") for stage in STAGES),
-    *(f"metrics/{table}.csv" for table in ("steps", "validation", "throughput")),
-    *(
-        f"{folder}/{split}/*-[0-9]*.{kind}"
-        for folder, kind in (("records", "parquet"), ("tokens", "npy"))
-        for split in SPLITS
-    ),
-    *("records/rejected.jsonl", "tokens/dropped.jsonl", "tokens/index.json", "tokens/origins.json"),
-    *(
-        "tokens/tokenizer/*",
-        "tokens/base_tokenizer/*",
-        "scores/base.parquet",
-        "scores/model.parquet",
-        "scores/samples.json",
-    ),
-    *(f"{part}/{each}" for part in ("model", "adapter") for each in MODEL_FILES),
+    *(output for outputs in OUTPUTS.values() for output, files in outputs.items() if not files),
+    *(f"{output}/{file}" for outputs in OUTPUTS.values() for output, files in outputs.items() for file in files),
 )
 _OWN = ("params.yaml", "dvc.yaml", "dvc.lock", ".dvcignore", ".dvc/*", *(f"artifacts/{each}" for each in _ARTIFACTS))
 
 
-def written_in(workspace: Workspace) -> list[Path]:
-    """It follows no link to a folder."""
-    root, outputs = workspace.root, dvc_cache.outputs_in(workspace)
-    found = []
+def written_in(workspace: Workspace, outputs: set[Path]) -> list[Path]:
+    """The files that lmloom wrote, given the `outputs` that DVC knows. It follows no link to a folder."""
+    root, found = workspace.root, []
     for folder, folders, files in os.walk(root):
         for path in (
             Path(folder, name) for name in (*files, *(each for each in folders if Path(folder, each).is_symlink()))
@@ -63,6 +47,6 @@ def remove(workspace: Workspace, files: list[Path]) -> None:
 
 
 def is_half_removed(workspace: Workspace) -> bool:
-    """And has not been used since."""
+    """Whether its removal was cut short, and it has not been used since."""
     mark, events = workspace.root / _REMOVING, workspace.events_file
     return mark.exists() and not (events.exists() and events.stat().st_mtime > mark.stat().st_mtime)

@@ -1,18 +1,12 @@
-"""What `init` asks of Git, and the lines that keep the user's data out of it."""
+"""The lines that `init` adds to ignore files, to keep the user's data out of Git."""
 
 import glob
 import os
 import re
-import subprocess
 from pathlib import Path
 
+from lmloom.base.git import git
 from lmloom.base.hashing import visible_files
-
-
-def git(folder: Path, *arguments: str) -> str | None:
-    """The command's output, or None if it failed."""
-    result = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, stdin=subprocess.DEVNULL)
-    return None if result.returncode else os.fsdecode(result.stdout)
 
 
 def extend(path: Path, lines: list[str]) -> bool:
@@ -32,7 +26,7 @@ def ignore_data(project: Path, data: Path, own: list[str]) -> Path | None:
     One pattern covers tomorrow's files too. Where it would also cover tracked files or the project's own, each
     untracked file gets a line instead.
     """
-    top = Path((git(project, "rev-parse", "--show-toplevel") or str(project)).removesuffix("\n")).resolve()
+    top = Path(git(project, "rev-parse", "--show-toplevel") or project).resolve()
     matches = [data] if data.exists() else list(map(Path, _matches(project, data)))
     files = [path for match in matches for path in (visible_files(match) if match.is_dir() else [match])]
     inside = {path for path in files if path.is_relative_to(top)}

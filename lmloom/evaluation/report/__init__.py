@@ -11,36 +11,33 @@ import pyarrow.parquet as pq
 
 from lmloom.base import atomic
 from lmloom.base.hashing import hash_file, hash_value
-from lmloom.base.workspace import Workspace
 from lmloom.data.conversations import answer_text
 from lmloom.data.records import Record, read_split
-from lmloom.evaluation import samples as sampling
+from lmloom.evaluation import samples
 from lmloom.evaluation.figures import LABELS, shown
-from lmloom.tasks.stage import Context
+from lmloom.stored.registry import Description
 from lmloom.trainer.data.shards import Tokens
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _WORST, _EXCERPT, _BINS, _POINTS = 10, 600, 30, 500
 
 
-def facts_of(manifest: dict[str, Any], context: Context, *, with_text: bool = True) -> dict[str, Any]:
-    """Without text, nothing that a record says or that was written from one is among them, and no record's id."""
-    workspace = context.workspace
-    samples = sampling.load(workspace.artifacts / "scores")
+def facts_of(manifest: Description, artifacts: Path, *, with_text: bool = True) -> dict[str, Any]:
+    """All that the page shows. Without text, that is no record's text or id, and nothing written from a record."""
     return {
         **manifest,
         "with_text": with_text,
-        "curves": {name: _columns(workspace, name) for name in ("steps", "validation", "throughput")},
-        "lengths": _lengths(workspace),
-        "samples": [each for each in samples if with_text or not each["is_record"]],
-        "worst": _worst(workspace, with_text),
+        "curves": {name: _columns(artifacts, name) for name in ("steps", "validation", "throughput")},
+        "lengths": _lengths(artifacts),
+        "samples": [each for each in samples.load(artifacts / "scores") if with_text or not each["is_record"]],
+        "worst": _worst(artifacts, with_text),
     }
 
 
 def page(facts: dict[str, Any]) -> str:
     from jinja2 import Environment, StrictUndefined
 
-    from lmloom.tasks.report.charts import charts
+    from lmloom.evaluation.report.charts import charts
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"figure": shown, "count": "{:,}".format, "share": _share, "json": _json}
@@ -66,23 +63,23 @@ def _json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def _columns(workspace: Workspace, name: str) -> dict[str, list[float]]:
+def _columns(artifacts: Path, name: str) -> dict[str, list[float]]:
     """A long run is averaged down to about as many points as a chart has pixels."""
-    with (workspace.artifacts / "metrics" / f"{name}.csv").open(encoding="utf-8") as file:
+    with (artifacts / "metrics" / f"{name}.csv").open(encoding="utf-8") as file:
         names, *rows = csv.reader(file)
     groups = np.array_split(np.array(rows, float), min(len(rows), _POINTS)) if rows else []
     return {name: [float(group[:, at].mean()) for group in groups] for at, name in enumerate(names)}
 
 
-def _lengths(workspace: Workspace) -> dict[str, Any]:
-    tokens = Tokens.open(workspace.artifacts / "tokens")
+def _lengths(artifacts: Path) -> dict[str, Any]:
+    tokens = Tokens.open(artifacts / "tokens")
     lengths = np.concatenate([np.diff(shard.bounds) for shard in tokens.split("train")])
     edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round())
     return {"edges": edges.tolist(), "counts": np.histogram(lengths, edges)[0].tolist(), "row": tokens.max_length}
 
 
-def _worst(workspace: Workspace, with_text: bool) -> list[dict[str, Any]]:
-    scores = pq.read_table(workspace.artifacts / "scores" / "model.parquet")
+def _worst(artifacts: Path, with_text: bool) -> list[dict[str, Any]]:
+    scores = pq.read_table(artifacts / "scores" / "model.parquet")
     loss, size, tokens = (scores[name].to_numpy() for name in ("loss", "bytes", "tokens"))
     bits = np.where((tokens > 0) & (size > 0), np.nan_to_num(loss, nan=1e30) / math.log(2) / np.maximum(size, 1), -1)
     rows = [int(row) for row in np.argsort(-bits, kind="stable")[:_WORST] if bits[row] >= 0]
@@ -90,7 +87,7 @@ def _worst(workspace: Workspace, with_text: bool) -> list[dict[str, Any]]:
         row: {**{name: scores[name][row].as_py() for name in ("source", "hash", "tokens")}, "bits_per_byte": bits[row]}
         for row in rows
     }
-    for row, record in enumerate(read_split(workspace.artifacts / "records" / "test") if with_text else ()):
+    for row, record in enumerate(read_split(artifacts / "records" / "test") if with_text else ()):
         if row in worst:
             worst[row] |= {"id": record.id, "text": _excerpt(record)}
     return list(worst.values())

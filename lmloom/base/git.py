@@ -1,0 +1,21 @@
+"""Asks Git, and keeps what lmloom writes out of it."""
+
+import os
+import subprocess
+from pathlib import Path
+
+
+def git(folder: Path, *arguments: str) -> str | None:
+    """The command's output without its last newline, or None if it failed."""
+    try:
+        result = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, stdin=subprocess.DEVNULL)
+    except FileNotFoundError:
+        return None
+    return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
+
+
+def ignore_all_in(folder: Path) -> None:
+    """For a folder that holds only lmloom's files. A `.gitignore` that is already there stays as it is."""
+    if not (path := folder / ".gitignore").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text("# Written by lmloom: this folder can hold weights and private records.\n*\n", encoding="utf-8")

@@ -1,0 +1,109 @@
+"""What a version was made from: as entries of its manifest, and as the files that `reproduce` needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import cast
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.git import git
+from lmloom.base.hashing import hash_folder, visible_files
+from lmloom.base.workspace import SPLITS, Workspace, stored_name
+from lmloom.catalog.models import Catalog, pinned_files
+from lmloom.data.pins import unchanged
+from lmloom.stored import adapters, checkpoints, snapshot
+from lmloom.stored.metrics import StageMetrics
+from lmloom.stored.pins import FilePin, ModelPin
+from lmloom.stored.registry import Lineage
+from lmloom.stored.snapshot import PublishPins, TrainPins
+from lmloom.stored.stages import STAGE_VERSIONS
+
+NAMED = "named"
+"""The folder, among a version's inputs, of the files that params name."""
+_LIBRARIES = ("lmloom", "torch", "transformers", "tokenizers", "peft", "deepspeed", "numpy")
+
+
+def lineage_of(pinned: PublishPins, workspace: Workspace) -> Lineage:
+    artifacts, project = workspace.artifacts, workspace.project
+    adapter = adapters.beside(artifacts / "model")
+    return Lineage(
+        params=pinned["params"],
+        base=pinned["base"],
+        sources=pinned["sources"],
+        tokenizer=pinned["tokenizer"],
+        adapter_base=adapters.read_note(adapter)["base"]["reference"] if adapter else None,
+        training_hash=pinned["training_hash"],
+        data={split: hash_folder(artifacts / "records" / split) for split in SPLITS}
+        | {"tokens": hash_folder(artifacts / "tokens")},
+        metrics=cast(StageMetrics, {stage: atomic.read_json(workspace.metrics(stage)) for stage in STAGE_VERSIONS}),
+        git_commit=git(project, "rev-parse", "HEAD"),
+        git_changed=bool(git(project, "status", "--porcelain", "--untracked-files=no", "--", ".", ":!dvc.lock")),
+        code={stage: snapshot.read(workspace, stage)["code"] for stage in STAGE_VERSIONS},
+        libraries=libraries(),
+    )
+
+
+def libraries() -> dict[str, str | None]:
+    """The installed versions. They are recorded, and decide no rerun."""
+    found: dict[str, str | None] = dict.fromkeys(_LIBRARIES)
+    for name in found:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
+
+
+def inputs_of(pinned: PublishPins, catalog: Catalog, warn: Callable[[str], None]) -> dict[str, Path]:
+    """The files with which tokenize and train can run again, by their place in a workspace. No source is among them."""
+    workspace, params, tokenizer = catalog.workspace, pinned["params"], pinned["tokenizer"]
+    paths = [
+        workspace.params_file,
+        workspace.metrics("ingest"),
+        *(workspace.pinned(stage) for stage in ("tokenize", "train", "publish")),
+        *workspace.artifacts.glob("records/*/*.parquet"),
+    ]
+    found = {path.relative_to(workspace.root).as_posix(): path for path in sorted(paths)}
+    # What these say is in the snapshot, so a file that has changed since does no harm.
+    said = [params["train"]["deepspeed"]["config"], params["model"]["config"], params["tokenize"]["template"]]
+    names = [name for name in said if name and workspace.resolve(name).is_file()]
+
+    train: TrainPins = snapshot.read(workspace, "train")
+    models = [train["base"], train["resume_from"], tokenizer.get("model")]
+    files = [tokenizer.get("file"), tokenizer.get("merges")]
+    files += [file for source in pinned["sources"].values() for file in source["filter_files"]]
+    wanted = {pin["reference"]: _model_files(pin, catalog) for pin in models[::-1] if pin}
+    for name, its_files in (wanted | {pin["path"]: _file(pin, workspace) for pin in files if pin}).items():
+        try:
+            names += its_files
+        except UserError:
+            warn(f"`reproduce` will lack {name}, which has changed since the snapshot, and is not stored.")
+    return found | {f"{NAMED}/{stored_name(name)}": workspace.resolve(name) for name in names}
+
+
+def _file(pin: FilePin, workspace: Workspace) -> Iterator[str]:
+    unchanged(pin, workspace)
+    yield pin["path"]
+
+
+def _model_files(pin: ModelPin | None, catalog: Catalog) -> Iterator[str]:
+    """A Hub revision and a registry version stay as they are, and need no copy."""
+    if not pin or "revision" in pin:
+        return
+    if "weights" in pin:
+        yield from _file(pin["weights"], catalog.workspace)
+        yield from _model_files(pin["in"] if "reference" in pin["in"] else None, catalog)
+        return
+    folder, reference = catalog.locate(pin), pin["reference"]
+    if "checkpoint" in pin:
+        yield from (f"{reference}/{path.relative_to(folder)}" for path in visible_files(folder))
+        yield from _model_files(atomic.read_json(folder / checkpoints.INDEX)["origin"]["base"], catalog)
+        return
+    adapter = adapters.beside(folder)
+    if "identity" not in pin:
+        files = pinned_files(folder, tokenizer_only="tokenizer_sha256" in pin)
+        yield from (f"{reference}/{path.relative_to(folder)}" for path in files)
+        if adapter and adapter != folder:
+            yield from (f"{reference}/../adapter/{path.name}" for path in visible_files(adapter))
+    if adapter:
+        yield from _model_files(adapters.read_note(adapter)["base"], catalog)

@@ -1,0 +1,79 @@
+"""The version in production as an input of a run: the model that a new one must beat, and may start from."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_value
+from lmloom.base.workspace import Workspace
+from lmloom.catalog.versions import reference_to
+from lmloom.registry import pointer
+from lmloom.registry.versions import Damaged, Versions
+from lmloom.stored import snapshot
+from lmloom.stored.pins import ProductionPin
+from lmloom.stored.registry import Promotion
+from lmloom.stored.snapshot import Settings
+
+# These say how the first model came about. The model in production has its own weights and tokenizer.
+_FIRST_MODEL_ONLY = {
+    "model": ("scratch", "config", "weights"),
+    "tokenize": ("tokenizer", "merges", "vocab_size"),
+    "train": ("resume_from",),
+}
+
+
+def starting_from_production(versions: Versions, raw_params: Settings) -> Settings:
+    """The overrides with which these params go on from the version in production. There are none if no version is."""
+    if not (current := pointer.production(versions)):
+        return {}
+    given = ((part, key) for part, keys in _FIRST_MODEL_ONLY.items() for key in keys)
+    removed = {f"{part}.{key}": None for part, key in given if key in (raw_params.get(part) or {})}
+    return {**removed, "model.base": reference_to(versions.name, current["version"])}
+
+
+def pin_production(versions: Versions, training_hash: str | None, workspace: Workspace) -> ProductionPin | None:
+    """Pins the version that evaluate must score.
+
+    If production was trained from this very snapshot, that is the version which it replaced. Otherwise each promotion
+    would make the next run evaluate the same model again.
+    """
+    try:
+        history = pointer.history_of(pointer.production(versions))
+    except pointer.Lost:  # Publish reports this.
+        return None
+
+    def pin(entry: Promotion) -> ProductionPin:
+        attempt = _attempts(_counter(training_hash, entry["identity"], workspace))
+        return ProductionPin(version=entry["version"], identity=entry["identity"], attempt=attempt)
+
+    if not history:
+        return None
+    current = pin(history[-1])
+    with suppress(Damaged, UserError):  # Evaluate reports a damaged manifest.
+        if not current["attempt"] and versions.manifest(current["version"]).get("training_hash", "") == training_hash:
+            arrival = [entry["version"] for entry in history].index(current["version"])
+            return pin(history[arrival - 1]) if arrival else None
+    return current
+
+
+def pin_production_again(versions: Versions, workspace: Workspace) -> None:
+    """Brings this one pin of a snapshot up to date, and leaves the data and the model as they were pinned."""
+    pinned = pin_production(versions, snapshot.read(workspace, "publish")["training_hash"], workspace)
+    snapshot.write(workspace, "evaluate", snapshot.read(workspace, "evaluate") | {"production": pinned})
+
+
+def ask_for_scores(identity: str, training_hash: str | None, workspace: Workspace) -> None:
+    """Makes the next snapshot pin this version anew, since the cached result of evaluate lacks its scores."""
+    counter = _counter(training_hash, identity, workspace)
+    atomic.write_text(counter, str(_attempts(counter) + 1))
+
+
+def _counter(training_hash: str | None, identity: str, workspace: Workspace) -> Path:
+    return workspace.cached("scores", f"{hash_value([training_hash, identity])[:32]}.attempt")
+
+
+def _attempts(counter: Path) -> int:
+    with suppress(OSError, ValueError):
+        return int(counter.read_text(encoding="utf-8"))
+    return 0

@@ -1,0 +1,88 @@
+"""Tables with a row for each test record's score, and the folder `artifacts/scores/` that evaluate leaves."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lmloom.base import atomic
+from lmloom.base.errors import UserError
+from lmloom.base.hashing import hash_value
+from lmloom.stored.metrics import ScoringProtocol
+
+FORMAT_VERSION = 2
+PROTOCOL_KEY = b"lmloom_protocol"
+_VERSION_KEY = b"lmloom_format_version"
+# `loss` is a document's sum in nats, and `hits` counts the targets that were the likeliest token. `tokens` is 0 if the
+# model cannot read the record. `lost` counts the bytes that the tokenizer or the template loses, and `unscored` is the
+# nats of guessing a first token with no BOS.
+SCHEMA = pa.schema(
+    {
+        **dict.fromkeys(("id", "hash", "source"), pa.string()),
+        "loss": pa.float64(),
+        **dict.fromkeys(("tokens", "hits", "bytes", "words", "lost"), pa.int64()),
+        "unscored": pa.float64(),
+        "group": pa.string(),
+    },
+    {_VERSION_KEY: str(FORMAT_VERSION)},
+)
+_TABLES = ("model", "base", "production", "model_earlier", "production_earlier")
+_NOTE = "production.json"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """All that publish compares."""
+
+    model: pa.Table
+    base: pa.Table | None = None
+    production: pa.Table | None = None
+    model_earlier: pa.Table | None = None
+    """On the test records that production was judged on, if the registry has kept them."""
+    production_earlier: pa.Table | None = None
+    production_identity: str | None = None
+    """Of the version that was pinned as production."""
+    production_fault: str | None = None
+    """Why that version could not be scored."""
+
+    def save(self, folder: Path) -> None:
+        for name in _TABLES:
+            if (table := getattr(self, name)) is not None:
+                pq.write_table(table, folder / f"{name}.parquet")
+        if self.production_identity:
+            note = {"identity": self.production_identity, "fault": self.production_fault}
+            atomic.write_json(folder / _NOTE, {"format_version": FORMAT_VERSION, **note})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Scores":
+        tables = {name: read_table(path) for name in _TABLES if (path := folder / f"{name}.parquet").exists()}
+        note = atomic.read_json(folder / _NOTE, FORMAT_VERSION) if (folder / _NOTE).exists() else {}
+        return cls(**tables, production_identity=note.get("identity"), production_fault=note.get("fault"))
+
+
+def read_table(path: Path) -> pa.Table:
+    scores = pq.read_table(path)
+    version = int(scores.schema.metadata[_VERSION_KEY])
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer lmloom. Upgrade lmloom.")
+    if version == 1:
+        for name, value in {"lost": 0, "unscored": 0.0, "group": None}.items():
+            scores = scores.append_column(name, pa.array([value] * len(scores), SCHEMA.field(name).type))
+    return scores.replace_schema_metadata({**scores.schema.metadata, **SCHEMA.metadata})
+
+
+def protocol_of(scores: pa.Table) -> ScoringProtocol:
+    return json.loads(scores.schema.metadata[PROTOCOL_KEY]) | {"data": hash_value(scores["hash"].to_pylist())}
+
+
+def of_sources(scores: pa.Table, names: Collection[str], *, inverted: bool = False) -> pa.Table:
+    chosen = pc.is_in(scores["source"], pa.array(list(names), pa.string()))
+    return scores.filter(pc.invert(chosen) if inverted else chosen)
+
+
+def sources_in(scores: pa.Table) -> list[str]:
+    return sorted(scores["source"].unique().to_pylist())

@@ -1,0 +1,135 @@
+"""Scores one model on records, with the model's own tokenizer. What loads the model runs on a launcher's ranks."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+
+from lmloom.base.events import Events
+from lmloom.base.hashing import hash_value
+from lmloom.catalog.models import length_limit
+from lmloom.data.conversations import answer_text, trained_turns
+from lmloom.data.records import Record, read_file, record_files
+from lmloom.evaluation.scores import PROTOCOL_KEY, SCHEMA
+from lmloom.stored.metrics import ScoringProtocol
+from lmloom.trainer.data.shards import TARGET, Shard
+
+_MEASURED = ("loss", "tokens", "hits", "lost", "unscored")
+
+
+class Method(NamedTuple):
+    """How every model of a comparison is scored."""
+
+    window: int
+    stride: int
+    precision: str
+    turns: str
+    add_eos: bool
+
+
+@dataclass
+class Scored:
+    """What is known of one model under one method."""
+
+    rows: dict[str, Sequence[float]] = field(default_factory=dict)
+    """The values of `_MEASURED`, by each record's hash."""
+    protocol: ScoringProtocol | None = None
+
+    def add(self, scores: pa.Table) -> None:
+        values = zip(*(scores[name].to_pylist() for name in _MEASURED), strict=True)
+        self.rows = dict(zip(scores["hash"].to_pylist(), values, strict=True)) | self.rows
+        self.protocol = json.loads(scores.schema.metadata[PROTOCOL_KEY])
+
+    def covers(self, folders: list[Path]) -> bool:
+        return bool(self.protocol) and all(each.hash in self.rows for records in _files(folders) for each in records)
+
+    def table(self, folder: Path) -> pa.Table:
+        """A row for each record in the folder, all of which it covers."""
+        return pa.concat_tables(map(self._table, _files([folder])))
+
+    def _table(self, records: list[Record]) -> pa.Table:
+        assert self.protocol
+        texts = [_scored_texts(each, self.protocol["turns"]) for each in records]
+        columns = {name: [getattr(each, name) for each in records] for name in ("id", "hash", "source", "group")}
+        columns |= {name: [self.rows[each.hash][at] for each in records] for at, name in enumerate(_MEASURED)}
+        columns["bytes"] = [sum(len(text.encode()) for text in each) for each in texts]
+        columns["words"] = [sum(len(text.split()) for text in each) for each in texts]
+        return pa.table(columns, SCHEMA.with_metadata({**SCHEMA.metadata, PROTOCOL_KEY: json.dumps(self.protocol)}))
+
+
+def score_records(
+    model: Path, folders: list[Path], scored: Scored, method: Method, batch_size: int | str, events: Events
+) -> None:
+    """Adds to `scored` the records in these folders that it lacks."""
+    from lmloom.tokenization.encoder import Encoder
+    from lmloom.tokenization.tokenizer import load_tokenizer
+    from lmloom.trainer.inference.score import scoring
+
+    tokenizer = load_tokenizer(model)
+    encoder = Encoder(tokenizer, turns=method.turns, add_eos=method.add_eos)
+    window = min(method.window, length_limit(model) or method.window)
+    method = method._replace(window=window, stride=min(method.stride, window))
+    protocol = _protocol(tokenizer, method, "documents")
+    first_token = 0.0 if protocol["bos"] else math.log(encoder.vocab_size)
+    with scoring(model, method.precision, window, batch_size, events) as scorer:
+        for records in _files(folders):
+            if new := [each for each in records if each.hash not in scored.rows]:
+                shard = encoder.encode(new).shard
+                read = [new[row] for row in shard.records]
+                columns = [each.tolist() for each in scorer.score(shard, window, method.stride)]
+                columns.append(list(_lost_bytes(read, shard, tokenizer.backend_tokenizer, method.turns)))
+                columns.append([first_token * (each.messages is None) for each in read])
+                scored.rows |= {each.hash: (0.0, 0, 0, 0, 0.0) for each in new}
+                scored.rows |= {each.hash: values for each, *values in zip(read, *columns, strict=True)}
+    scored.protocol = protocol
+
+
+def score_joined(model: Path, text: str, method: Method, batch_size: int | str, events: Events) -> pa.Table:
+    """Scores the text as one document, which the tokenizer encodes as it would for anyone, with no EOS."""
+    from lmloom.tokenization.tokenizer import load_tokenizer
+    from lmloom.trainer.inference.score import scoring
+
+    tokenizer, record = load_tokenizer(model, "MODEL"), Record("", hash_value(text), "file", text, None, None)
+    ids = np.array(tokenizer(text, verbose=False)["input_ids"], np.int64)
+    shard = Shard(ids, np.full(len(ids), TARGET, np.uint8), np.array([0, len(ids)]), np.zeros(1, np.int64))
+    with scoring(model, method.precision, method.window, batch_size, events) as scorer:
+        values = [each.item() for each in scorer.score(shard, method.window, method.stride, disjoint=True)]
+    return Scored({record.hash: (*values, 0, 0.0)}, _protocol(tokenizer, method, "joined"))._table([record])
+
+
+def _lost_bytes(records: list[Record], shard: Shard, backend: Any, turns: str) -> Iterator[int]:
+    """How many of a text's bytes, or of its answers' bytes, are missing when its tokens are decoded again."""
+    for record, (start, end) in zip(records, pairwise(shard.bounds), strict=True):
+        ids, texts = shard.tokens[start:end], [record.text or ""]
+        if record.messages is not None:
+            ids, answers = ids[shard.mask[start:end] > 0], trained_turns(json.loads(record.messages), turns)
+            texts = [text for turn in answers for text in (turn.get("reasoning_content", ""), turn["content"])]
+            texts += [call["function"]["name"] for turn in answers for call in turn.get("tool_calls", ())]
+        decoded = backend.decode(ids.tolist(), skip_special_tokens=True)
+        yield (Counter("".join(text.strip() for text in texts).encode()) - Counter(decoded.encode())).total()
+
+
+def _protocol(tokenizer: Any, method: Method, name: str) -> ScoringProtocol:
+    from lmloom.tokenization.encoder import adds_bos
+
+    content = [json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.eos_token, tokenizer.chat_template]
+    of_model = {"bos": adds_bos(tokenizer), "tokenizer": hash_value(content)}
+    return cast(ScoringProtocol, {"method": name, **method._asdict(), **of_model})
+
+
+def _files(folders: list[Path]) -> Iterator[list[Record]]:
+    return (read_file(path) for folder in folders for path in record_files(folder))
+
+
+def _scored_texts(record: Record, turns: str) -> list[str]:
+    """They are the same for every tokenizer, which is what lets bits per byte compare two models."""
+    if record.messages is None:
+        return [record.text or ""]
+    return [answer_text(turn) for turn in trained_turns(json.loads(record.messages), turns)]

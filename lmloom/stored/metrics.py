@@ -1,0 +1,92 @@
+"""The results of the stages, as `artifacts/metrics/STAGE.json` and a version's manifest hold them."""
+
+from typing import NotRequired, TypedDict
+
+Counts = dict[str, int]
+
+
+class IngestMetrics(TypedDict):
+    """Every record that was read is kept, filtered, a duplicate or rejected, and each kept one is in a split."""
+
+    read: int
+    kept: int
+    filtered: int
+    duplicate: int
+    rejected: int
+    train: int
+    validation: int
+    test: int
+    secrets: int
+    sources: dict[str, Counts]
+    """The same counts for each source."""
+
+
+class TokenizeMetrics(TypedDict):
+    max_length: int
+    vocab_size: int
+    train: Counts
+    validation: Counts
+
+
+class TrainMetrics(TypedDict):
+    """The content of `metrics/train.json`. The validation's figures are the exported step's."""
+
+    steps: int
+    input_tokens: int
+    tokens_per_second: float
+    validation_loss: float | None
+    validation_perplexity: float | None
+    validation_token_accuracy: float | None
+    exported_step: int
+    resumed_from_step: int
+    epochs: dict[str, float]
+    strategy: str
+    processes: int
+    threads: int
+    device: str
+    precision: str
+    global_batch_size: int
+    row_length: int
+    micro_batch_size: int
+    peak_gpu_bytes: NotRequired[int]
+    rules: NotRequired[dict[str, bool]]
+    """The stage adds these if a resumed run kept other rules than the snapshot's."""
+    run_id: str
+
+
+class ScoringProtocol(TypedDict):
+    """All that a figure depends on beside the weights."""
+
+    method: str
+    window: int
+    stride: int
+    precision: str
+    turns: str
+    add_eos: bool
+    bos: bool
+    tokenizer: str
+    data: NotRequired[str]
+
+
+class Figures(TypedDict):
+    """A model's figures on some documents. Each metric stands under its name, and is None if it has no value."""
+
+    perplexity: float | None
+    scored_tokens: int
+    documents: int
+
+
+class ModelFigures(Figures):
+    sources: dict[str, Figures]
+    protocol: ScoringProtocol
+
+
+class EvaluateMetrics(ModelFigures):
+    base: ModelFigures | None
+
+
+class StageMetrics(TypedDict):
+    ingest: IngestMetrics
+    tokenize: TokenizeMetrics
+    train: TrainMetrics
+    evaluate: EvaluateMetrics
