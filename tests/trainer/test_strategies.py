@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from peft import PeftModel
+from torch._inductor import config as inductor
 from transformers import AutoModelForCausalLM
 
 from lmloom.stored.checkpoints import folder_of
@@ -80,6 +81,7 @@ def cases():
 def train_and_count_graphs(job):
     """Returns how many graphs torch.compile has made of the job's model."""
     torch.compiler.reset()
+    inductor.cpp.simdlen = 1  # Without vector instructions, whose headers take most of the C++ compiler's time.
     torch._dynamo.utils.counters.clear()
     train_and_record(job)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
