@@ -83,7 +83,7 @@ class _Run:
         self.saver = Saver(job, self.strategy)
 
     def train(self) -> bool:
-        """Trains to the end or until it is asked to stop, and returns which. Its last step is then being saved."""
+        """Returns True at the end, or False once it is asked to stop. Either way its last step is being saved."""
         job, history, saver, validation = self.job, self.history, self.saver, self.job.train.validation
         since = named.step if (named := named_checkpoint(job)) else 0
         if history.step == 0:

@@ -44,7 +44,7 @@ def build_optimizer(weights: dict[str, nn.Parameter], undecayed: set[str], setti
 
 
 def schedule(settings: TrainSettings, total_steps: int, scheduler: dict[str, Any] | None) -> Callable[[int], float]:
-    """Steps count from 1. Neither the first step nor the last is wasted at a rate of zero."""
+    """Returns the learning rate as a function of the step, from 1. Neither the first nor the last rate is zero."""
     peak = settings.learning_rate
     assert peak is not None, "the params schema fills this in"
     warmup = round(settings.warmup_ratio * total_steps) if settings.warmup_steps is None else settings.warmup_steps

@@ -138,6 +138,7 @@ def folder_of(run: Path, step: int, *, with_optimizer: bool = True) -> Path:
 
 
 def weights_only(run: Path) -> list[Path]:
+    """Lists the run's `best-` folders."""
     return sorted(run.glob("best-*"))
 
 
@@ -146,6 +147,7 @@ def newest_first(run: Path) -> list[Path]:
 
 
 def latest(run: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """Finds the run's newest whole checkpoint, and warns of each incomplete one that is newer."""
     for folder in newest_first(run):
         if checkpoint := Checkpoint.whole(folder):
             return checkpoint

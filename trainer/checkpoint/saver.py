@@ -79,7 +79,7 @@ class Saver:
             heartbeat.beat()
 
     def check(self) -> None:
-        """Raises what the thread has met, such as a full disk."""
+        """Raises the writing thread's error, such as a full disk."""
         if self._error:
             raise self._error
 

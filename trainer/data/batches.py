@@ -56,7 +56,7 @@ def weights_of(shards: Sequence[Shard], piece: np.void, prompt_weight: float) ->
 def collate(
     shards: Sequence[Shard], rows: Sequence[np.ndarray], prompt_weight: float = 0.0, *, flat: bool = False
 ) -> Batch:
-    """Targets are chosen by position and never by id, so the padding's id does not matter.
+    """Makes the rows into a batch. Targets are chosen by position and never by id, whatever pads.
 
     `flat` puts the rows end to end, and then there is no padding. No rows give a batch with no targets, with which
     an idle rank still joins every collective.
@@ -94,7 +94,7 @@ def local_batches(
     *,
     flat: bool = False,
 ) -> Iterator[tuple[Batch, bool]]:
-    """This rank's share of the rows, each batch with whether it is the last. Every rank gets as many."""
+    """Yields this rank's share of the rows, each batch with whether it is the last. Every rank gets as many."""
     mine = rows[rank::world_size]
     starts = range(0, math.ceil(len(rows) / world_size), micro_batch_size)
     for start in starts:

@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(tokens: Tokens, *, narrow: bool) -> Layout:
-    """No conversation is cut. Without `narrow`, or with no rare long document, the width is `max_length`."""
+    """Chooses the rows' width and cuts the train split into pieces. Without `narrow`, the width is `max_length`."""
     shards, longest = tokens.split("train"), tokens.max_length
     if narrow:
         lengths = _pieces([*shards, *tokens.split("validation")], longest, AUTO_TEXT_LENGTH)["length"]

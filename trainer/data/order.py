@@ -80,6 +80,7 @@ class MixtureOrder:
 def order_of(
     tokens: Tokens, settings: TrainSettings, seed: int, *, packed: bool, narrow: bool = False
 ) -> StepOrder | MixtureOrder:
+    """Packs the train split into rows, and returns the order in which the steps take them."""
     (width, pieces), size = layout_of(tokens, narrow=narrow), settings.global_batch_size
     if not settings.mixture:
         return StepOrder(Rows(pieces, width, packed=packed, seed=seed), size, seed)

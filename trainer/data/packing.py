@@ -13,7 +13,7 @@ PIECE = np.dtype([("shard", "i4"), ("document", "i4"), ("start", "i8"), ("length
 
 
 def cut(shards: Sequence[Shard], window: int, stride: int | None = None, *, disjoint: bool = False) -> np.ndarray:
-    """Sliding windows over every document, in which each token but a document's first is a target once.
+    """Cuts every document into sliding windows, in which each token but its first is a target once.
 
     Windows overlap by at least one token, since a window's own first token cannot be predicted.
     With `disjoint` they need not, and that token is then no target.

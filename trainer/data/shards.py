@@ -31,7 +31,7 @@ def token_dtype(vocab_size: int) -> Any:
 
 @dataclass(frozen=True)
 class Shard:
-    """Nothing predicts a document's first token, so its mask is always 0."""
+    """Tokenized documents, end to end. Nothing predicts a document's first token, so its mask is always 0."""
 
     tokens: np.ndarray
     mask: np.ndarray
@@ -40,7 +40,7 @@ class Shard:
 
     @classmethod
     def joined(cls, parts: Sequence[tuple["Shard", int]]) -> "Shard":
-        """Each part comes with the number of records that it was made from."""
+        """Joins shards into one. Each comes with the number of records that it was made from."""
         shards, counts = zip(*parts, strict=True)
         lengths = np.concatenate([[0], *(np.diff(shard.bounds) for shard in shards)])
         firsts = np.cumsum([0, *counts[:-1]])
@@ -62,7 +62,7 @@ class Shard:
 
 
 def save_array(path: Path, values: np.ndarray) -> None:
-    """The bytes of `np.save`, which does not say why a write failed."""
+    """Writes the same bytes as `np.save`, which does not say why a write failed."""
     values = np.ascontiguousarray(values)
     with writing(path), path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
@@ -113,7 +113,7 @@ class Tokens(Index):
         return self.folder / "tokenizer"
 
     def origins(self) -> dict[int, list[int]]:
-        """For each id that is new to the base model, or means something else to it: its own ids for that token."""
+        """Maps each id that is new to the base model, or means something else to it, to the base's ids for it."""
         return {int(at): spelling for at, spelling in read_json(self.folder / "origins.json").items()}
 
     def split(self, name: str) -> Sequence[Shard]:

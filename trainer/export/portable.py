@@ -23,7 +23,7 @@ _GENERIC_CLASS = "PreTrainedTokenizerFast"  # transformers 5 knows this name too
 
 
 def respell_config(folder: Path, base: Path | None, architecture: Json | None = None) -> None:
-    """The base's own file with what training changed. A new model has the `architecture` that it was made from."""
+    """Rewrites config.json as the base's own, or a new model's `architecture`, with what training changed."""
     config = _read(folder / _CONFIG)
     dtype = config["dtype"]
     if base:
@@ -63,7 +63,7 @@ def _with_older_names(config: Json, dtype: str) -> Json:
 
 
 def respell_tokenizer(folder: Path, base: Path | None) -> None:
-    """A file that is the base's own, and lacks nothing, keeps its bytes."""
+    """Rewrites the tokenizer's files so that transformers 4 reads them. The base's own files keep their bytes."""
     own = [path for name in (_TOKENIZER, _TOKENIZER_CONFIG, _TEMPLATE) if (path := folder / name).exists()]
     if base and all((base / path.name).exists() and filecmp.cmp(path, base / path.name, shallow=False) for path in own):
         return

@@ -33,7 +33,7 @@ def sampling(folder: Path) -> Iterator[Callable[..., list[int]]]:
 
 
 def samples_of(strategy: Strategy, tokens: Tokens, step: int) -> Iterator[Sample]:
-    """Every rank draws the same samples in step, since each forward pass may gather weights from all."""
+    """Continues the job's prompts. Every rank draws the same samples, since a forward pass may gather from all."""
     job, settings, world = strategy.job, strategy.settings.samples, strategy.world
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(tokens.tokenizer_folder / "tokenizer.json"))
     stops: Any = {"eos_token_id": tokens.stop_ids, "pad_token_id": tokens.stop_ids[0]}

@@ -25,7 +25,7 @@ _PROGRESS_SECONDS = 2
 
 
 class Scores(NamedTuple):
-    """For each document."""
+    """Each array has one entry for each document."""
 
     loss: np.ndarray
     """Summed, in nats."""

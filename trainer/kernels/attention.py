@@ -45,7 +45,7 @@ def attend(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """As transformers calls it: (1, heads, tokens, width) in, and (1, tokens, heads, width) out."""
+    """Attends within each document. It takes (1, heads, tokens, width) and returns (1, tokens, heads, width)."""
     if attention_mask is not None or others.get("position_bias") is not None:
         raise NotImplementedError("This model adds a mask or a bias of its own to its attention.")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

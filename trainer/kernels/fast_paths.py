@@ -27,7 +27,7 @@ def tune(
     *,
     plain_weights: bool = True,
 ) -> LossModel:
-    """The model wrapped with its loss. `once` can leave the checks to one rank."""
+    """Wraps the model with its loss and the fast paths that pass their checks. `once` can leave those to one rank."""
     forms = layers.quicker_forms(model, plain_weights=plain_weights)
     paths, are_forms_right = once(lambda: _probe(model.eval(), max_length, forms))
     if are_forms_right:

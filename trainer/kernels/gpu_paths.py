@@ -20,7 +20,7 @@ _TOLERANCE = 0.05  # Relative. 16-bit rounding stays below it, and a wrong kerne
 
 
 def tune(wrapped: LossModel, strategy: Strategy, log: Callable[[str], None]) -> None:
-    """Each rank decides for itself: these change no collective."""
+    """Turns on what passes its check on this device. Each rank decides for itself, since no collective changes."""
     is_gpu, is_rounded, setting = strategy.world.device.type == "cuda", strategy.precision != "fp32", strategy.settings
     if is_gpu and is_rounded:
         torch.set_float32_matmul_precision("high")  # TF32, for the few matmuls that stay in fp32.

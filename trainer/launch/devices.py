@@ -58,7 +58,7 @@ def trim_heap() -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch has a type for its GPU allocator only. The CPU's, the driver and cuBLAS raise a RuntimeError in words."""
+    """Whether memory ran out. torch has a type for its GPU allocator, and only words for the CPU's and cuBLAS."""
     import torch
 
     signs = "can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
@@ -82,7 +82,7 @@ def oom_kills() -> int:
 
 @contextmanager
 def reserved(visible: dict[str, str], count: int, if_busy: Callable[[], None]) -> Iterator[list[str]]:
-    """Waits for this many GPUs that no other lmloom run holds, and yields their names. With none visible, none.
+    """Waits for this many GPUs that no other lmloom run holds, and yields their names, or none if none is visible.
 
     It takes all or nothing, so that two runs never wait for each other.
     """

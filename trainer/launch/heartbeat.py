@@ -34,12 +34,13 @@ def is_rank() -> bool:
 
 
 def beat(phase: str = COMPUTING) -> None:
+    """Shows the launcher that this rank is making progress, and in which phase."""
     for file in _files:
         os.pwrite(file, f"{os.getpid():10} {phase:10} {next(_count):20}".encode(), 0)
 
 
 class Monitor:
-    """The launcher's side, for the ranks on its own machine."""
+    """Reads the heartbeats of the ranks on the launcher's own machine."""
 
     def __init__(self, folder: Path, minutes: float | None) -> None:
         self._folder, self._minutes = folder, minutes or _PATIENT_MINUTES
@@ -72,7 +73,7 @@ class Monitor:
         return "".join(f"\nStack of rank {rank}:\n{stack or 'It did not answer.'}\n" for rank, stack in stacks.items())
 
     def signal_ranks(self, number: int) -> None:
-        """Only a rank that is alive holds its file's lock, so no reused process id is hit."""
+        """Signals each living rank. Only such a rank holds its file's lock, so no reused process id is hit."""
         self.phases()
         for rank, (pid, _, _) in self._seen.items():
             if is_held(self._folder / f"{rank}.heartbeat"):

@@ -30,7 +30,7 @@ class World:
             self.connect()
 
     def connect(self) -> None:
-        """FSDP and DeepSpeed need a process group even for one process."""
+        """Joins the process group. FSDP and DeepSpeed need a group even for one process."""
         if not distributed.is_initialized():
             alone: dict[str, Any] = {"store": distributed.HashStore()} if self.size == 1 else {}
             backend = "nccl" if self.device.type == "cuda" else "gloo"

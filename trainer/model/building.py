@@ -25,7 +25,7 @@ def config_of(start: Start, tokens: Tokens) -> Any:
 
 
 def build(start: Start, tokens: Tokens, dropout: float | None = None) -> tuple[Any, Any]:
-    """The model, the same on every rank, and PEFT's handle on it if it has an adapter.
+    """Builds the model, the same on every rank. Returns it with PEFT's handle, or None if it has no adapter.
 
     Its weights keep the type that they are stored in. A strategy converts them as it takes them over.
     """

@@ -65,11 +65,11 @@ class Shape:
         )
 
     def forward_flops(self, target_share: float, context: float) -> float:
-        """For one input token, which on average attends to `context` tokens. Only targets need the head."""
+        """Counts the FLOPs for an input token that attends to `context` tokens. Only targets need the head."""
         return 2 * self.body + 2 * self.head * target_share + 4 * self.attention * context
 
     def training_flops(self, target_share: float, context: float) -> float:
-        """Each matmul has a twin for its input's gradient, and one for its weight's unless that is frozen."""
+        """Adds the backward pass: a matmul for each input's gradient, and one for each trained weight's."""
         if self.trained == self.parameters:
             return 3 * self.forward_flops(target_share, context)
         return 2 * self.forward_flops(target_share, context) + 4 * self.attention * context + 6 * self.trained
@@ -95,7 +95,7 @@ class Costs:
 
     @property
     def micro_batch_size(self) -> int:
-        """Never more than a rank's share of a step. `auto` cuts that share into even parts."""
+        """The rows that a rank holds at once, at most its share of a step. `auto` cuts that share into even parts."""
         share, size = math.ceil(self.train.global_batch_size / self.ranks), self.train.micro_batch_size
         if size != "auto":
             return min(size, share)
@@ -105,11 +105,11 @@ class Costs:
         return math.ceil(share / math.ceil(share / max(1, rows)))
 
     def peak_bytes(self) -> float:
-        """Of one process."""
+        """Estimates the most memory that one process takes."""
         return self._fixed_bytes() + self.micro_batch_size * self.max_length * self._token_bytes()
 
     def tokens_per_second(self, peak: float, target_share: float = 1.0) -> float:
-        """Of all ranks, where one device's matmuls run at `peak` FLOP/s. Ranks on CPU share one device."""
+        """Estimates the speed of all ranks, if a device's matmuls run at `peak` FLOP/s. Ranks on CPU share a device."""
         flops = self.shape.training_flops(target_share, self.row_length / 2)
         if self.train.gradient_checkpointing:
             flops += self.shape.forward_flops(0, self.row_length / 2)
@@ -144,7 +144,7 @@ class Costs:
 
 
 def matmul_speed(device: str, dtype: torch.dtype, seconds: float) -> float:
-    """FLOP/s of a large square matmul."""
+    """Measures the FLOP/s of a large square matmul."""
     size = 1024 if device == "cpu" else 8192
     left, right = torch.randn(2, size, size, dtype=dtype, device=device)
     float((left @ right)[0, 0])  # Reading a value waits for a GPU.

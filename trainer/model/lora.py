@@ -23,6 +23,7 @@ _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def check_names(model: Any, lora: LoraSettings) -> None:
+    """Refuses LoRA settings that name a module which the model lacks."""
     layers = _inner_layers(model)
     modules = [name for name, module in model.named_modules() if name and next(module.parameters(), None) is not None]
     for key, kind, known in (("target_modules", "inner layer", layers), ("modules_to_save", "module", modules)):
@@ -116,7 +117,7 @@ def is_linear(module: Any) -> bool:
 
 
 def merge(model: Any, folder: Path, dtype: torch.dtype) -> Any:
-    """The base with the adapter merged in. Each layer is summed in fp32 and rounded once."""
+    """Merges the adapter in this folder into the base. Each layer is summed in fp32 and rounded once."""
     from peft import PeftModel
     from peft.tuners.lora import LoraLayer
 

@@ -21,7 +21,7 @@ def keep_stored_head(model: Any) -> None:
 
 @torch.no_grad()
 def fit_vocabulary(model: Any, tokens: Tokens) -> list[int]:
-    """Returns the ids whose embeddings are new.
+    """Gives the model an embedding for each token of the tokenizer, and returns the ids of the new ones.
 
     Each starts as the mean of the base's tokens that spell it, which is far nearer its goal than noise.
     """

@@ -13,7 +13,7 @@ _NAMES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bi
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would load. A folder may hold its weights in other formats too."""
+    """Lists the files that transformers would load. A folder may hold its weights in other formats too."""
     path = next((folder / name for name in _NAMES if (folder / name).is_file()), None)
     if path is None or path.suffix != ".json" or _is_pointer(path):
         return [path] if path else []
@@ -21,7 +21,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def check_folder(folder: Path, place: str) -> None:
-    """It reads only the start of each file."""
+    """Refuses a model folder whose weights would not load. It reads only the start of each file."""
     for path in (*folder.glob("config.json"), *weight_files(folder)):
         check_file(path, place)
     if (folder / ADAPTER_CONFIG).is_file() and (folder / "config.json").is_file():

@@ -36,7 +36,7 @@ def choose(job: Job, world: World, config: Any) -> Strategy:
 
 
 def settled(train: TrainSettings, model: ModelSettings, config: Any, ranks: int) -> tuple[TrainSettings, str]:
-    """The settings with a strategy in place of `auto`, and the reason for it."""
+    """Returns the settings with a strategy in place of `auto`, and the reason for it."""
     frozen_bytes = 4 if "fp32" in (resolve_precision(train.precision), model.dtype) else 2
     size = skeleton(config).num_parameters() * (frozen_bytes if model.lora else _TRAINED_BYTES)
     can_offload = torch.cuda.is_available() and find_spec("deepspeed") is not None
@@ -46,7 +46,7 @@ def settled(train: TrainSettings, model: ModelSettings, config: Any, ranks: int)
 
 
 def fitting(size: int, memory: int, ranks: int, *, can_offload: bool) -> tuple[Any, str]:
-    """The simplest strategy for this many bytes of weights and optimizer state, and why."""
+    """Names the simplest strategy for this many bytes of weights and optimizer state, and says why."""
     room = _STATE_SHARE * memory
     facts = f"weights and optimizer take {size / 1e9:,.1f} GB, and a process has room for {room / 1e9:,.1f} GB."
     if size <= room:

@@ -87,7 +87,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def gather(self, part: str, name: str) -> Tensor:
-        """A weight or a moment of it, whole and in fp32. Every rank calls it."""
+        """Returns a weight or one of its moments, whole and in fp32. Every rank calls it."""
 
     @abstractmethod
     def counters(self) -> State:
