@@ -1,4 +1,4 @@
-"""Times ingest and tokenize against their peers, and prints the tables of docs/performance.md.
+"""Measures the CPU time of ingest and tokenize against their peers, for the tables of docs/performance.md.
 
     python benchmarks/data.py --text wiki.valid.raw --chats chats.jsonl --megabytes 100 1000
 
@@ -12,7 +12,6 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -34,26 +33,25 @@ STAGE = [sys.executable, "-m", "lmloom", "stage"]
 @dataclass
 class Measured:
     seconds: float
+    """The CPU time of the process and all its children."""
     peak_bytes: int
     """The resident memory of the process and all its children, added up."""
     output: str
-    cpu_seconds: float
 
 
 def measure(command: list[str], folder: Path) -> Measured:
-    started, peak, cpu_before = time.perf_counter(), 0, cpu_of_children()
+    peak, cpu_before = 0, cpu_of_children()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen(command, cwd=folder, env=child_environment(), stdout=output, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
                 process.wait(0.1)
-        seconds = time.perf_counter() - started
         output.seek(0)
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{errors.read()[-3000:]}")
-        return Measured(seconds, peak, output.read(), cpu_of_children() - cpu_before)
+        return Measured(cpu_of_children() - cpu_before, peak, output.read())
 
 
 def cpu_of_children() -> float:
@@ -95,15 +93,15 @@ def ingest_row(folder: Path, repeats: int) -> list[str]:
 
 
 def secrets_row(folder: Path, params: dict[str, Any], repeats: int) -> list[str]:
-    """The peer is ingest itself with `keep_secrets`. Both times are CPU seconds, over all processes."""
+    """The peer is ingest itself with `keep_secrets`."""
     seconds: dict[bool, list[float]] = {True: [], False: []}
     for keep in [True, False] * repeats:
         (folder / "params.yaml").write_text(dump({**params, "ingest": {"keep_secrets": keep}}))
         measure([*STAGE, "snapshot"], folder)
         run = measure([*STAGE, "ingest"], folder)
-        seconds[keep].append(run.cpu_seconds)
+        seconds[keep].append(run.seconds)
     ratio = statistics.median(seconds[False]) / statistics.median(seconds[True])
-    return [timed(seconds[False]), peak([run]), timed(seconds[True]), f"{ratio:.2f}x its CPU time"]
+    return [timed(seconds[False]), peak([run]), timed(seconds[True]), f"{ratio:.2f}x its time"]
 
 
 def tokenize_row(kind: str, folder: Path, repeats: int) -> list[str]:

@@ -1,13 +1,18 @@
-"""What the data stages are measured against. Each prints its tokens and the seconds of its own work as JSON."""
+"""What the data stages are measured against. Each prints its tokens and the CPU seconds of its own work as JSON."""
 
 import json
+import os
 import sys
 import tempfile
-import time
 from itertools import islice
 from pathlib import Path
 
 import orjson
+
+
+def cpu_seconds() -> float:
+    """Counts this process and its children that have ended."""
+    return sum(os.times()[:4])
 
 
 def bare_ingest(source: str, target: str) -> dict[str, float]:
@@ -31,9 +36,9 @@ def bare_tokenizer(source: str, model: str) -> dict[str, float]:
     tokenizer, tokens, seconds = Tokenizer.from_pretrained(model), 0, 0.0
     with Path(source).open("rb") as file:
         while texts := [orjson.loads(line)["text"] for line in islice(file, 1000)]:
-            started = time.perf_counter()
+            started = cpu_seconds()
             encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            seconds += time.perf_counter() - started
+            seconds += cpu_seconds() - started
             tokens += sum(map(len, encodings))
     return {"tokens": tokens, "seconds": seconds}
 
@@ -56,9 +61,9 @@ def trl(source: str, model: str, processes: str) -> dict[str, float]:
             bf16=False,
             report_to="none",
         )
-        tokenizer, started = AutoTokenizer.from_pretrained(model), time.perf_counter()
+        tokenizer, started = AutoTokenizer.from_pretrained(model), cpu_seconds()
         prepared = SFTTrainer(network, settings, train_dataset=dataset, processing_class=tokenizer).train_dataset
-        seconds = time.perf_counter() - started
+        seconds = cpu_seconds() - started
         lengths = (len(chunk.flatten()) for chunk in prepared.data.column("input_ids").chunks)
         return {"tokens": sum(lengths), "seconds": seconds}
 
