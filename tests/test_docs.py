@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import lmloom
 from lmloom.cli import app
-from lmloom.params.load import parse, parse_overrides, validated
+from lmloom.cli.options import parse_overrides
+from lmloom.params.load import parse, validated
 from lmloom.params.overrides import apply, flatten
 from tests import samples
 from tests.projects import BIN, CHECKOUT, Project

@@ -1,6 +1,5 @@
 """Shows a run as it goes: a line for each event, and a progress bar."""
 
-import re
 import sys
 import time
 from contextlib import suppress
@@ -11,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
 from lmloom.base import events
-from lmloom.base.events import Event, progress_line
+from lmloom.base.events import Event, printable, progress_line
 
 _STYLES = {
     "finished": "green",
@@ -23,7 +22,6 @@ _STYLES = {
     "started": "dim",
 }
 _PLAIN_PROGRESS_SECONDS = 20
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Display:
@@ -53,6 +51,7 @@ class Display:
             self._bar.stop()
 
     def show(self, event: Event) -> None:
+        """Prints the event, or moves the bar."""
         kind, stage = event["kind"], f"{event['stage']:<9}"
         if kind in ("started", "finished", "failed") and self._task is not None:
             self._bar.remove_task(self._task)
@@ -81,8 +80,3 @@ class Display:
             print()
         with suppress(OSError):  # A closed terminal must not end the run.
             self._console.print(Text.assemble((stage, "bold"), " ", (printable(text), style)))
-
-
-def printable(text: str) -> str:
-    """Messages quote the user's data, which must not be able to steer the terminal."""
-    return _CONTROL_CHARACTERS.sub("\ufffd", text)

@@ -5,6 +5,7 @@ So whoever needs to know what happened reads this file, and not an exit status.
 """
 
 import json
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from lmloom.base.errors import LmloomError, UserError, kind_of, restore_error, w
 from lmloom.base.secrets import redact
 
 FORMAT_VERSION = 1
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Event(TypedDict):
@@ -91,6 +93,11 @@ def progress_line(progress: Event) -> str:
         f"{event['unit']} {event['done']:,}/{event['total']:,}  loss {event['loss']:.3f}  "
         f"{event['tokens_per_second']:,.0f} tokens/s  {timedelta(seconds=round(event['seconds_left']))} left"
     )
+
+
+def printable(text: str) -> str:
+    """Replaces control characters: messages quote the user's data, which must not be able to steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def append(path: Path, event: Event) -> None:

@@ -1,4 +1,4 @@
-"""The `lmloom` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""The `lmloom` command. What a command needs is imported when it runs, so that `--help` is instant."""
 
 import io
 import os
@@ -9,15 +9,17 @@ from typing import Annotated, Any
 
 import typer
 
+import lmloom
+from lmloom.base.events import following, printable
 from lmloom.base.processes import interrupt_on_signals, quiet_libraries, watch_parent
 from lmloom.base.workspace import STAGES, Workspace
-from lmloom.cli import models
-from lmloom.cli.options import AsJson, Assignments, Model, ParamsFile, TrustRemoteCode, explaining, group
+from lmloom.cli import display, models, tables
+from lmloom.cli.options import AsJson, Assignments, Commands, Model, ParamsFile, TrustRemoteCode, parse_overrides
 from lmloom.params import environment
 
 _EXAMPLES = "quickstart (the default), offline, wikitext, mongo, mixture, chat-lora or notebook."
 
-app = group("Turns your text and conversations into a measured, versioned language model.")
+app = Commands("Turns your text and conversations into a measured, versioned language model.")
 app.add_typer(models.app, name="models")
 
 
@@ -29,11 +31,7 @@ def init(
     model: Annotated[str | None, typer.Option(metavar="ID", help="The Hub id or folder of the model to tune.")] = None,
 ) -> None:
     """Write a ready project, with Git and DVC set up. Existing files are kept."""
-    with explaining():
-        from lmloom.api.init import init as write_project
-        from lmloom.cli.display import print_next_steps
-
-        print_next_steps(folder, write_project(folder, example=example, data=data, model=model))
+    display.print_next_steps(folder, lmloom.init(folder, example=example, data=data, model=model))
 
 
 @app.command()
@@ -46,14 +44,9 @@ def run(
     retrain: Annotated[bool, typer.Option("--retrain", help="Do what a scheduled retraining does.")] = False,
 ) -> None:
     """Run the pipeline as a Prefect flow. It needs no server, and repeats nothing that is cached."""
-    with explaining():
-        from lmloom.api import running
-        from lmloom.cli.display import print_summary
-        from lmloom.params.load import parse_overrides
-
-        overrides = parse_overrides(assignments or [])
-        options: dict[str, Any] = {"until": until, "resume": resume, "retrain": retrain}
-        print_summary(running.run(name=name, params_file=params, overrides=overrides, **options))
+    overrides = parse_overrides(assignments)
+    result = lmloom.run(name=name, params_file=params, overrides=overrides, until=until, resume=resume, retrain=retrain)
+    display.print_summary(result)
 
 
 @app.command()
@@ -63,25 +56,21 @@ def up(
     ] = None,
 ) -> None:
     """Start a Prefect server (unless one is configured), both deployments and a worker, until Ctrl-C."""
-    with explaining():
-        from lmloom.flows.service import up
+    from lmloom.flows.service import up
 
-        up.up(port=port, say=lambda line: print(line, flush=True))
+    up.up(port=port, say=lambda line: print(line, flush=True))
 
 
 @app.command()
 def clean(dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False) -> None:
     """Remove old workspaces, checkpoints, cache entries and versions, by the retention settings."""
-    with explaining():
-        from lmloom.api.cleaning import clean as clean_project
-        from lmloom.cli import tables
-        from lmloom.operations import cleanup
+    from lmloom.operations import cleanup
 
-        if removals := clean_project(dry_run=dry_run):
-            tables.show(removals, tables.removals)
-            print(f"{'Would remove' if dry_run else 'Removed'} {cleanup.summary(removals)}.")
-        else:
-            print("Nothing is old enough to remove. `retention` in params.yaml decides that.")
+    if removals := lmloom.clean(dry_run=dry_run):
+        tables.show(removals, tables.removals)
+        print(f"{'Would remove' if dry_run else 'Removed'} {cleanup.summary(removals)}.")
+    else:
+        print("Nothing is old enough to remove. `retention` in params.yaml decides that.")
 
 
 @app.command()
@@ -90,28 +79,21 @@ def stage(name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(STA
     watch_parent(lambda: os.kill(os.getpid(), signal.SIGINT))
     if name in ("ingest", "tokenize"):  # Or NumPy would start a spinning thread for each core, in each worker.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    with explaining():
-        from lmloom.api.progress import Display
-        from lmloom.base.events import following
-        from lmloom.tasks.stage import run_stage
+    from lmloom.api.progress import Display
+    from lmloom.tasks.stage import run_stage
 
-        workspace = Workspace.at(Path.cwd())
-        with Display() as display, following(workspace.events_file, display.show):
-            run_stage(name, workspace)
+    workspace = Workspace.at(Path.cwd())
+    with Display() as progress, following(workspace.events_file, progress.show):
+        run_stage(name, workspace)
 
 
 @app.command()
 def check(params: ParamsFile = None, assignments: Assignments = None) -> None:
     """Validate params, reach every source, the model, the registry and the trackers, and try the first records."""
-    with explaining():
-        from lmloom.api.check import check as run_checks
-        from lmloom.api.progress import Display
-        from lmloom.cli.display import print_findings
-        from lmloom.params.load import parse_overrides
+    from lmloom.api.progress import Display
 
-        overrides = parse_overrides(assignments or [])
-        findings = run_checks(params_file=params, overrides=overrides, on_event=Display().show)
-        print_findings(findings)
+    findings = lmloom.check(params_file=params, overrides=parse_overrides(assignments), on_event=Display().show)
+    display.print_findings(findings)
     raise typer.Exit(max(finding.error.exit_status if finding.error else 0 for finding in findings))
 
 
@@ -123,15 +105,11 @@ def preview(
     assignments: Assignments = None,
 ) -> None:
     """Show training examples with the trained tokens marked. It needs no earlier run."""
-    with explaining():
-        from lmloom.api.preview import preview as first_examples
-        from lmloom.api.progress import Display
-        from lmloom.cli.display import print_examples
-        from lmloom.params.load import parse_overrides
+    from lmloom.api.progress import Display
 
-        overrides = parse_overrides(assignments or [])
-        examples = first_examples(count=count, params_file=params, overrides=overrides, on_event=Display().show)
-        print_examples(examples, as_json=as_json)
+    overrides = parse_overrides(assignments)
+    examples = lmloom.preview(count=count, params_file=params, overrides=overrides, on_event=Display().show)
+    display.print_examples(examples, as_json=as_json)
 
 
 @app.command()
@@ -145,12 +123,8 @@ def generate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Continue a text, or reply in the chat template that the model was trained with."""
-    with explaining():
-        from lmloom.api.generating import generate as write
-        from lmloom.api.progress import printable
-
-        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        print(printable(write(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    print(printable(lmloom.generate(model, prompt, raw=raw, trust_remote_code=trust_remote_code, **options)))
 
 
 @app.command()
@@ -174,46 +148,34 @@ def evaluate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Measure the perplexity of any model on any file."""
-    with explaining():
-        from lmloom.api import evaluating
-        from lmloom.api.progress import Display
-        from lmloom.cli import tables
-        from lmloom.params.load import parse_overrides
+    from lmloom.api.progress import Display
 
-        figures = evaluating.evaluate(
-            model,
-            file,
-            max_length=max_length,
-            stride=stride,
-            protocol=protocol,
-            precision=precision,
-            batch_size=batch_size,
-            workers=workers,
-            source=parse_overrides(assignments or []),
-            trust_remote_code=trust_remote_code,
-            on_event=Display().show,
-        )
-        tables.show(figures, tables.figures, as_json=as_json)
+    figures = lmloom.evaluate(
+        model,
+        file,
+        max_length=max_length,
+        stride=stride,
+        protocol=protocol,
+        precision=precision,
+        batch_size=batch_size,
+        workers=workers,
+        source=parse_overrides(assignments),
+        trust_remote_code=trust_remote_code,
+        on_event=Display().show,
+    )
+    tables.show(figures, tables.figures, as_json=as_json)
 
 
 @app.command()
 def runs(as_json: AsJson = False) -> None:
     """Compare this project's runs by validation loss, with the params that differ."""
-    with explaining():
-        from lmloom.api.runs import runs as listed
-        from lmloom.cli import tables
-
-        tables.show(listed(), tables.runs, as_json=as_json)
+    tables.show(lmloom.runs(), tables.runs, as_json=as_json)
 
 
 @app.command()
 def checkpoints() -> None:
     """List the checkpoints of this project's runs."""
-    with explaining():
-        from lmloom.api import training
-        from lmloom.cli import tables
-
-        tables.show(training.checkpoints(), tables.checkpoints)
+    tables.show(lmloom.checkpoints(), tables.checkpoints)
 
 
 @app.command()
@@ -223,10 +185,7 @@ def export(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a checkpoint as a model that transformers loads."""
-    with explaining():
-        from lmloom.api import training
-
-        print(training.export(checkpoint.absolute(), folder, trust_remote_code=trust_remote_code))
+    print(lmloom.export(checkpoint.absolute(), folder, trust_remote_code=trust_remote_code))
 
 
 @app.command()
@@ -235,10 +194,9 @@ def join(
     wait: Annotated[float, typer.Option(min=0, metavar="MINUTES", help="How long to wait for training.")] = 240,
 ) -> None:
     """Lend this machine to a run with train.nodes above 1, until its training has finished."""
-    with explaining():
-        from lmloom.api import training
+    from lmloom.api import training
 
-        training.join(Path(), name, wait, lambda message: print(message, file=sys.stderr))
+    training.join(Path(), name, wait, lambda message: print(message, file=sys.stderr))
 
 
 def main() -> None:

@@ -8,10 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.text import Text
-
-from lmloom.api.progress import printable
+from lmloom.base.events import printable
 from lmloom.base.workspace import nearby
 from lmloom.operations.results import RunResult
 
@@ -38,7 +35,10 @@ def print_findings(findings: list["Finding"]) -> None:
 
 
 def print_examples(examples: list["Example"], *, as_json: bool) -> None:
-    """Brackets mark the weights as well as colours do, since the output may go to a file."""
+    """Marks the trained tokens with brackets as well as colours, since the output may go to a file."""
+    from rich.console import Console
+    from rich.text import Text
+
     from lmloom.tokenization.examples import marked
 
     if as_json:
@@ -56,11 +56,8 @@ def print_examples(examples: list["Example"], *, as_json: bool) -> None:
         ]
         console.print(Text.assemble(*runs), end="\n\n")
     weights = {weight for example in examples for _, weight in example.runs} - {0, 1}
-    print(
-        "Trained: [[in double brackets]]"
-        + "".join(f", and with weight {each:g} ((in these))" for each in weights)
-        + "."
-    )
+    weighted = "".join(f", and with weight {each:g} ((in these))" for each in weights)
+    print(f"Trained: [[in double brackets]]{weighted}.")
 
 
 def print_next_steps(folder: Path, written: list[str]) -> None:

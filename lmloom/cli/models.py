@@ -1,19 +1,16 @@
 """`lmloom models`: the registry."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from lmloom.cli.options import AsJson, Assignments, TrustRemoteCode, explaining, group
+import lmloom
+from lmloom.cli import tables
+from lmloom.cli.options import AsJson, Assignments, Commands, TrustRemoteCode, parse_overrides
 
-if TYPE_CHECKING:
-    from lmloom.api.registry import Registry
-
-app = group("List, copy, promote, roll back, check and reproduce versions.")
+app = Commands("List, copy, promote, roll back, check and reproduce versions.")
 _FORMS = "A number or `latest` for this project's model, or NAME@ and one of those."
 Version = Annotated[str, typer.Argument(metavar="VERSION", help=_FORMS)]
 OptionalVersion = Annotated[str | None, typer.Argument(metavar="[VERSION]", help=f"{_FORMS} Default: production.")]
@@ -22,30 +19,16 @@ Location = Annotated[str | None, typer.Option("--registry", metavar="PATH", help
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the history.")]
 
 
-@contextmanager
-def _opened(location: str | None) -> Iterator["Registry"]:
-    with explaining():
-        from lmloom.api.registry import Registry
-
-        yield Registry(location=location)
-
-
 @app.command("list")
 def list_versions(name: Name = None, as_json: AsJson = False, location: Location = None) -> None:
     """List the versions of every model, or of one."""
-    with _opened(location) as registry:
-        from lmloom.cli import tables
-
-        tables.show(registry.versions(name), tables.versions, as_json=as_json)
+    tables.show(lmloom.Registry(location=location).versions(name), tables.versions, as_json=as_json)
 
 
 @app.command()
 def show(version: OptionalVersion = None, as_json: AsJson = False, location: Location = None) -> None:
     """Show a version's verdict, figures and lineage, and the history of production."""
-    with _opened(location) as registry:
-        from lmloom.cli import tables
-
-        tables.show(registry.show(version), tables.version, as_json=as_json)
+    tables.show(lmloom.Registry(location=location).show(version), tables.version, as_json=as_json)
 
 
 @app.command()
@@ -55,27 +38,24 @@ def pull(
     location: Location = None,
 ) -> None:
     """Copy a version, and check each file against its checksum."""
-    with _opened(location) as registry:
-        print(registry.pull(version, folder))
+    print(lmloom.Registry(location=location).pull(version, folder))
 
 
 @app.command()
 def promote(version: Version, reason: Reason = "promoted by hand", location: Location = None) -> None:
     """Put a version into production, without the gate."""
-    with _opened(location) as registry:
-        print(f"Version {registry.promote(version, reason)} is in production.")
+    print(f"Version {lmloom.Registry(location=location).promote(version, reason)} is in production.")
 
 
 @app.command()
 def rollback(name: Name = None, reason: Reason = "rolled back", location: Location = None) -> None:
     """Put the version before back into production. Runs then promote nothing until you promote a version."""
-    with _opened(location) as registry:
-        from lmloom.api.registry import waiting
+    from lmloom.api.registry import waiting
 
-        number = registry.rollback(name, reason)
-        version = f"{name}@{number}" if name else str(number)
-        arguments = shlex.join([version, *(["--registry", location] if location else [])])
-        print(f"Version {number} is in production again. {waiting(arguments)}")
+    number = lmloom.Registry(location=location).rollback(name, reason)
+    version = f"{name}@{number}" if name else str(number)
+    arguments = shlex.join([version, *(["--registry", location] if location else [])])
+    print(f"Version {number} is in production again. {waiting(arguments)}")
 
 
 @app.command()
@@ -85,8 +65,8 @@ def pin(
     location: Location = None,
 ) -> None:
     """Keep a version from being deleted."""
-    with _opened(location) as registry:
-        print(f"Version {registry.pin(version, not remove)} is {'no longer ' if remove else ''}pinned.")
+    number = lmloom.Registry(location=location).pin(version, not remove)
+    print(f"Version {number} is {'no longer ' if remove else ''}pinned.")
 
 
 @app.command()
@@ -98,8 +78,7 @@ def delete(
     location: Location = None,
 ) -> None:
     """Delete a version, with the records and files that no other version has."""
-    with _opened(location) as registry:
-        print(f"Version {registry.delete(version, force)} is deleted.")
+    print(f"Version {lmloom.Registry(location=location).delete(version, force)} is deleted.")
 
 
 @app.command()
@@ -108,10 +87,7 @@ def verify(
     location: Location = None,
 ) -> None:
     """Check every stored file against its checksum, and mend production.json. The exit status is 1 on a fault."""
-    with _opened(location) as registry:
-        from lmloom.cli import tables
-
-        tables.show(faults := registry.verify(version), tables.faults)
+    tables.show(faults := lmloom.Registry(location=location).verify(version), tables.faults)
     raise typer.Exit(int(any(faults.values())))
 
 
@@ -124,19 +100,15 @@ def reproduce(
     location: Location = None,
 ) -> None:
     """Train a version again from its stored records, and report how the weights and libraries differ."""
-    with explaining():
-        from lmloom.api.progress import Display
-        from lmloom.api.reproduce import reproduce as again
-        from lmloom.cli import tables
-        from lmloom.params.load import parse_overrides
+    from lmloom.api.progress import Display
 
-        overrides = parse_overrides(assignments or [])
-        with Display() as display:
-            result = again(
-                version,
-                registry=location,
-                overrides=overrides,
-                trust_remote_code=trust_remote_code,
-                on_event=display.show,
-            )
-        tables.show(result, tables.reproduction, as_json=as_json)
+    overrides = parse_overrides(assignments)
+    with Display() as display:
+        result = lmloom.reproduce(
+            version,
+            registry=location,
+            overrides=overrides,
+            trust_remote_code=trust_remote_code,
+            on_event=display.show,
+        )
+    tables.show(result, tables.reproduction, as_json=as_json)

@@ -4,14 +4,15 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from lmloom.base.errors import LmloomError, explain
+from lmloom.base.errors import LmloomError, UserError, explain
+from lmloom.base.events import printable
 from lmloom.base.secrets import redact
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a checkpoint, a Hub id or registry:NAME[@N].")]
@@ -23,28 +24,47 @@ TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
 
-def group(description: str) -> typer.Typer:
-    return typer.Typer(
-        help=description,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
+class Commands(typer.Typer):
+    """A group of commands, each of which ends a failure with a message and an exit status, and never a traceback."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__(
+            help=description,
+            no_args_is_help=True,
+            add_completion=False,
+            pretty_exceptions_enable=False,
+            rich_markup_mode=None,
+            context_settings={"help_option_names": ["-h", "--help"]},
+        )
+
+    def command(self, name: str | None = None, **options: Any) -> Callable[[Any], Any]:
+        register = super().command(name, **options)
+        return lambda function: register(_explaining()(function))
+
+
+def parse_overrides(assignments: list[str] | None) -> dict[str, Any]:
+    """Reads the `KEY=VALUE` strings of `--set`, each value as YAML."""
+    from lmloom.params.load import parse
+
+    overrides = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise UserError(f"--set {assignment}: expected KEY=VALUE, such as train.learning_rate=1e-4.")
+        overrides[key.strip()] = parse(value, f"--set {key}")
+    return overrides
 
 
 @contextmanager
-def explaining() -> Iterator[None]:
-    """Ends the command with a message and an exit status, and never with a traceback."""
+def _explaining() -> Iterator[None]:
     try:
         yield
         sys.stdout.flush()
+    except typer.Exit:
+        raise
     except BrokenPipeError:  # As with `| head`, the reader has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Exception, KeyboardInterrupt) as error:
-        from lmloom.api.progress import printable
-
         explained = explain(error)
         if type(explained) is LmloomError and explained is not error:
             with tempfile.NamedTemporaryFile("w", prefix="lmloom-", suffix=".log", delete=False) as log:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lmloom.api.progress import printable
+from lmloom.base.events import printable
 from lmloom.base.workspace import nearby
-from lmloom.evaluation.figures import LABELS, shown
 
 if TYPE_CHECKING:
     from lmloom.api.training import SavedCheckpoint
@@ -18,6 +17,7 @@ Rows = Iterator[Sequence[str]]
 
 
 def show(result: T, rows_of: Callable[[T], Rows], *, as_json: bool = False) -> None:
+    """Prints the result as JSON, or as the table that `rows_of` makes of it."""
     if as_json:
         print(json.dumps(result, indent=2))
     elif not result:
@@ -41,6 +41,8 @@ def removals(found: list["Removal"]) -> Rows:
 
 
 def runs(found: list[dict[str, Any]]) -> Rows:
+    from lmloom.evaluation.figures import shown
+
     yield "Run", "State", "Validation loss", "Test perplexity", "Version", "Params that differ"
     for each in found:
         params = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in each["params"].items())
@@ -49,18 +51,20 @@ def runs(found: list[dict[str, Any]]) -> Rows:
 
 
 def figures(found: dict[str, Any]) -> Rows:
+    from lmloom.evaluation.figures import LABELS, shown
+
     yield from ((label, shown(found, name)) for name, label in LABELS.items())
     protocol = found["protocol"]
-    yield (
-        "Scored",
-        f"{found['scored_tokens']:,} tokens in {found['documents']:,} document{'s' * (found['documents'] != 1)}",
-    )
+    documents = f"{found['documents']:,} document{'s' * (found['documents'] != 1)}"
+    yield "Scored", f"{found['scored_tokens']:,} tokens in {documents}"
     bos = "with BOS" if protocol.get("bos") else "without BOS"
     method, precision = protocol.get("method", "documents"), protocol.get("precision", "fp32")
     yield "Protocol", f"{method}, window {protocol['window']:,}, stride {protocol['stride']:,}, {precision}, {bos}"
 
 
 def versions(found: list[dict[str, Any]]) -> Rows:
+    from lmloom.evaluation.figures import shown
+
     yield "Version", "State", "Created", "Perplexity", "Bits per byte", "Verdict"
     for each in found:
         scores = (shown(each, name) for name in ("perplexity", "bits_per_byte"))
@@ -82,10 +86,8 @@ def version(found: dict[str, Any]) -> Rows:
     yield "Libraries", ", ".join(f"{name} {each}" for name, each in found["libraries"].items() if each)
     yield "Files", found["uri"] if "://" in found["uri"] else nearby(Path(found["uri"]))
     for at, entry in enumerate(found["history"]):
-        yield (
-            "" if at else "Production",
-            f"{_time(entry['time'])}  {entry['action']} {entry['version']}: {entry['reason']}",
-        )
+        change = f"{_time(entry['time'])}  {entry['action']} {entry['version']}: {entry['reason']}"
+        yield "" if at else "Production", change
 
 
 def faults(found: dict[str, list[str]]) -> Rows:

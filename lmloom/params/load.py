@@ -2,7 +2,7 @@
 
 import datetime
 import io
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,17 +46,6 @@ def validated(raw: dict[str, Any], place: Callable[[Key], str]) -> Params:
 
 def _has_empty_lora(raw: dict[str, Any]) -> bool:
     return isinstance(model := raw.get("model"), dict) and "lora" in model and model["lora"] is None
-
-
-def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """Reads `KEY=VALUE` strings, each value as YAML."""
-    overrides = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not (key.strip() and equals):
-            raise UserError(f"--set {assignment}: expected KEY=VALUE, such as train.learning_rate=1e-4.")
-        overrides[key.strip()] = parse(value, f"--set {key}")
-    return overrides
 
 
 def parse(text: str, place: str) -> Any:
