@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "run": "api.running",
     "RunResult": "operations.results",
-    "generate": "api.generating",
+    "generate": "api.models",
     "init": "api.init",
     "check": "api.check",
     "preview": "api.preview",
     "checkpoints": "api.training",
     "export": "api.training",
     "evaluate": "api.evaluating",
-    "load": "api.loading",
+    "load": "api.models",
     "Registry": "api.registry",
     "reproduce": "api.reproduce",
     "runs": "api.runs",
@@ -27,9 +27,9 @@ if TYPE_CHECKING:  # For editors and type checkers.
     from lmloom.api.check import check as check
     from lmloom.api.cleaning import clean as clean
     from lmloom.api.evaluating import evaluate as evaluate
-    from lmloom.api.generating import generate as generate
     from lmloom.api.init import init as init
-    from lmloom.api.loading import load as load
+    from lmloom.api.models import generate as generate
+    from lmloom.api.models import load as load
     from lmloom.api.preview import preview as preview
     from lmloom.api.registry import Registry as Registry
     from lmloom.api.reproduce import reproduce as reproduce

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from lmloom.base import atomic
-from lmloom.base.errors import LmloomError, UnusableTokenizer, UserError
+from lmloom.base.errors import UnusableTokenizer, UserError
 from lmloom.base.hashing import hash_folder
 from lmloom.catalog.loading import fetch, whole
 from lmloom.catalog.models import length_limit
 from lmloom.catalog.versions import require_loadable
 from lmloom.evaluation import samples
 from lmloom.evaluation.figures import figures_of, summarize
-from lmloom.evaluation.measuring import Measurement, Request, measure
+from lmloom.evaluation.measuring import Subject, measure
 from lmloom.evaluation.scores import Scores
 from lmloom.evaluation.scoring import Method
 from lmloom.registry.versions import Damaged
@@ -26,33 +26,32 @@ _TEST_RECORDS = "artifacts/records/test"
 
 
 def run(given: EvaluateInput) -> EvaluateMetrics:
-    workspace, events, test = given.workspace, given.events, given.workspace.root / _TEST_RECORDS
-    model = whole(workspace.artifacts / "model", given.catalog)
+    workspace, events, pins = given.workspace, given.events, given.pins
+    model, test = whole(workspace.artifacts / "model", given.catalog), workspace.root / _TEST_RECORDS
     prompts = samples.prompts_for(given.drawing, test)
     with tempfile.TemporaryDirectory(prefix="lmloom-") as scratch:
-        requests, fault = _requests(
-            given, Request("the new model", lambda: model, [test], prompts, given.drawing), scratch
-        )
-        found = measure(requests, _method(given, model), given.settings, workspace, events, workspace.log("scoring"))
+        subjects = _subjects(given, Subject("the new model", model, [test], prompts, given.drawing), Path(scratch))
+        found = measure(subjects, _method(given, model), given.settings, workspace, events, workspace.log("scoring"))
+        tables = {name: each.tables() for name, each in found.items() if not each.error}
 
-    measured = {name: each for name, each in found.items() if isinstance(each, Measurement)}
-    if isinstance(error := found.get("base"), LmloomError):  # It may have been given another tokenizer or template.
-        events.warn(f"The base is not scored, so a first version will wait for a person: {error}")
+    errors = {name: str(each.error) for name, each in found.items() if each.error}
+    if "base" in errors:  # It may lack a tokenizer or a usable template, and have been given others.
+        events.warn(f"The base is not scored, so a first version will wait for a person: {errors['base']}")
     scores = Scores(
-        **{name: each.scores[0] for name, each in measured.items()},
-        **{f"{name}_earlier": each.scores[1] for name, each in measured.items() if each.scores[1:]},
-        production_identity=given.production["identity"] if given.production else None,
-        production_fault=str(error) if isinstance(error := found.get("production", fault), LmloomError) else None,
+        **{name: each[0] for name, each in tables.items()},
+        **{f"{name}_earlier": each[1] for name, each in tables.items() if each[1:]},
+        production_identity=pins["production"]["identity"] if pins["production"] else None,
+        production_fault=errors.get("production"),
     )
     with atomic.building(workspace.artifacts / "scores") as folder:
         scores.save(folder)
-        samples.save(folder, prompts, {name: each.samples for name, each in measured.items() if name != "production"})
+        samples.save(folder, prompts, {name: found[name].samples for name in ("model", "base") if name in tables})
 
     if unread := len(scores.model) - summarize(scores.model)["documents"]:
         events.warn(f"Test records that the chat template refuses, which count against the model: {unread:,}.")
-    figures = figures_of(scores.model, given.evaluate_only)
+    figures = figures_of(scores.model, pins["evaluate_only"])
     _track(figures, given)
-    return {**figures, "base": None if scores.base is None else figures_of(scores.base, given.evaluate_only)}
+    return {**figures, "base": None if scores.base is None else figures_of(scores.base, pins["evaluate_only"])}
 
 
 def summary(result: EvaluateMetrics) -> str:
@@ -67,47 +66,44 @@ def _method(given: EvaluateInput, model: Path) -> Method:
     if (limit := length_limit(model)) and window > limit:
         given.events.info(f"evaluate.max_length: the model reads at most {limit} tokens, so that is the window.")
         window = limit
-    return Method(window, min(settings.stride or window // 2, window), settings.precision, **given.targets)
+    return Method(window, min(settings.stride or window // 2, window), settings.precision, **given.pins["targets"])
 
 
-def _requests(given: EvaluateInput, model: Request, scratch: str) -> tuple[dict[str, Request], LmloomError | None]:
-    """What to measure of the model, its base and production. Also returns why production is left out, if it must be."""
-    requests = {"model": model}
-    if base := given.base:
-        requests["base"] = replace(
+def _subjects(given: EvaluateInput, model: Subject, scratch: Path) -> dict[str, Subject]:
+    subjects = {"model": model}
+    if base := given.pins["base"]:
+        subjects["base"] = replace(
             model,
             label=f"the base, {base['reference']}",
-            find=lambda: fetch(base, given.catalog),
+            folder=lambda: fetch(base, given.catalog),
             identity=base.get("identity", base),
             tolerated=(UnusableTokenizer,),
         )
-    if given.production:
-        try:
-            requests["production"] = _production(given, given.production, model.records[0], Path(scratch))
-        except (Damaged, UserError) as error:
-            return requests, error
-        requests["model"] = replace(model, records=requests["production"].records)
-    return requests, None
+    if given.pins["production"]:
+        subjects["production"] = _production(given, given.pins["production"], model.records[0], scratch)
+        model.records = subjects["production"].records
+    return subjects
 
 
-def _production(given: EvaluateInput, pinned: ProductionPin, test: Path, scratch: Path) -> Request:
+def _production(given: EvaluateInput, pinned: ProductionPin, test: Path, scratch: Path) -> Subject:
     """Production is scored on today's test records and, if the registry has kept them, on its own."""
     versions, number = given.versions, pinned["version"]
-    manifest, earlier = versions.manifest(number), scratch / _TEST_RECORDS
-    if manifest["inputs"] and manifest["data"]["test"] == hash_folder(test):
-        earlier = test
-    else:
-        try:
-            versions.pull_inputs(number, scratch, lambda name: name.startswith(f"{_TEST_RECORDS}/"))
-        except Damaged as error:
-            raise Damaged(f"Its test records cannot be read: {error}") from None
 
     def find() -> Path:
         require_loadable(versions, number)
         return whole(given.catalog.local_copy(versions, number) / "model", given.catalog)
 
-    records = [test, earlier] if earlier.exists() else [test]
-    return Request(f"version {number}", find, records, identity=pinned["identity"], tolerated=(Damaged, UserError))
+    subject = Subject(f"version {number}", find, [test], identity=pinned["identity"], tolerated=(Damaged, UserError))
+    try:
+        manifest = versions.manifest(number)
+        if manifest["inputs"] and manifest["data"]["test"] == hash_folder(test):
+            subject.records.append(test)
+        elif manifest["inputs"]:
+            versions.pull_inputs(number, scratch, lambda name: name.startswith(f"{_TEST_RECORDS}/"))
+            subject.records += filter(Path.exists, [scratch / _TEST_RECORDS])
+    except subject.tolerated as error:
+        subject.error = error
+    return subject
 
 
 def _track(figures: ModelFigures, given: EvaluateInput) -> None:

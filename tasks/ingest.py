@@ -3,7 +3,7 @@
 from lmloom.base.errors import UserError
 from lmloom.data import review
 from lmloom.data.copies import remove_run_copies
-from lmloom.data.ingest import Source, ingest
+from lmloom.data.ingest import ingest
 from lmloom.data.pins import unchanged
 from lmloom.evaluation import guards
 from lmloom.stored.metrics import IngestMetrics
@@ -15,8 +15,7 @@ def run(given: IngestInput) -> IngestMetrics:
     try:
         for file in given.filter_files:
             unchanged(file, workspace)
-        sources = [Source(*each) for each in given.sources]
-        tallies = ingest(sources, given.split, given.limits, workspace.artifacts / "records", events)
+        tallies = ingest(given.sources, given.split, given.limits, workspace.artifacts / "records", events)
     except UserError:  # The fix needs a new snapshot. After a fault that can pass, a retry needs this one's copies.
         remove_run_copies(workspace)
         raise

@@ -7,7 +7,6 @@ its result has changed.
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from lmloom.base import atomic
 from lmloom.base.hashing import hash_folder, hash_value
 from lmloom.base.settings import shaping
 from lmloom.catalog import starts
@@ -15,7 +14,7 @@ from lmloom.catalog.loading import adapter_of
 from lmloom.catalog.models import limit_in
 from lmloom.catalog.production import pin_production, starting_from_production
 from lmloom.catalog.tokenizers import pin_tokenizer
-from lmloom.data.copies import run_copies_in
+from lmloom.data.copies import remove_run_copies
 from lmloom.data.filters.python import code_files
 from lmloom.data.pins import pin_file, pin_named
 from lmloom.data.reading import Reading
@@ -26,15 +25,7 @@ from lmloom.params.overrides import apply
 from lmloom.params.schema import Params
 from lmloom.stored import run_state
 from lmloom.stored.pins import SourcePin
-from lmloom.stored.snapshot import (
-    EvaluatePins,
-    IngestPins,
-    PublishPins,
-    Settings,
-    Snapshot,
-    TokenizePins,
-    TrainPins,
-)
+from lmloom.stored.snapshot import EvaluatePins, IngestPins, PublishPins, Settings, Snapshot, TokenizePins, TrainPins
 from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks.inputs import Setup
 from lmloom.trainer.launch.training import check_installed
@@ -49,10 +40,9 @@ def run(given: Setup) -> Snapshot:
     params, train = _pin_training(params, deepspeed.scheduler, given)
     base, architecture, files = train["base"], train["architecture"], pin_tokenizer(params.tokenize, given.catalog)
 
-    atomic.remove(run_copies_in(given.workspace))
-    sources = {
-        name: pin_source(given.reading(name, each, params.ingest)) for name, each in sorted(params.sources.items())
-    }
+    remove_run_copies(given.workspace)
+    readings = [given.reading(name, params.sources[name], params.ingest) for name in sorted(params.sources)]
+    sources = {reading.name: pin_source(reading) for reading in readings}
     ingest = IngestPins(
         sources={name: {"settings": shaping(params.sources[name]), **pin} for name, pin in sources.items()},
         split=shaping(params.split),

@@ -72,7 +72,7 @@ def _run(stage: str, workspace: Workspace, overrides: Mapping[str, Any], events:
     try:
         with environment.of(workspace.project), trusting(trusted), writing(workspace.artifacts / folder):
             module = import_module(f"lmloom.tasks.{stage}")
-            result = module.run(_INPUTS[stage](inputs.Setup(workspace, params, raw, events)))
+            result = module.run(_INPUTS[stage](inputs.Setup.of(workspace, params, raw, events)))
             if stage == "snapshot":
                 snapshot.write_all(workspace, result)
             else:

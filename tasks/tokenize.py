@@ -18,23 +18,26 @@ from lmloom.trainer.data.shards import Index
 
 
 def run(given: TokenizeInput) -> TokenizeMetrics:
-    settings, events, records, folder = given.settings, given.events, given.records, given.output
-    base = fetch(given.base, given.catalog, weights=False) if given.base else None
-    limit = _limit(given, base)
+    pins, settings, events = given.pins, given.settings, given.events
+    records, folder = given.workspace.artifacts / "records", given.workspace.artifacts / "tokens"
+    base = fetch(pins["base"], given.catalog, weights=False) if pins["base"] else None
+    wanted = None if pins["max_length"] == "auto" else pins["max_length"]
+    limit = length_limit(base) if base else pins["limit"]
+    if wanted and limit and wanted > limit and not pins["grows"]:
+        reference = pins["base"]["reference"] if pins["base"] else "the model of model.config"
+        raise UserError(f"model.max_length: {reference} reads at most {limit} tokens, not {wanted}. Lower it.")
 
-    tokenizer = starting_tokenizer(settings, given.files, base, given.catalog, lambda: read_split(records / "train"))
-    size_before = len(tokenizer)
-    tokenizer, encoder, stops = _prepared(tokenizer, given, given.max_length or limit)
+    tokenizer = starting_tokenizer(settings, pins["files"], base, given.catalog, lambda: read_split(records / "train"))
+    size = len(tokenizer)
+    tokenizer, encoder, stops = _prepared(tokenizer, given, records, wanted or limit)
     totals = write_shards(records, encoder, settings, folder)
     review.review_losses(totals, settings, encoder, folder, events)
     if not given.is_first_format:
         review.review_tokenizer(totals, settings, encoder, events)
 
-    write_tokenizer(
-        tokenizer, base, folder, is_the_bases=not settings.tokenizer, has_grown=len(tokenizer) > size_before
-    )
+    write_tokenizer(tokenizer, base, folder, is_the_bases=not settings.tokenizer, has_grown=len(tokenizer) > size)
     index = Index(
-        max_length=given.max_length or min(-(-totals.longest // 64) * 64, limit or totals.longest),
+        max_length=wanted or min(-(-totals.longest // 64) * 64, limit or totals.longest),
         vocab_size=encoder.vocab_size,
         stop_ids=tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*stops, tokenizer.eos_token]))),
         special_ids={f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")},
@@ -51,24 +54,15 @@ def summary(result: TokenizeMetrics) -> str:
     return f"{tokens:,} train tokens, {targets:,} of them targets, in rows of {result['max_length']}"
 
 
-def _limit(given: TokenizeInput, base: Path | None) -> int | None:
-    """The most tokens that the model reads at once."""
-    wanted, limit = given.max_length, length_limit(base) if base else given.limit
-    if wanted and limit and wanted > limit and not given.grows:
-        reference = given.base["reference"] if given.base else "the model of model.config"
-        raise UserError(f"model.max_length: {reference} reads at most {limit} tokens, not {wanted}. Lower it.")
-    return limit
-
-
-def _prepared(tokenizer: Any, given: TokenizeInput, chat_limit: int | None) -> tuple[Any, Encoder, list[str]]:
+def _prepared(tokenizer: Any, given: TokenizeInput, records: Path, limit: int | None) -> tuple[Any, Encoder, list[str]]:
     """The tokenizer with the user's tokens and template, its encoder, and the tokens that end an answer."""
-    settings, has_chats = given.settings, any(map(has_conversations, given.records.glob("*/*.parquet")))
-    template = given.files["template"] if has_chats or settings.template != "auto" else None
+    settings, has_chats = given.settings, any(map(has_conversations, records.glob("*/*.parquet")))
+    template = given.pins["files"]["template"] if has_chats or settings.template != "auto" else None
     if not given.is_first_format:
         remove_limits(tokenizer)
     tokenizer = customized(tokenizer, settings, template, given.events.info)
     encoder = Encoder(
-        tokenizer, turns=settings.turns, add_eos=settings.add_eos, chat_limit=chat_limit, may_omit=settings.may_omit
+        tokenizer, turns=settings.turns, add_eos=settings.add_eos, chat_limit=limit, may_omit=settings.may_omit
     )
     if template and not given.is_first_format and (cue := encoder.chat().probed.cue):
         add_generation_prompt(tokenizer, cue)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from lmloom.base import remote_code
 from lmloom.base.errors import UserError
 from lmloom.base.events import Events
 from lmloom.base.hashing import hash_folder, hash_value
@@ -68,12 +69,12 @@ def job_of(given: TrainInput) -> tuple[Job, str]:
         mixture=train.mixture,
     )
     start = start_of(origin, Rules(**pins["rules"]), given.catalog)
-    start.model.trust_remote_code = given.trust_remote_code
+    start.model.trust_remote_code = remote_code.is_trusted()
     # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
     chosen = {"train": _ALWAYS_IN_KEY | train.shaping_weights()}
     key = hash_value([{**origin, **chosen}, pins["scheduler"], pins["resume_from"]])[:16]
     job = Job(
-        name=given.name,
+        name=given.versions.name,
         run_id="",
         start=start,
         train=train,

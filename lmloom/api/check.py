@@ -1,9 +1,8 @@
 """Finds what would stop a run, before it costs a night."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from lmloom.catalog.loading import fetch
 from lmloom.catalog.tokenizers import pin_tokenizer
 from lmloom.data.filters import steps_of
 from lmloom.data.sources import source_for
+from lmloom.flows.deploy import check_schedule
+from lmloom.operations.notify import heartbeat_url, services_for
 from lmloom.registry import hub
 from lmloom.tasks import snapshot
 from lmloom.tasks.inputs import Setup
@@ -39,46 +40,38 @@ def check(
     on_event: Callable[[Event], None] = lambda event: None,
 ) -> list[Finding]:
     """One finding for each source, the model, the registry and so on. Invalid params raise at once."""
+    findings, data = [Finding("params", "valid")], list[Tokenized]()
+
+    def attempt(subject: str, test: Callable[..., str], *arguments: object) -> None:
+        try:
+            findings.append(Finding(subject, test(*arguments)))
+        except Exception as error:
+            findings.append(Finding(subject, str(explained := explain(error)), explained))
+
     with dry_run(project, params_file, overrides) as setup:
-        findings, tokenized = [Finding("params", "valid")], list[Tokenized]()
-        findings += [_attempt(subject, partial(test, setup)) for subject, test in _inputs(setup)]
+        params = setup.params
+        for name in params.sources:
+            attempt(f"sources.{name}", _source, name, setup)
+        attempt("model", _model, setup)
         if not any(finding.error for finding in findings):
-            findings.append(_attempt("data", partial(_data, setup, tokenized.append, on_event)))
-        findings += [_attempt(subject, partial(test, setup)) for subject, test in _outputs(setup)]
+            attempt("data", _data, setup, data.append, on_event)
+        attempt("train", _trainer, setup)
+        attempt("registry", _registry, setup)
+        if settings := params.publish.hub:
+            attempt("publish.hub", lambda: f"signed in as {hub.user(settings)}. Nothing was uploaded")
+        if "wandb" in params.train.trackers:
+            attempt("wandb", _wandb, setup)
+        if "retrain" in setup.raw:
+            attempt("retrain", _schedule, setup)
+        if read_secret(params.notify.urls_env) or read_secret(params.notify.heartbeat_env):
+            attempt("notify", _notify, setup)
         if not any(finding.error for finding in findings):
-            findings.append(_attempt("estimate", partial(_estimate, setup, tokenized[0], on_event)))
-        for message in snapshot.ignored_settings(setup.params, setup.raw):
+            from lmloom.api.estimate import estimate
+
+            attempt("estimate", estimate, setup, data[0], Events("train", on_event).warn)
+        for message in snapshot.ignored_settings(params, setup.raw):
             Events("params", on_event).warn(message)
     return findings
-
-
-Tests = Iterator[tuple[str, Callable[[Setup], str]]]
-
-
-def _inputs(setup: Setup) -> Tests:
-    yield from ((f"sources.{name}", partial(_source, name)) for name in setup.params.sources)
-    yield "model", _model
-
-
-def _outputs(setup: Setup) -> Tests:
-    yield "train", _trainer
-    yield "registry", _registry
-    if setup.params.publish.hub:
-        yield "publish.hub", _hub
-    if "wandb" in setup.params.train.trackers:
-        yield "wandb", _wandb
-    if "retrain" in setup.raw:
-        yield "retrain", _schedule
-    if read_secret(setup.params.notify.urls_env) or read_secret(setup.params.notify.heartbeat_env):
-        yield "notify", _notify
-
-
-def _attempt(subject: str, test: Callable[[], str]) -> Finding:
-    try:
-        return Finding(subject, test())
-    except Exception as error:
-        explained = explain(error)
-        return Finding(subject, str(explained), explained)
 
 
 def _source(name: str, setup: Setup) -> str:
@@ -161,21 +154,9 @@ def _trainer(setup: Setup) -> str:
     return ", ".join([f"strategy {train.strategy}", *(f"{tracker} is installed" for tracker in train.trackers)])
 
 
-def _estimate(setup: Setup, data: Tokenized, on_event: Callable[[Event], None]) -> str:
-    from lmloom.api.estimate import estimate
-
-    return estimate(setup, data, Events("train", on_event).warn)
-
-
 def _registry(setup: Setup) -> str:
     setup.versions.store.check(by_writing=True)
     return f"{setup.params.registry} can be written to"
-
-
-def _hub(setup: Setup) -> str:
-    settings = setup.params.publish.hub
-    assert settings
-    return f"signed in as {hub.user(settings)}. Nothing was uploaded"
 
 
 def _wandb(setup: Setup) -> str:
@@ -195,15 +176,11 @@ def _wandb(setup: Setup) -> str:
 
 
 def _schedule(setup: Setup) -> str:
-    from lmloom.flows.deploy import check_schedule
-
     check_schedule(settings := setup.params.retrain)
     return f"at `{settings.cron}`, {settings.timezone}" if settings.cron else "not scheduled"
 
 
 def _notify(setup: Setup) -> str:
-    from lmloom.operations.notify import heartbeat_url, services_for
-
     variable, problems = setup.params.notify.urls_env, list[str]()
     services = services_for(variable, problems.append)
     heartbeat_url(setup.params.notify.heartbeat_env, problems.append)

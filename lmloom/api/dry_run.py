@@ -1,19 +1,15 @@
 """Runs the data stages on each source's first records, in a temporary workspace. `preview` and `check` use it."""
 
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmloom.api.calls import in_project, scratch_workspace
 from lmloom.base import atomic
 from lmloom.base.errors import NoRecords
 from lmloom.base.events import Event, Events, Sink
-from lmloom.base.processes import quiet_libraries
-from lmloom.base.remote_code import trusting
-from lmloom.base.workspace import Workspace
-from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.stored.metrics import IngestMetrics, TokenizeMetrics
 from lmloom.stored.snapshot import write_all
@@ -34,16 +30,9 @@ class Tokenized(NamedTuple):
 def dry_run(
     project: str | Path, params_file: str | Path | None, overrides: Mapping[str, Any] | None
 ) -> Iterator[Setup]:
-    quiet_libraries()
-    here = Workspace.at(Path(project))
-    params, raw = load(here.root / (params_file or "params.yaml"), overrides)
-    with (
-        environment.of(here.project),
-        Workspace.temporary(here.project) as workspace,
-        redirect_stdout(sys.stderr),  # What a filter prints must not reach a command's JSON.
-        trusting(params.model.trust_remote_code),
-    ):
-        yield Setup(workspace, params, raw, Events("check", lambda event: None, is_dry_run=True), sample=1)
+    params, raw = load(Path(project).resolve() / (params_file or "params.yaml"), overrides)
+    with in_project(project, params.model.trust_remote_code) as here, scratch_workspace(here.project) as scratch:
+        yield replace(Setup.of(scratch, params, raw, Events("check", lambda event: None, is_dry_run=True)), sample=1)
 
 
 def tokenize_first(setup: Setup, wanted: int, on_event: Sink) -> Tokenized:

@@ -3,28 +3,25 @@
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lmloom.api.calls import in_project, scratch_workspace
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.events import Event, Events
-from lmloom.base.processes import quiet_libraries
-from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.catalog.loading import fetch
 from lmloom.catalog.models import Catalog, length_limit
-from lmloom.data.ingest import Source, ingest
-from lmloom.data.reading import FILE_ARGUMENT, Reading, source_key
+from lmloom.data.ingest import ingest
+from lmloom.data.reading import FILE_ARGUMENT, PinnedData, Reading, source_key
 from lmloom.data.sources import source_for
 from lmloom.evaluation.figures import summarize
 from lmloom.evaluation.joined import joined_text
-from lmloom.evaluation.measuring import Measurement, Request, measure
+from lmloom.evaluation.measuring import Subject, measure
 from lmloom.evaluation.scores import protocol_of
 from lmloom.evaluation.scoring import Method, score_joined
-from lmloom.params import environment
 from lmloom.params.overrides import apply, flatten
 from lmloom.params.schema import EvaluateSettings, IngestSettings, SplitSettings
 from lmloom.params.sources import SourceSettings
@@ -53,12 +50,10 @@ def evaluate(
     """Returns the figures, and the protocol that they hold under. `source` takes a source's keys, such as `format`."""
     if protocol not in _PROTOCOLS:
         raise UserError(f"--protocol: there is no `{protocol}`. {did_you_mean(protocol, _PROTOCOLS)}")
-    quiet_libraries()
     options = {"max_length": max_length, "precision": precision, "batch_size": batch_size, "workers": workers}
     settings = validate(EvaluateSettings, {**options, "stride": stride}, name=as_option)
-    catalog, events = Catalog(Workspace.at(Path(project))), Events("evaluate", on_event, is_dry_run=True)
-    root = catalog.workspace.project
-    with environment.of(root), Workspace.temporary(root) as scratch, redirect_stdout(sys.stderr):
+    events = Events("evaluate", on_event, is_dry_run=True)
+    with in_project(project, trust_remote_code) as here, scratch_workspace(here.project) as scratch:
         data, records = _source(file, source, scratch, events), scratch.artifacts / "records"
         if protocol == "joined":
             text = joined_text(*data)
@@ -66,17 +61,14 @@ def evaluate(
             ingest([data], SplitSettings(), IngestSettings(max_rejected=1), records, replace(events, stage="ingest"))
 
         log = Path(tempfile.gettempdir(), f"{scratch.root.name}.log")  # It stays if the ranks fail.
-        with trusting(trust_remote_code):
-            folder = fetch(catalog.pin(str(model), "MODEL"), catalog, "MODEL")
-            method = _method(settings, folder, add_eos=protocol != "joined")
-            if protocol == "joined":
-                work = partial(score_joined, folder, text, method, settings.batch_size)
-                scores = run_on_ranks(work, settings.workers, events, log)
-            else:
-                request = Request(str(model), lambda: folder, [records / "test"])
-                found = measure({"model": request}, method, settings, scratch, events, log)["model"]
-                assert isinstance(found, Measurement)
-                (scores,) = found.scores
+        folder = fetch((catalog := Catalog(here)).pin(str(model), "MODEL"), catalog, "MODEL")
+        method = _method(settings, folder, add_eos=protocol != "joined")
+        if protocol == "joined":
+            work = partial(score_joined, folder, text, method, settings.batch_size)
+            scores = run_on_ranks(work, settings.workers, events, log)
+        else:
+            subjects = {"model": Subject(str(model), folder, [records / "test"])}
+            (scores,) = measure(subjects, method, settings, scratch, events, log)["model"].tables()
         log.unlink(missing_ok=True)
 
     figures = summarize(scores)
@@ -87,14 +79,14 @@ def evaluate(
     return {**figures, "protocol": protocol_of(scores)}
 
 
-def _source(file: str | Path, keys: Mapping[str, Any] | None, scratch: Workspace, events: Events) -> Source:
+def _source(file: str | Path, keys: Mapping[str, Any] | None, scratch: Workspace, events: Events) -> PinnedData:
     raw: dict[str, Any] = {}
     apply(raw, {**flatten(keys), "path": {"test": str(file)}})
     settings = validate(SourceSettings, raw, name=lambda key: source_key(FILE_ARGUMENT, dotted(key)))
     most_bytes = IngestSettings().max_record_bytes
     # As a sample, though of all its records, the file need not be hashed.
     reading = Reading(FILE_ARGUMENT, settings, scratch, most_bytes, events.warn, sys.maxsize, events.info)
-    return Source(reading, source_for(settings).pin(reading))
+    return PinnedData(reading, source_for(settings).pin(reading))
 
 
 def _method(settings: EvaluateSettings, model: Path, *, add_eos: bool) -> Method:

@@ -3,10 +3,11 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from lmloom.api.calls import in_project
 from lmloom.api.registry import Registry, Version
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
@@ -16,15 +17,14 @@ from lmloom.base.settings import shaping
 from lmloom.base.workspace import Workspace
 from lmloom.catalog import lineage
 from lmloom.catalog.models import Catalog
-from lmloom.params import environment
 from lmloom.params.load import load
 from lmloom.params.overrides import flatten
 from lmloom.stored import snapshot
-from lmloom.stored.metrics import TrainMetrics
 from lmloom.stored.registry import Manifest
 from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.tasks.stage import run_stage
 
+_STAGES = ("tokenize", "train")
 _SET_UP = ("strategy", "processes", "micro_batch_size", "precision", "threads", "device")
 
 
@@ -42,45 +42,27 @@ def reproduce(
     It reads no source, cache or checkpoint, and changes nothing.
     """
     opened = Registry(project, registry)
-    with environment.of(opened.workspace.project):
-        return _reproduce(opened, version, overrides, trust_remote_code, on_event)
-
-
-def _reproduce(
-    opened: Registry,
-    version: Version,
-    overrides: Mapping[str, Any] | None,
-    trust_remote_code: bool,
-    on_event: Callable[[Event], None],
-) -> dict[str, Any]:
     versions, number = opened.find(version)
-    manifest = versions.manifest(number)
-    if not manifest["inputs"]:
-        raise UserError(
-            f"Version {number} of `{versions.name}` was stored without its records, as publish.keep_inputs was false. "
-            "Only a version that has them can be reproduced."
-        )
-    if manifest["base"] and "identity" in manifest["base"]:
-        base = manifest["base"]["reference"]
-        try:
-            opened.find(base)
-        except UserError:
-            raise UserError(f"VERSION: it was trained from {base}, which has been deleted. Choose another.") from None
-    opened.workspace.state.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="reproduce-", dir=opened.workspace.state) as folder:
-        root = Path(folder)
+    with in_project(project) as home, ExitStack() as stack:
+        manifest = versions.manifest(number)
+        _require_inputs(manifest, opened)
+        home.state.mkdir(exist_ok=True)
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reproduce-", dir=home.state)))
         versions.pull_inputs(number, root)
-        workspace = Workspace(root, opened.workspace.project, restored=root / lineage.NAMED)
+        workspace, before = Workspace(root, home.project, restored=root / lineage.NAMED), manifest["metrics"]["train"]
         here = {
             "registry": opened.location,
             "registry_s3": vars(opened.s3),
             "model.trust_remote_code": trust_remote_code,
         }
         set_up = _overrides(workspace, manifest, flatten(here) | flatten(overrides))
-        if rules := manifest["metrics"]["train"].get("rules"):  # It went on from a checkpoint that had these.
+        if rules := before.get("rules"):  # It went on from a checkpoint that had these.
             snapshot.write(workspace, "train", snapshot.read(workspace, "train") | {"rules": rules})
-        with following(workspace.events_file, on_event), _threads_of(manifest["metrics"]["train"]):
-            for stage in ("tokenize", "train"):
+        if before.get("threads") and "OMP_NUM_THREADS" not in os.environ:  # On CPU these decide the rounding too.
+            os.environ["OMP_NUM_THREADS"] = str(before["threads"])
+            stack.callback(os.environ.pop, "OMP_NUM_THREADS")
+        with following(workspace.events_file, on_event):
+            for stage in _STAGES:
                 run_stage(stage, workspace, set_up)
 
         names = [name for name in manifest["files"] if name.endswith(".safetensors")]
@@ -88,7 +70,7 @@ def _reproduce(
         identical = all(path.exists() and hash_file(path) == manifest["files"][name] for name, path in paths.items())
         stored = None if identical else Catalog(workspace).local_copy(versions, number)
         differences = dict(_differences(stored, workspace.artifacts, names)) if stored else {}
-        before, after = manifest["metrics"]["train"], atomic.read_json(workspace.metrics("train"))
+        after = atomic.read_json(workspace.metrics("train"))
         return {
             "name": versions.name,
             "version": number,
@@ -99,10 +81,22 @@ def _reproduce(
             "validation_loss": [before["validation_loss"], after["validation_loss"]],
             "libraries": _changed(manifest["libraries"], lineage.libraries()),
             "set_up": _changed({name: before.get(name) for name in _SET_UP}, after),
-            "changed_code": [
-                stage for stage in ("tokenize", "train") if manifest["code"][stage] != STAGE_VERSIONS[stage]
-            ],
+            "changed_code": [stage for stage in _STAGES if manifest["code"][stage] != STAGE_VERSIONS[stage]],
         }
+
+
+def _require_inputs(manifest: Manifest, opened: Registry) -> None:
+    if not manifest["inputs"]:
+        raise UserError(
+            f"Version {manifest['version']} of `{manifest['name']}` was stored without its records, as "
+            "publish.keep_inputs was false. Only a version that has them can be reproduced."
+        )
+    if manifest["base"] and "identity" in manifest["base"]:
+        base = manifest["base"]["reference"]
+        try:
+            opened.find(base)
+        except UserError:
+            raise UserError(f"VERSION: it was trained from {base}, which has been deleted. Choose another.") from None
 
 
 def _overrides(workspace: Workspace, manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
@@ -128,19 +122,6 @@ def _overrides(workspace: Workspace, manifest: Manifest, given: dict[str, Any]) 
     if shaping(changed) != shaping(params):
         raise UserError("--set: that would make another model. Here only an operational key can be set.")
     return overrides
-
-
-@contextmanager
-def _threads_of(trained: TrainMetrics) -> Iterator[None]:
-    """On CPU the number of threads decides the rounding too. The user's own choice stands."""
-    if "OMP_NUM_THREADS" in os.environ or not trained.get("threads"):
-        yield
-        return
-    os.environ["OMP_NUM_THREADS"] = str(trained["threads"])
-    try:
-        yield
-    finally:
-        del os.environ["OMP_NUM_THREADS"]
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, list[Any]]:

@@ -4,16 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmloom.api.calls import in_project
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.git import ignore_all_in
-from lmloom.base.processes import quiet_libraries
-from lmloom.base.remote_code import trusting
 from lmloom.base.workspace import Workspace
 from lmloom.catalog.loading import export_checkpoint
 from lmloom.catalog.models import Catalog
 from lmloom.operations import checkpoint_folders
-from lmloom.params import environment
 from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.launch import local
 
@@ -48,22 +46,18 @@ def export(
     checkpoint: str | Path, folder: str | Path, *, project: str | Path = ".", trust_remote_code: bool = False
 ) -> Path:
     """Writes a checkpoint's `model/` and `adapter/` into a new folder, and returns the first."""
-    quiet_libraries()
-    workspace = Workspace.at(Path(project))
-    found, target = Checkpoint.named(workspace.resolve(str(checkpoint)), "CHECKPOINT"), Path(folder).resolve()
-    with (
-        environment.of(workspace.project),
-        trusting(trust_remote_code),
-        atomic.building(atomic.require_new(target, "DIR")) as partial,
-    ):
-        ignore_all_in(partial)
-        export_checkpoint(found, Catalog(workspace), partial)
+    target = Path(folder).resolve()
+    with in_project(project, trust_remote_code) as workspace:
+        found = Checkpoint.named(workspace.resolve(str(checkpoint)), "CHECKPOINT")
+        with atomic.building(atomic.require_new(target, "DIR")) as partial:
+            ignore_all_in(partial)
+            export_checkpoint(found, Catalog(workspace), partial)
     return target / "model"
 
 
 def join(project: Path, name: str | None, minutes: float, log: Callable[[str], None]) -> None:
-    workspace = Workspace.at(project)
-    if not workspace.params_file.exists():
-        raise UserError(f"{workspace.root} has no params.yaml. Go to the project's folder, which all machines share.")
-    with environment.of(workspace.project):
-        local.join((workspace.project / "runs" / name if name else workspace.root) / "artifacts", minutes, log)
+    """Lends this machine to a run, until its training has finished."""
+    with in_project(project) as here:
+        if not here.params_file.exists():
+            raise UserError(f"{here.root} has no params.yaml. Go to the project's folder, which all machines share.")
+        local.join((here.project / "runs" / name if name else here.root) / "artifacts", minutes, log)

@@ -1,9 +1,7 @@
 """Where things are. A workspace is a folder with `params.yaml`, `dvc.yaml` and `artifacts/`."""
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,13 +37,6 @@ class Workspace:
     def home(cls, project: Path) -> "Workspace":
         """The workspace that is the project's folder itself."""
         return cls(project, project)
-
-    @classmethod
-    @contextmanager
-    def temporary(cls, project: Path) -> Iterator["Workspace"]:
-        """A workspace for a command that reads a project's files, and leaves its artifacts alone."""
-        with tempfile.TemporaryDirectory(prefix="lmloom-") as folder:
-            yield cls(Path(folder), project)
 
     @classmethod
     def all_of(cls, project: Path) -> list["Workspace"]:

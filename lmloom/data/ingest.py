@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from lmloom.base.workspace import SPLITS
 from lmloom.data.convert import Converted, Converter, Task
 from lmloom.data.duplicates import RecordFile, mark_duplicates, write_records
 from lmloom.data.guards import ENOUGH_RECORDS, cut_finer
-from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading, source_key
+from lmloom.data.reading import CHUNK_BYTES, Chunk, PinnedData, source_key
 from lmloom.data.review import review
 from lmloom.data.sources import source_for
 from lmloom.data.tally import Tally
@@ -31,13 +30,8 @@ _FILE_BYTES = 16 << 20
 _FEW_TASKS = 8  # Fewer are done before a process has started.
 
 
-class Source(NamedTuple):
-    reading: Reading
-    pin: Any
-
-
 def ingest(
-    sources: list[Source], split: SplitSettings, limits: IngestSettings, folder: Path, events: Events
+    sources: list[PinnedData], split: SplitSettings, limits: IngestSettings, folder: Path, events: Events
 ) -> dict[str, Tally]:
     """Writes the records into the folder, and returns each source's account of them."""
     try:
@@ -49,7 +43,7 @@ def ingest(
 
 
 def _one_pass(
-    sources: list[Source], split: SplitSettings, limits: IngestSettings, folder: Path, events: Events
+    sources: list[PinnedData], split: SplitSettings, limits: IngestSettings, folder: Path, events: Events
 ) -> dict[str, Tally] | None:
     """None if a source's `label` has turned out to be no verdict. Its settings then say so, for another pass."""
     atomic.remove(folder)
@@ -78,7 +72,7 @@ def _one_pass(
 
 
 def _tasks(
-    sources: list[Source], tallies: dict[str, Tally], shares: SplitSettings, spool: Path, events: Events
+    sources: list[PinnedData], tallies: dict[str, Tally], shares: SplitSettings, spool: Path, events: Events
 ) -> Iterator[Task]:
     numbers = count()
     for reading, pin in sources:

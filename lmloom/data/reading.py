@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lmloom.base.workspace import Workspace
 from lmloom.params.sources import SourceSettings
@@ -34,6 +34,11 @@ class Reading:
 
     def key(self, setting: str = "") -> str:
         return source_key(self.name, setting)
+
+
+class PinnedData(NamedTuple):
+    reading: Reading
+    pin: Any
 
 
 class Chunk(Protocol):

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,16 +26,14 @@ from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.trainer.launch.ranks import run_on_ranks
 from lmloom.trainer.settings import SampleSettings
 
-Samples = list[str | None]
 
-
-@dataclass(frozen=True)
-class Request:
-    """What to measure of one model."""
+@dataclass
+class Subject:
+    """A model to measure. `measure` fills in the last three fields."""
 
     label: str
-    find: Callable[[], Path]
-    """Gives the model's folder, which may mean a download."""
+    folder: Path | Callable[[], Path] | None
+    """A function is called only if the model must be loaded, since that may mean a download."""
     records: list[Path]
     """Folders of records."""
     prompts: list[Prompt] = field(default_factory=list)
@@ -44,66 +41,52 @@ class Request:
     identity: object = None
     """Of a model that later runs will meet again."""
     tolerated: tuple[type[LmloomError], ...] = ()
-    """The errors that end only this request."""
-
-
-class Measurement(NamedTuple):
-    scores: list[pa.Table]
-    """A table for each folder of records."""
-    samples: Samples
-
-
-@dataclass
-class _Task:
-    """A request as the ranks get it, and fill it in. Two tasks of one model share their `scored`."""
-
-    label: str
-    records: list[Path]
-    prompts: list[Prompt]
-    drawing: SampleSettings
-    tolerated: tuple[type[LmloomError], ...]
-    scored: Scored
-    samples: Samples | None
-    folder: Path | None = None
-    """Set if the model must be loaded."""
+    """The errors that end only this model's measuring."""
+    scored: Scored = field(default_factory=Scored)
+    samples: list[str | None] = field(default_factory=list)
     error: LmloomError | None = None
+
+    def is_done(self) -> bool:
+        return bool(self.error) or (len(self.samples) == len(self.prompts) and self.scored.covers(self.records))
+
+    def tables(self) -> list[pa.Table]:
+        """The scores on each folder of records."""
+        return [] if self.error else [self.scored.table(folder) for folder in self.records]
+
+
+Subjects = dict[str, Subject]
 
 
 def measure(
-    requests: dict[str, Request],
-    method: Method,
-    settings: EvaluateSettings,
-    workspace: Workspace,
-    events: Events,
-    log: Path,
-) -> dict[str, Measurement | LmloomError]:
-    """Gives, for each request, its measurement or its tolerated error."""
-    known: dict[Path | None, Scored] = {}
-    tasks = []
-    for request in requests.values():
-        file = _scores_file(request.identity, method, workspace) if request.identity else None
-        scored = known.setdefault(file, Scored()) if file else Scored()
-        if file and (table := _cached(file)) is not None:
-            scored.add(table)
-        samples = _cached_samples(request, workspace)
-        task = _Task(
-            request.label, request.records, request.prompts, request.drawing, request.tolerated, scored, samples
-        )
+    subjects: Subjects, method: Method, settings: EvaluateSettings, workspace: Workspace, events: Events, log: Path
+) -> Subjects:
+    """Returns the subjects with their scores and samples, or with their tolerated errors."""
+    known: dict[Path, Scored] = {}  # The base may be production itself, and is then scored once.
+    for each in subjects.values():
+        if each.identity:
+            each.scored = known.setdefault(file := _file([each.identity, method], "parquet", workspace), Scored())
+            if (table := _cached(file)) is not None:
+                each.scored.add(table)
+            with suppress(OSError, UserError):
+                each.samples = atomic.read_json(_samples_file(each, workspace))
         try:
-            task.folder = None if samples is not None and scored.covers(request.records) else request.find()
-        except request.tolerated as error:
-            task.error = error
-        tasks.append(task)
-    if any(task.folder for task in tasks):
-        tasks = run_on_ranks(partial(_on_rank, tasks, method, settings.batch_size), settings.workers, events, log)
-    done = zip(requests.items(), tasks, strict=True)
-    return {name: task.error or _kept(request, task, workspace, method) for (name, request), task in done}
+            each.folder = None if each.is_done() else each.folder() if callable(each.folder) else each.folder
+        except each.tolerated as error:
+            each.folder, each.error = None, error
+    subjects = run_on_ranks(partial(_on_rank, subjects, method, settings.batch_size), settings.workers, events, log)
+    for each in subjects.values():
+        if each.identity and each.folder and not each.error:
+            atomic.write_json(_samples_file(each, workspace), each.samples)
+            for table in each.tables():
+                remember(each.identity, table, workspace, method)
+    return subjects
 
 
 def remember(identity: object, scores: pa.Table, workspace: Workspace, method: Method | None = None) -> None:
     """Adds a model's scores to those that are kept. The method is by default the one that the table records."""
     protocol = dict(protocol_of(scores))
-    path = _scores_file(identity, method or Method._make(protocol[name] for name in Method._fields), workspace)
+    method = method or Method._make(protocol[name] for name in Method._fields)
+    path = _file([identity, method], "parquet", workspace)
     if (known := _cached(path)) is not None:
         new = scores.filter(pc.invert(pc.is_in(scores["hash"], known["hash"])))
         if not len(new):
@@ -113,27 +96,18 @@ def remember(identity: object, scores: pa.Table, workspace: Workspace, method: M
         pq.write_table(scores, aside)
 
 
-def _on_rank(tasks: list[_Task], method: Method, batch_size: int | str, events: Events) -> list[_Task]:
-    for task in tasks:
+def _on_rank(subjects: Subjects, method: Method, batch_size: int | str, events: Events) -> Subjects:
+    for each in subjects.values():
         try:
-            if task.folder and not task.scored.covers(task.records):
-                events.info(f"scoring {task.label}")
-                score_records(task.folder, task.records, task.scored, method, batch_size, events)
-            if task.folder and task.samples is None:
-                drawn = draw(task.folder, task.prompts, task.drawing)
-                task.samples = [None if isinstance(each, UserError) else each.text for each in drawn]
-        except task.tolerated as error:
-            task.error = error
-    return tasks
-
-
-def _kept(request: Request, task: _Task, workspace: Workspace, method: Method) -> Measurement:
-    measurement = Measurement([task.scored.table(folder) for folder in task.records], task.samples or [])
-    if request.identity and task.folder:
-        for table in measurement.scores:
-            remember(request.identity, table, workspace, method)
-        atomic.write_json(_samples_file(request, workspace), measurement.samples)
-    return measurement
+            if isinstance(each.folder, Path) and not each.scored.covers(each.records):
+                events.info(f"scoring {each.label}")
+                score_records(each.folder, each.records, each.scored, method, batch_size, events)
+            if isinstance(each.folder, Path) and len(each.samples) < len(each.prompts):
+                drawn = draw(each.folder, each.prompts, each.drawing)
+                each.samples = [None if isinstance(sample, UserError) else sample.text for sample in drawn]
+        except each.tolerated as error:
+            each.error = error
+    return subjects
 
 
 def _cached(path: Path) -> pa.Table | None:
@@ -142,20 +116,9 @@ def _cached(path: Path) -> pa.Table | None:
     return None
 
 
-def _cached_samples(request: Request, workspace: Workspace) -> Samples | None:
-    if request.identity and request.prompts:
-        with suppress(OSError, UserError):
-            return atomic.read_json(_samples_file(request, workspace))
-    return None if request.prompts else []
+def _samples_file(subject: Subject, workspace: Workspace) -> Path:
+    return _file([subject.identity, subject.prompts, vars(subject.drawing)], "json", workspace)
 
 
-def _scores_file(identity: object, method: Method, workspace: Workspace) -> Path:
-    return _cache_file([identity, method], ".parquet", workspace)
-
-
-def _samples_file(request: Request, workspace: Workspace) -> Path:
-    return _cache_file([request.identity, request.prompts, vars(request.drawing)], ".json", workspace)
-
-
-def _cache_file(key: list[object], suffix: str, workspace: Workspace) -> Path:
-    return workspace.cached("scores", hash_value([*key, STAGE_VERSIONS["evaluate"]])[:32] + suffix)
+def _file(key: list[object], suffix: str, workspace: Workspace) -> Path:
+    return workspace.cached("scores", f"{hash_value([*key, STAGE_VERSIONS['evaluate']])[:32]}.{suffix}")

@@ -32,7 +32,7 @@ def variant(project, name, settings):
     (other.root / "params.yaml").write_text((project.root / "params.yaml").read_text())
     workspace = Workspace.at(other.set(settings).stages("snapshot").root)
     (other.artifacts / "tokens").symlink_to(project.artifacts / "tokens")
-    job, key = job_of(for_train(Setup(workspace, *load(workspace.params_file), workspace.events("train"))))
+    job, key = job_of(for_train(Setup.of(workspace, *load(workspace.params_file), workspace.events("train"))))
     (folder := workspace.state / "checkpoints" / key).mkdir(parents=True)
     return other, replace(job, run_id=name, checkpoints=folder)
 

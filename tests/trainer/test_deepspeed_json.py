@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lmloom import UserError
+from lmloom.base.events import Events
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import load
 from lmloom.tasks.inputs import Setup
@@ -37,7 +38,7 @@ def settings(project, config, overrides=()):
     params, raw = load(
         project.root / "params.yaml", {**NOTHING_SET, "train.deepspeed.config": "ds.json", **dict(overrides)}
     )
-    return Setup(Workspace.at(project.root), params, raw, None).with_deepspeed()[0].train
+    return Setup.of(Workspace.at(project.root), params, raw, Events("train", print)).with_deepspeed()[0].train
 
 
 def test_the_file_beats_our_defaults_and_leaves_auto_to_us(project):
