@@ -5,7 +5,6 @@ import shlex
 import subprocess
 
 import pytest
-import torch  # noqa: F401  (`lmloom stage tokenize` would hide it from the later tests)
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -46,6 +45,10 @@ def test_links_params_and_options(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor
+
+    prose = re.sub(r"^Write `.*?`", "", page.read_text(), flags=re.M)  # Those files are the reader's to write.
+    for path in re.findall(r"`((?:lmloom|flows|tasks|trainer|tests|benchmarks)/[a-z_/]*(?:\.py)?)`", prose):
+        assert (CHECKOUT / path).exists(), path
 
     for block in blocks(page, "yaml"):
         for part in block.splitlines() if block.startswith("fields:") else [block]:
