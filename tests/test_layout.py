@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import lmloom
 from tests.projects import CHECKOUT
 
 TRAINER = {"torch", "transformers", "safetensors", "peft", "numpy", "deepspeed", "wandb"}
@@ -29,3 +30,10 @@ def test_quick_commands_import_nothing_heavy(project, arguments):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "prefect", "dvc"}
+
+
+def test_an_editor_sees_every_name_of_the_api_where_it_is_loaded_from():
+    nodes = ast.walk(ast.parse((CHECKOUT / "lmloom" / "__init__.py").read_text()))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("lmloom.")]
+    typed = {alias.asname: node.module for node in imports for alias in node.names}
+    assert typed == {name: getattr(lmloom, name).__module__ for name in lmloom.__all__}

@@ -87,7 +87,7 @@ def write_all(workspace: Workspace, snapshot: Snapshot) -> None:
 
 
 def write(workspace: Workspace, stage: str, pins: Mapping[str, Any]) -> None:
-    head = {"format_version": FORMAT_VERSION, "code": STAGE_VERSIONS.get(stage)}
+    head = {"format_version": FORMAT_VERSION, "code": None if stage == "publish" else STAGE_VERSIONS[stage]}
     atomic.write_json(workspace.pinned(stage), {**head, **pins})
 
 

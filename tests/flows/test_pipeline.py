@@ -164,6 +164,20 @@ def test_a_dvc_experiment_finds_ignored_data_and_never_reaches_production(finish
     assert (verdict["version"], verdict["promoted"], production(finished)) == (2, False, 1)
 
 
+def test_a_version_that_is_promoted_after_evaluate_is_scored_before_the_verdict(finished):
+    if not (finished.root / "registry" / "loom" / "versions" / "2").exists():
+        lmloom.run(finished.root, overrides={"train.max_steps": 6}, progress=False)
+
+    def promote_meanwhile(event):
+        if (event["stage"], event["kind"]) == ("snapshot", "finished"):
+            lmloom.Registry(finished.root).promote(2)
+
+    options = {"overrides": {"publish.promote": "gate"}, "on_event": promote_meanwhile, "progress": False}
+    verdict = lmloom.run(finished.root, name="overtaken", **options).metrics["publish"]
+    assert stages_run_in(finished.workspace("overtaken")) == ["snapshot", "publish", "evaluate", "publish"]
+    assert (verdict["gate"]["rival"], verdict["promoted"], production(finished)) == ("version 2", True, 1)
+
+
 def test_only_what_a_change_reaches_reruns(finished):
     # The experiments' model is in the cache, an operational key shapes nothing, and a duplicate changes no record.
     finished.set({"train.max_steps": 6, "train.processes_per_node": 2})

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import LmloomError, UserError
 from lmloom.base.hashing import hash_files
 from lmloom.base.settings import shaping
 from lmloom.params.load import load
@@ -95,6 +95,12 @@ def test_settings_that_would_be_ignored_or_fail_late_show_at_once(project):
 @pytest.mark.parametrize("stage", STAGE_VERSIONS)
 def test_a_new_version_of_a_stage_reruns_that_stage(project, monkeypatch, stage):
     assert changed_by(project, lambda: monkeypatch.setitem(STAGE_VERSIONS, stage, 1000)) == {stage}
+
+
+def test_a_stage_that_has_lost_its_version_is_an_error_and_no_constant(project, monkeypatch):
+    monkeypatch.delitem(STAGE_VERSIONS, "tokenize")
+    with pytest.raises(LmloomError, match="KeyError: 'tokenize'"):
+        project.stages("snapshot")
 
 
 @pytest.mark.parametrize(
