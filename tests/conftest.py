@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -94,6 +95,8 @@ def in_process(monkeypatch, request):
     monkeypatch.setitem(LAUNCHERS, "local", in_this_process)
     if "page" not in request.fixturenames:
         monkeypatch.setattr("lmloom.evaluation.report.charts.charts", lambda facts: defaultdict(str))
+    with mock.patch.dict(os.environ):  # What a rank's libraries put there would have ended with its process.
+        yield
 
 
 @pytest.fixture(scope="session")

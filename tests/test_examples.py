@@ -157,12 +157,18 @@ def shown(cell):
     return "".join(each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.outputs)
 
 
-def test_notebook(tmp_path):
-    project, client = notebook(tmp_path)
+ON_ONE_DEVICE = {r"\"deepspeed\"": r"\"single\"", r"per_node\": 2": r"per_node\": 1"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "devices"),
+    [(ON_ONE_DEVICE, "single on 1"), pytest.param({}, "deepspeed stage 2 on 2", marks=pytest.mark.exhaustive)],
+    ids=["on one device", "as written"],
+)
+def test_notebook(tmp_path, changes, devices):
+    project, client = notebook(tmp_path, **changes)
     cells = [each for each in client.execute().cells if each.cell_type == "code"]
-    assert all(
-        word in shown(cells[2]) for word in ("deepspeed stage 2 on 2 x cpu", "\rtrain     step 8/8", "Test perplexity")
-    )
+    assert all(word in shown(cells[2]) for word in (f"{devices} x cpu", "\rtrain     step 8/8", "Test perplexity"))
     assert shown(cells[3]).startswith("A class is")
     assert shown(cells[4]) == "'<|pad|>'"
     assert not any(each.get("name") == "stderr" for cell in cells for each in cell.outputs)

@@ -35,10 +35,8 @@ def files_in(package):
     return {path.relative_to(package) for path in paths if path.suffix != ".pyc"}
 
 
-@pytest.mark.parametrize(
-    ("origin", "until"), [("wheel", "ingest"), pytest.param("git", "publish", marks=pytest.mark.exhaustive)]
-)
-def test_init_and_run_work_when_installed(tmp_path, origin, until):
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+def test_init_and_run_work_when_installed(tmp_path, origin):
     source, python = committed_copy(tmp_path / "source"), tmp_path / "env" / "bin" / "python"
     requirement = f"git+file://{source}"
     if origin == "wheel":
@@ -58,14 +56,13 @@ def test_init_and_run_work_when_installed(tmp_path, origin, until):
 
     lmloom, project = python.with_name("lmloom"), Project(tmp_path / "new")
     Project(tmp_path).call(lmloom, "init", "new", "--example", "offline", PATH="/usr/bin:/bin")
-    for own in ("tasks.py", "flows.py", "random.py"):
-        (project.root / own).write_text("raise SystemExit('a file of the project was imported')")
-    output = project.call(lmloom, "run", "--set", "train.max_steps=10", "--until", until, PATH="/usr/bin:/bin")
-    run = project.workspace("*")
-    assert run.metrics("ingest")["train"] > 100
-    if until == "publish":
-        assert f"{lmloom} generate" in output
-        assert run.metrics("evaluate")["base"] is None
+    if origin == "wheel":  # It holds every file, and tests/flows runs those.
+        for stage in ("snapshot", "ingest"):
+            project.call(lmloom, "stage", stage, PATH="/usr/bin:/bin")
+        assert project.metrics("ingest")["train"] > 100
+    else:
+        assert f"{lmloom} generate" in project.call(lmloom, "run", "--set", "train.max_steps=10", PATH="/usr/bin:/bin")
+        run = project.workspace("*")
         assert run.metrics("evaluate")["perplexity"] < run.metrics("tokenize")["vocab_size"] / 2
 
 

@@ -5,7 +5,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import pytest
-import torch  # noqa: F401  (`lmloom stage tokenize` would hide it from the later tests)
 from typer.testing import CliRunner
 
 from lmloom.base.workspace import STAGES

@@ -134,7 +134,7 @@ def _save_blank(database: Path, blank: Path) -> None:
 def _run_server(ready: Path) -> None:
     """Runs the temporary server, and writes its URL to `ready` once it answers."""
     watch_parent(lambda: os._exit(0))
-    gc.set_threshold(100_000)  # At the default, the collector adds a second to Prefect's imports.
+    gc.set_threshold(100_000)  # At the default, the collector runs again and again during Prefect's imports.
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[name]  # They describe the user's own server.
     os.environ.update(_SETTINGS | own_database(ready.parent))

@@ -21,13 +21,16 @@ def test_init_stages_dvcs_config_as_it_leaves_it_in_an_existing_repository(proje
     assert "analytics = false" in subprocess.check_output(["git", "show", ":.dvc/config"], cwd=project.root, text=True)
 
 
-def test_a_busy_dvc_is_retried_and_a_mistake_is_not_and_a_lost_remote_is_named(project):
+def test_only_a_busy_dvc_and_a_time_limit_are_faults_that_pass(project):
     from dvc.repo import Repo
 
     lmloom.init(project.root)
     home = Workspace.home(project.root)
     with Repo(str(project.root)) as repo, repo.lock, pytest.raises(TransientError, match="DVC is busy"):
         dvc.reproduce(home, "snapshot")
+
+    with pytest.raises(TransientError, match=r"raise stages\.snapshot\.timeout_minutes"):
+        dvc.reproduce(home, "snapshot", minutes=0.0001)
 
     assert dvc.reproduce(home, "snapshot")
     project.call("dvc", "remote", "add", "--default", "store", "data.jsonl/no folder")

@@ -17,7 +17,7 @@ from tests import samples
 
 pytestmark = pytest.mark.slow
 KEY = "ghp_" + "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=36))
-# Each night on which something happens. The data grows on each of them, and the other nights have nothing to do.
+# Each night on which something happens. The data grows on each of them, and the night after has nothing to do.
 MONTH = {
     1: "first",
     3: "better",
@@ -74,7 +74,7 @@ def test_production_only_gets_better_and_every_held_promotion_is_announced(proje
     project.set({"sources.sums": {"path": "sums.jsonl"}, "split.test": 0.25, "publish": None, "retention.versions": 2})
     project.set({"train.max_steps": None, "train.global_batch_size": 16, "train.learning_rate": 0.005})
     registry, count, losses = lmloom.Registry(project.root), 0, []
-    for night in range(1, 31):
+    for night in sorted({*MONTH, *(night + 1 for night in MONTH)}):
         if event := MONTH.get(night):
             export(project, count := count + 20 if count else 60, event)
         if event == "rollback":
