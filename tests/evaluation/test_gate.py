@@ -151,6 +151,7 @@ def test_on_few_documents_the_interval_holds_that_of_a_permutation_test():
     assert intervals.interval(ours, theirs, 0.95)[0] <= low
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("documents", "spread", "grouped"), [(300, 0.5, True), (300, 1.5, False), (10, 0.5, False), (10, 1.5, False)]
 )
@@ -163,6 +164,7 @@ def test_one_of_two_equally_good_models_is_seldom_promoted(documents, spread, gr
     assert 0.01 < promoted / TRIALS <= 0.035
 
 
+@pytest.mark.slow
 def test_a_model_that_is_much_worse_on_one_document_in_twenty_is_seldom_promoted():
     random, promoted = np.random.default_rng(2), 0
     for _ in range(TRIALS):
@@ -171,6 +173,7 @@ def test_a_model_that_is_much_worse_on_one_document_in_twenty_is_seldom_promoted
     assert promoted / TRIALS <= 0.035
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("documents", "gain", "trials", "least", "most"), [(10, 0, TRIALS, 0, 0.035), (300, 0.03, 500, 0.8, 1)]
 )

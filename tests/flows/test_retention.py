@@ -93,7 +93,8 @@ def test_a_version_stays_however_it_is_named(project, shelf):
     lmloom.Registry(project.root).pin(5)
     workspace(project, "a", "model: {base: current}\ntokenize: {tokenizer: 'registry:loom@6'}")
     workspace(project, "b", "model: {base: links")
-    write(workspace(project, "c") / "artifacts/snapshot/publish.json", json.dumps(made_from("registry:loom@7")))
+    pinned = {"format_version": 1, **made_from("registry:loom@7")}
+    write(workspace(project, "c") / "artifacts/snapshot/publish.json", json.dumps(pinned))
     write(project.root / "other.yaml", f"model: {{weights: {versions}/8/model/weights}}")
     step = checkpoint(project, "a", {"reference": "registry:loom@9"})
     aged(workspace(project, "gone", "model: {base: 'registry:loom@10'}"))

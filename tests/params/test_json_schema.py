@@ -79,6 +79,7 @@ def test_a_key_has_its_help_and_its_default():
     assert (epochs["description"], epochs["default"]) == ("Passes over the train split.", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"example": "mongo"}, {"model": "some/model"}])
 def test_a_new_project_points_to_the_schema_and_init_refreshes_it(tmp_path, options):
     lmloom.init(tmp_path, **options)

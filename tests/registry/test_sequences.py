@@ -107,6 +107,7 @@ def tiny_model(team, name, base, is_adapter, promoted):
     return verdict["version"], promoted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_what_is_protected_stays_whole_through_long_sequences(tmp_path, seed):
     team = Team(tmp_path, "base", seed)
