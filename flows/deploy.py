@@ -8,24 +8,17 @@ from lmloom.params.load import load
 from lmloom.params.operations import RetrainSettings
 
 
-def describe_project() -> dict[str, Any]:
-    return described(Path.cwd())
-
-
-def described(project: Path) -> dict[str, Any]:
-    """The model's name, its schedule, and the absolute path that a worker needs, since it starts runs elsewhere."""
+def describe_project(project: Path = Path()) -> dict[str, Any]:
+    """Returns the model's name, its schedule, and the project's absolute path, since a worker starts runs elsewhere."""
     params = load(project / "params.yaml")[0]
     check_schedule(retrain := params.retrain)
     # prefect.yaml cannot leave a schedule out by a template, and can only pause it.
-    schedule = {
-        "cron": retrain.cron or "0 3 * * *",
-        "timezone": retrain.timezone,
-        "active": bool(retrain.cron),
-    }
-    return {"path": str(project), "name": params.name, **schedule}
+    schedule = {"cron": retrain.cron or "0 3 * * *", "timezone": retrain.timezone, "active": bool(retrain.cron)}
+    return {"path": str(project.absolute()), "name": params.name, **schedule}
 
 
 def check_schedule(settings: RetrainSettings) -> None:
+    """Refuses a schedule that Prefect cannot read."""
     from prefect.client.schemas.schedules import CronSchedule
 
     try:

@@ -24,11 +24,12 @@ from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.retrain import Retraining, settings_hash
 from lmloom.flows.service import recovery, up
 from lmloom.flows.stages import Stages
-from lmloom.flows.workspace import Plan, plan_run
+from lmloom.flows.workspace import CheckedRun, check_run
 from lmloom.operations import cleanup
 from lmloom.operations.notify import Audience, Notifier
 from lmloom.operations.results import RunResult
 from lmloom.params import environment
+from lmloom.params.operations import Notice
 from lmloom.params.overrides import flatten
 from lmloom.stored import run_state
 from lmloom.stored.stages import has_finished
@@ -67,30 +68,31 @@ def pipeline(
     elif name is None and retrain:
         name = time.strftime("retrain-%Y%m%d-%H%M%S")
     file = Path(params_file) if params_file else None
-    planned = partial(plan_run, Path(project), params_file=file, overrides=overrides, until=until)
+    check = partial(check_run, Path(project), params_file=file, overrides=overrides, until=until)
     with ExitStack() as stack:
-        with _reporting_refusal(root):
+        try:
             stack.enter_context(environment.of(root))
-            plan = planned(name=name, resume=resume)
-        series = hash_value([plan.params.name, params_file, flatten(overrides)])[:16] if retrain else None
-        deployment, attempt = runtime.deployment.id, runtime.flow_run.run_count
-        entry = run_state.RunState(
-            flow_run, attempt, deployment and str(deployment), series, settings_hash(plan.params)
-        )
+            run = check(name=name, resume=resume)
+        except UserError as error:
+            _notify(Audience.at(root), root, "stage_failed", str(error), "params")
+            raise
+        series = hash_value([run.params.name, params_file, flatten(overrides)])[:16] if retrain else None
+        deployment, attempt = runtime.deployment.id and str(runtime.deployment.id), runtime.flow_run.run_count
+        entry = run_state.RunState(flow_run, attempt, deployment, series, settings_hash(run.params))
         # A file lock, because Prefect's concurrency leases crash a healthy run when the server restarts.
-        if retrain and not stack.enter_context(tried(plan.workspace.lock(f"retrain-{plan.params.name}"))):
-            return _skip_for_overlap(plan)
+        if retrain and not stack.enter_context(tried(run.workspace.lock(f"retrain-{run.params.name}"))):
+            return _skip_for_overlap(run)
         recovery.recover_dead_runs(root, taking_over=series)
-        if earlier := _to_go_on_with(plan, entry):
+        if earlier := _to_go_on_with(run, entry):
             workspace, before = earlier
             with suppress(UserError):  # Or a damaged workspace would stop every later retraining.
-                plan = planned(name=workspace.root.name, resume=has_finished(workspace, "snapshot"))
+                run = check(name=workspace.root.name, resume=has_finished(workspace, "snapshot"))
                 entry = replace(entry, settings=before.settings, crashes=before.crashes)
-        return _run(plan, entry, until, is_trial=bool(overrides) and plan.params.publish.promote == "never")
+        return _run(run, entry, until, is_trial=bool(overrides) and run.params.publish.promote == "never")
 
 
-def _run(plan: Plan, entry: run_state.RunState, until: str, *, is_trial: bool) -> Any:
-    workspace, log, tell = plan.workspace, ui.RunLog(plan.workspace), listener.get()
+def _run(run: CheckedRun, entry: run_state.RunState, until: str, *, is_trial: bool) -> Any:
+    workspace, log, tell = run.workspace, ui.RunLog(run.workspace), listener.get()
     events = workspace.events("retrain" if entry.series else "run")
 
     def handle(event: Event) -> None:
@@ -101,17 +103,17 @@ def _run(plan: Plan, entry: run_state.RunState, until: str, *, is_trial: bool) -
     link, warn = ui.link(entry.flow_run, workspace), workspace.events("notify").warn
     with (
         following(workspace.events_file, handle),
-        Notifier(Audience.of(plan.params), workspace, link, warn) as notifier,
+        Notifier(Audience.of(run.params), workspace, link, warn) as notifier,
     ):
         try:
-            with plan.opened(), _recorded(workspace, entry, notifier):
-                notifier.send("started", f"{'In' if 'snapshot' in plan.stages else 'Going on in'} {workspace.root}.")
-                if reason := _run_stages(plan, entry, notifier):
+            with run.opened(), _recorded(workspace, entry, notifier):
+                notifier.send("started", f"{'In' if 'snapshot' in run.stages else 'Going on in'} {workspace.root}.")
+                if reason := _run_stages(run, entry, notifier):
                     entry.state = "skipped"
                     events.emit("skipped", reason)
                     notifier.send("skipped", reason)
                 else:
-                    result = RunResult.of(workspace, plan.params.name, until)
+                    result = RunResult.of(workspace, run.params.name, until)
                     ui.show_results(result)
                     get_run_logger().info("%s", summary := str(result))
                     notifier.send("finished", summary)
@@ -123,41 +125,41 @@ def _run(plan: Plan, entry: run_state.RunState, until: str, *, is_trial: bool) -
             raise
         finally:
             if entry.series and entry.state in ("finished", "skipped", "failed"):
-                _clean_up(plan, events)
+                _clean_up(run, events)
     return Completed(name="Skipped", message=reason, data=str(workspace.root)) if reason else str(workspace.root)
 
 
-def _run_stages(plan: Plan, entry: run_state.RunState, notifier: Notifier) -> str | None:
+def _run_stages(run: CheckedRun, entry: run_state.RunState, notifier: Notifier) -> str | None:
     """Returns why the rest was skipped, if it was."""
-    retraining = Retraining(plan.workspace, plan.params, entry.series, entry.settings) if entry.series else None
-    stages = Stages(plan, notifier, retraining.consult_registry if retraining else None)
+    retraining = Retraining(run.workspace, run.params, entry.series, entry.settings) if entry.series else None
+    stages = Stages(run, notifier, retraining.consult_registry if retraining else None)
 
     def remember(cause: str, *, finished: bool, promoted: bool = False) -> None:
         count = retraining.remember(finished=finished, promoted=promoted) if retraining else 0
-        if count and count % plan.params.notify.no_promotion_runs == 0 and plan.params.publish.promote != "never":
+        if count and count % run.params.notify.no_promotion_runs == 0 and run.params.publish.promote != "never":
             notifier.send("no_promotion", f"{count} retrainings in a row have promoted nothing. The last: {cause}")
 
     try:
-        for stage in plan.stages:
+        for stage in run.stages:
             stages.run(stage)
             reason = retraining.reason_to_skip(stage) if retraining else None
             if reason or stage == "ingest":
-                remove_run_copies(plan.workspace)
+                remove_run_copies(run.workspace)
             if reason:
                 return reason
-        while "publish" in plan.stages and _verdict(plan).get("outdated"):
+        while "publish" in run.stages and _verdict(run).get("outdated"):
             stages.judge_again()
     except Exception as error:
         remember(str(explain(error)), finished=False)
         raise
-    if "publish" in plan.stages:
-        verdict = _verdict(plan)
+    if "publish" in run.stages:
+        verdict = _verdict(run)
         remember(verdict["reason"], finished=True, promoted=verdict["promoted"])
     return None
 
 
-def _verdict(plan: Plan) -> Verdict:
-    return atomic.read_json(plan.workspace.metrics("publish"))
+def _verdict(run: CheckedRun) -> Verdict:
+    return atomic.read_json(run.workspace.metrics("publish"))
 
 
 @contextmanager
@@ -180,48 +182,38 @@ def _recorded(workspace: Workspace, entry: run_state.RunState, notifier: Notifie
         run_state.write(workspace, entry)
 
 
-def _to_go_on_with(plan: Plan, entry: run_state.RunState) -> tuple[Workspace, run_state.RunState] | None:
+def _to_go_on_with(run: CheckedRun, entry: run_state.RunState) -> tuple[Workspace, run_state.RunState] | None:
     """This flow run's own workspace if it is being retried, or that of the retraining before it if that died."""
-    found = [pair for pair in run_state.entries(plan.workspace.project) if pair[0].root != pair[0].project]
+    found = [pair for pair in run_state.entries(run.workspace.project) if pair[0].root != pair[0].project]
     if retried := next((pair for pair in found if pair[1].flow_run == entry.flow_run), None):
         return retried
     if entry.series and (last := next((pair for pair in found if pair[1].series == entry.series), None)):
         before = last[1]
         if (before.state, before.settings) == ("crashed", entry.settings) and before.crashes <= run_state.MOST_CRASHES:
             return last
-    if (own := run_state.read(plan.workspace)) and own.state == "crashed":
+    if (own := run_state.read(run.workspace)) and own.state == "crashed":
         entry.crashes = own.crashes if entry.deployment else 0
     return None
 
 
-def _skip_for_overlap(plan: Plan) -> Any:
+def _skip_for_overlap(run: CheckedRun) -> Any:
     """It sends no heartbeat, so that a monitor notices a run that never ends."""
-    reason, project = "Another retraining of this model is still running.", plan.workspace.project
+    reason, project = "Another retraining of this model is still running.", run.workspace.project
     listener.get()({"stage": "retrain", "kind": "skipped", "message": reason})
-    with _notifier(Audience.of(plan.params), project) as notifier:
-        notifier.send("skipped", reason)
+    _notify(Audience.of(run.params), project, "skipped", reason)
     return Completed(name="Skipped", message=reason, data=str(project))
 
 
-@contextmanager
-def _reporting_refusal(project: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        with _notifier(Audience.at(project), project) as notifier:
-            notifier.send("stage_failed", str(error), "params")
-        raise
-
-
-def _notifier(audience: Audience, project: Path) -> Notifier:
-    """For a run that has no workspace."""
+def _notify(audience: Audience, project: Path, notice: Notice, text: str, stage: str | None = None) -> None:
+    """Sends the one message of a run that has no workspace."""
     link = ui.link(str(runtime.flow_run.id), Workspace.home(project))
-    return Notifier(audience, None, link, get_run_logger().warning)
+    with Notifier(audience, None, link, get_run_logger().warning) as notifier:
+        notifier.send(notice, text, stage)
 
 
-def _clean_up(plan: Plan, events: Events) -> None:
+def _clean_up(run: CheckedRun, events: Events) -> None:
     try:
-        if removed := cleanup.apply(plan.params, plan.workspace.project, dvc.cache()):
+        if removed := cleanup.apply(run.params, run.workspace.project, dvc.cache()):
             events.info(f"Removed {cleanup.summary(removed)}.")
     except Exception as error:
         events.warn(f"Old files are not cleared away this time: {explain(error)}")

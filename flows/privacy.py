@@ -16,7 +16,7 @@ _NEVER_QUOTE = ("started", "finished", "cached", "retrying")
 
 
 def public_event(event: Event, workspace: Workspace) -> Event | None:
-    """None if the event is not passed on."""
+    """Returns the event as Prefect may see it, or None if it is not passed on."""
     if "public" in event:
         return {**event, "message": f"{event['public']} {_see(workspace)}"}
     if event["stage"] == _READS_RAW_RECORDS and event["kind"] not in _NEVER_QUOTE:
@@ -27,7 +27,7 @@ def public_event(event: Event, workspace: Workspace) -> Event | None:
 
 @contextmanager
 def public_errors(stage: str, workspace: Workspace) -> Iterator[None]:
-    """Prefect stores an exception's text. The whole error stays at hand as `local`, for the caller on this machine."""
+    """Gives errors their public wording, since Prefect stores their text. The whole error stays as `local`."""
     try:
         yield
     except LmloomError as error:

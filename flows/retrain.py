@@ -1,7 +1,6 @@
 """What a scheduled run adds to a plain one: it is skipped if too little has changed since the last attempt."""
 
 import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from lmloom.evaluation.ancestry import keys_of
 from lmloom.params.schema import Params
 from lmloom.registry import pointer
 from lmloom.registry.versions import Versions
-from lmloom.storage import open_store
 from lmloom.storage.folder_store import FolderStore
 from lmloom.stored import snapshot
 
@@ -25,7 +23,7 @@ FORMAT_VERSION = 2
 
 
 def settings_hash(params: Params) -> str:
-    """A change to a schedule, a webhook or a process count is no reason to train."""
+    """Hashes the settings whose change is a reason to train. A schedule, a webhook or a process count is none."""
     return hash_value([shaping(params), shaping(params.publish), params.registry, params.retrain.start_from])
 
 
@@ -38,20 +36,19 @@ class Retraining:
         self._is_registry_empty = False
         self._production = {"version": 0, "moves": 0}
         self._last: dict[str, Any] = {"setup": None, "data": None, "unpromoted": 0, "left_out": None}
-        self._last |= (
-            self._memory.read_json(f"{self._key}.json", FORMAT_VERSION)[0] or {}
-        )  # Version 1 has no `left_out`.
+        stored, _ = self._memory.read_json(f"{self._key}.json", FORMAT_VERSION)
+        self._last |= stored or {}  # Version 1 has no `left_out`.
 
     def consult_registry(self) -> None:
-        params = self._params
-        versions = Versions(open_store(params.registry, params.registry_s3, self._workspace), params.name)
+        """Notes which version is in production, and whether the registry has any."""
+        versions = Versions.of(self._params, self._workspace)
         pointer.refresh(versions)  # Publish does so too, but may be skipped for weeks.
         self._is_registry_empty = not versions.numbers()
         if current := pointer.production(versions):
             self._production = {"version": current["version"], "moves": len(current["history"])}
 
     def reason_to_skip(self, after: str) -> str | None:
-        """Why the run need not go on. The snapshot shows whether anything has changed, and ingest how much."""
+        """Says why the run need not go on. The snapshot shows whether anything has changed, and ingest how much."""
         least = self._params.retrain.min_changes
         if after not in ("snapshot", "ingest") or not least or self._is_registry_empty:
             return None
@@ -61,7 +58,7 @@ class Retraining:
             return "Data, params and code are as at the last attempt."
         if after == "snapshot" or not (records := self._memory.read(f"{self._key}.npy")):
             return None
-        counts = changes(np.load(io.BytesIO(records[0])), _record_keys(self._workspace))
+        counts = _changes(np.load(io.BytesIO(records[0])), _record_keys(self._workspace))
         found = f"Since the last attempt: {', '.join(f'{count:,} {kind}' for kind, count in counts.items())}."
         if sum(counts.values()) < least:
             return f"{found} retrain.min_changes is {least:,}."
@@ -79,9 +76,8 @@ class Retraining:
             version = None if promoted else atomic.read_json(self._workspace.metrics("publish"))["version"]
             left_out = version and {"version": version, "production": self._production}
             self._last |= {"setup": self._setup(), "data": self._data(), "left_out": left_out}
-        self._memory.write(
-            f"{self._key}.json", atomic.to_json({**self._last, "format_version": FORMAT_VERSION}).encode()
-        )
+        self._last["format_version"] = FORMAT_VERSION
+        self._memory.write(f"{self._key}.json", atomic.to_json(self._last).encode())
         return self._last["unpromoted"]
 
     def _is_verdict_stale(self) -> bool:
@@ -98,9 +94,8 @@ class Retraining:
         is_own = params.retrain.start_from == "production" or (base and base.name == params.name)
         start = None if is_own else [files, pinned["train"]["base"], pinned["train"]["architecture"]]
         filters = [source["filter_files"] for source in pinned["ingest"]["sources"].values()]
-        config = params.train.deepspeed.config and _hash_if_there(
-            self._workspace.resolve(params.train.deepspeed.config)
-        )
+        named = params.train.deepspeed.config
+        config = hash_file(path) if named and (path := self._workspace.resolve(named)).is_file() else None
         code = [each["code"] for each in pinned.values()]
         return hash_value([self._settings, code, start, files["template"], filters, config])
 
@@ -108,7 +103,7 @@ class Retraining:
         return hash_file(self._workspace.pinned("ingest"))
 
 
-def changes(before: np.ndarray, after: np.ndarray) -> dict[str, int]:
+def _changes(before: np.ndarray, after: np.ndarray) -> dict[str, int]:
     """Each row is a record's content and id. An edit to a record without an id is a deletion and an addition."""
     old, now = (np.ascontiguousarray(each).view("V16").ravel() for each in (before, after))
     gone, new = (each.view("<u8")[1::2] for each in (np.setdiff1d(old, now), np.setdiff1d(now, old)))
@@ -123,7 +118,3 @@ def _record_keys(workspace: Workspace) -> np.ndarray:
             contents, ids = keys_of(pq.read_table(path, columns=["id", "hash", "source"]))
             keys.append(np.stack([contents ^ np.uint64(number), ids], axis=1))  # A move to another split is an edit.
     return np.concatenate(keys)
-
-
-def _hash_if_there(path: Path) -> str | None:
-    return hash_file(path) if path.is_file() else None

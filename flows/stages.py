@@ -12,12 +12,11 @@ from lmloom.catalog.production import pin_production_again
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.privacy import public_errors
 from lmloom.flows.ui import RunLog
-from lmloom.flows.workspace import Plan
+from lmloom.flows.workspace import CheckedRun
 from lmloom.operations.notify import Notifier
 from lmloom.operations.own_files import require_own
 from lmloom.params.operations import Notice, StageSettings
 from lmloom.registry.versions import Versions
-from lmloom.storage import open_store
 
 _LONGEST_WAIT_SECONDS = 3600
 _DAY_MINUTES = 24 * 60
@@ -25,14 +24,16 @@ _PUSHED_AFTER = ("tokenize", "evaluate")
 
 
 class Stages:
-    def __init__(self, plan: Plan, notifier: Notifier, before_snapshot: Callable[[], None] | None) -> None:
-        self._plan, self._notifier, self._before_snapshot = plan, notifier, before_snapshot
-        self._has_remote = self._pulls = dvc.has_remote(plan.workspace.project)
+    def __init__(self, checked: CheckedRun, notifier: Notifier, before_snapshot: Callable[[], None] | None) -> None:
+        self._workspace, self._params, self._last = checked.workspace, checked.params, checked.stages[-1]
+        self._notifier, self._before_snapshot = notifier, before_snapshot
+        self._has_remote = self._pulls = dvc.has_remote(checked.workspace.project)
         self._unchanged: list[str] | None = None
 
     def run(self, stage: str) -> None:
-        policy = next((each for name, each in self._plan.params.stages.items() if name == stage), StageSettings())
-        events, notifier = self._plan.workspace.events(stage), self._notifier
+        """Has DVC bring the stage up to date, as a task with the stage's retries."""
+        policy = next((each for name, each in self._params.stages.items() if name == stage), StageSettings())
+        events, notifier = self._workspace.events(stage), self._notifier
         minutes = policy.timeout_minutes or (None if stage == "train" else _DAY_MINUTES)
 
         def should_retry(_task: Any, task_run: Any, state: State[Any]) -> bool:
@@ -56,7 +57,7 @@ class Stages:
             retry_condition_fn=should_retry,
         )
         def reproduce() -> State[Any] | None:
-            with public_errors(stage, self._plan.workspace):
+            with public_errors(stage, self._workspace):
                 return None if self._attempt(events, minutes) else Completed(name="Cached")
 
         try:
@@ -66,17 +67,16 @@ class Stages:
             raise
 
     def judge_again(self) -> None:
-        """For when production has moved since the snapshot: evaluate scores the new version, and publish compares."""
-        workspace, params = self._plan.workspace, self._plan.params
-        store = open_store(params.registry, params.registry_s3, workspace, workspace.events("run").warn)
-        pin_production_again(Versions(store, params.name), workspace)
+        """Runs evaluate and publish again, against the version that has gone into production since the snapshot."""
+        versions = Versions.of(self._params, self._workspace, self._workspace.events("run").warn)
+        pin_production_again(versions, self._workspace)
         self._unchanged = []
         for stage in ("evaluate", "publish"):
             self.run(stage)
 
     def _attempt(self, events: Events, minutes: float | None) -> bool:
         """False if the stage was cached."""
-        workspace, stage, log = self._plan.workspace, events.stage, RunLog(self._plan.workspace)
+        workspace, stage, log = self._workspace, events.stage, RunLog(self._workspace)
 
         def handle(event: Event) -> None:
             if event["stage"] != stage:
@@ -98,13 +98,13 @@ class Stages:
                 self._pulls = self._transfer("pull", events, minutes)
             if not (has_run := is_due and dvc.reproduce(workspace, stage, minutes)):
                 events.emit("cached")
-            if self._has_remote and stage in dvc.CACHED_STAGES and stage in (*_PUSHED_AFTER, self._plan.stages[-1]):
+            if self._has_remote and stage in dvc.CACHED_STAGES and stage in (*_PUSHED_AFTER, self._last):
                 self._transfer("push", events, minutes)
         return has_run
 
     def _transfer(self, direction: str, events: Events, minutes: float | None) -> bool:
         try:
-            dvc.transfer(self._plan.workspace, direction, events.stage, minutes)
+            dvc.transfer(self._workspace, direction, events.stage, minutes)
         except LmloomError as error:
             events.warn(f"The run goes on without a {direction}: {error}")
             return False

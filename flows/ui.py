@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = 15
 
 
 def link(flow_run: str, workspace: Workspace) -> str:
-    """The run's page. A temporary server has none."""
+    """Returns the URL of the run's page or, since a temporary server has none, of its folder."""
     address = None if prefect_server.is_temporary() else get_current_settings().ui_url
     return f"{address.rstrip('/')}/runs/flow-run/{flow_run}" if address else workspace.artifacts.as_uri()
 
@@ -37,8 +37,7 @@ class RunLog:
     def __call__(self, event: Event) -> None:
         if not (told := public_event(event, self._workspace)):
             return
-        event = told
-        text = event["message"] or event["kind"]
+        text = told["message"] or event["kind"]
         if event["kind"] == "progress":
             share = cast(Progress, event)["done"] / cast(Progress, event)["total"]
             if time.monotonic() - self._progress_at < _PROGRESS_SECONDS and share < 1:
@@ -60,7 +59,7 @@ class RunLog:
 
 
 def show_results(result: RunResult) -> None:
-    """Under one key for each model, so that the UI lists them run by run."""
+    """Makes tables of the results, under one key for each model, so that the UI lists them run by run."""
     tables: dict[str, list[dict[str, Any]]] = {}
     published = result.metrics.get("publish", {})
     if ingested := result.metrics.get("ingest"):

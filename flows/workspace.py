@@ -26,7 +26,7 @@ from lmloom.tasks.stage import check_name
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckedRun:
     """A run that has been checked, and has written nothing yet."""
 
     workspace: Workspace
@@ -35,6 +35,7 @@ class Plan:
     stages: tuple[str, ...]
 
     def lock(self) -> AbstractContextManager[None]:
+        """Holds the workspace's lock, or refuses if another run has it."""
         busy = f"Another run is using {self.workspace.root}. Wait for it, or give this one its own --name."
         return required(self.workspace.run_lock, busy)
 
@@ -56,7 +57,7 @@ class Plan:
             yield
 
 
-def plan_run(
+def check_run(
     project: Path,
     *,
     name: str | None = None,
@@ -64,7 +65,8 @@ def plan_run(
     overrides: Mapping[str, Any] | None = None,
     until: str = "publish",
     resume: bool = False,
-) -> Plan:
+) -> CheckedRun:
+    """Chooses the workspace and loads the params, or raises what is wrong with the arguments or the project."""
     check_name(until)
     here, overrides = Workspace.at(project), flatten(overrides)
     if here.root != here.project:
@@ -89,7 +91,7 @@ def plan_run(
     require_dvc(project)
     environment.read(project)  # A damaged one is refused now.
     require_own_files(workspace)
-    return Plan(workspace, params, raw, STAGES[int(resume) : STAGES.index(until) + 1])
+    return CheckedRun(workspace, params, raw, STAGES[int(resume) : STAGES.index(until) + 1])
 
 
 def require_own_files(workspace: Workspace) -> None:

@@ -15,7 +15,6 @@ from lmloom.params.load import parse
 from lmloom.params.sources import SourceSettings
 from lmloom.params.validate import validate
 from lmloom.registry.versions import Versions
-from lmloom.storage import open_store
 from lmloom.stored import snapshot
 from lmloom.stored.pins import FilePin
 from lmloom.stored.snapshot import EvaluatePins, IngestPins, PublishPins, Settings, TokenizePins, TrainPins
@@ -50,8 +49,7 @@ class Setup(Input):
 
     @classmethod
     def of(cls, workspace: Workspace, params: schema.Params, raw: Settings, events: Events) -> "Setup":
-        store = open_store(params.registry, params.registry_s3, workspace, events.warn)
-        return cls(workspace, events, Versions(store, params.name), params, raw)
+        return cls(workspace, events, Versions.of(params, workspace, events.warn), params, raw)
 
     def common(self) -> tuple[Workspace, Events, Versions]:
         return self.workspace, self.events, self.versions

@@ -76,9 +76,7 @@ def remove(paths: Sequence[Path]) -> None:
         atomic.write_text(pending, "\n".join(path.parent.name + path.name for path in objects))
     for path in paths:
         atomic.remove(path)
-        with suppress(OSError):  # Unless they hold more.
-            path.parent.rmdir()
-            path.parent.parent.rmdir()
+        atomic.remove_empty(*path.parents[:2])
     if pending:
         pending.unlink()
 

@@ -34,7 +34,7 @@ def up(project: str | Path = ".", *, port: int | None = None, say: Say = print) 
     """Serves the project's deployments. Returns after a KeyboardInterrupt, once all that it started has stopped."""
     quiet_libraries()
     root = Workspace.at(Path(project)).project
-    home, described, pool = Workspace.home(root), deploy.described(root), _work_pool_of(root)
+    home, described, pool = Workspace.home(root), deploy.describe_project(root), _work_pool_of(root)
     require_dvc(root)
     refusal = f"`lmloom up` is running in {root} already. Stop that one first."
     with required(home.lock("up"), refusal), suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -161,7 +161,7 @@ def _watch(home: Workspace, url: str, pool: str, commands: list[_PrefectCommand]
             with supervised(recovery, home.root, commands[-1].log, environment) as process, suppress(TimeoutExpired):
                 process.wait(_RECOVERY_SECONDS)
         try:
-            if (now := deploy.described(home.project)) != described:
+            if (now := deploy.describe_project(home.project)) != described:
                 _deploy(home, url, pool, now, say)
                 say(_schedule_line(described := now))
             last_warning = ""

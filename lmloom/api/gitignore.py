@@ -5,25 +5,14 @@ import os
 import re
 from pathlib import Path
 
-from lmloom.base.git import git
+from lmloom.base.git import add_ignore_lines, git
 from lmloom.base.hashing import visible_files
 
 
-def extend(path: Path, lines: list[str]) -> bool:
-    """Appends the lines that the ignore file lacks."""
-    old = path.read_bytes() if path.exists() else b""
-    present = set(old.splitlines())
-    missing = [line for line in map(os.fsencode, lines) if line not in present]
-    if missing:
-        with path.open("ab") as file:
-            file.write(b"\n".join([b""] * (old[-1:] not in (b"", b"\n")) + missing) + b"\n")
-    return bool(missing)
-
-
 def ignore_data(project: Path, data: Path, own: list[str]) -> Path | None:
-    """Returns the `.gitignore` that it changed. `data` is a file, a folder or a glob, and `own` the project's files.
+    """Has Git ignore a file, a folder or a glob, and returns the `.gitignore` if it has changed.
 
-    One pattern covers tomorrow's files too. Where it would also cover tracked files or the project's own, each
+    One pattern covers tomorrow's files too. Where it would also cover tracked files or the project's `own`, each
     untracked file gets a line instead.
     """
     top = Path(git(project, "rev-parse", "--show-toplevel") or project).resolve()
@@ -38,7 +27,7 @@ def ignore_data(project: Path, data: Path, own: list[str]) -> Path | None:
         lines = [_pattern(path.relative_to(home), literal=True) for path in sorted(inside - kept)]
     else:
         lines = [_pattern(data.relative_to(home), literal=data.exists())]
-    return home / ".gitignore" if extend(home / ".gitignore", lines) else None
+    return home / ".gitignore" if add_ignore_lines(home / ".gitignore", lines) else None
 
 
 def _matches(project: Path, pattern: Path) -> list[str]:

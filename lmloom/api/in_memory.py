@@ -8,7 +8,7 @@ from typing import Any
 
 from lmloom.api.init import set_up
 from lmloom.base.errors import UserError, first_line
-from lmloom.operations import python_inputs
+from lmloom.operations.python_inputs import PythonInputs
 from lmloom.params.load import dump, validated
 from lmloom.params.overrides import apply, flatten
 
@@ -16,28 +16,27 @@ _SOURCE = "data"
 _KINDS = "a list of strings, of chats (each a list of turns) or of records (each a dict)"
 
 
-def params_file(project: Path, params: Mapping[str, Any], data: Iterable[Any] | None) -> Path:
-    """Makes the folder a project if it is none, and then these params are also its params.yaml."""
+def params_file(inputs: PythonInputs, params: Mapping[str, Any], data: Iterable[Any] | None) -> Path:
+    """Returns a file with these params. A folder that is no project becomes one, with them as its params.yaml."""
     if not isinstance(params, Mapping):
         raise UserError("params: expected a dict with the content of params.yaml. A file goes in `params_file`.")
     raw: dict[str, Any] = {}
     apply(raw, flatten(params))
     validated(raw if data is None else raw | {"sources": _with_path(raw, _SOURCE)}, lambda key: "params")
     if data is not None:
-        raw["sources"] = sources(project, raw, data)
+        raw["sources"] = sources(inputs, raw, data)
     text = dump(raw)
-    set_up(project, {"params.yaml": text})
-    return python_inputs.keep_params(project, text).relative_to(project)
+    set_up(inputs.project, {"params.yaml": text})
+    return inputs.keep_params(text).relative_to(inputs.project)
 
 
-def sources(project: Path, raw: dict[str, Any], data: Iterable[Any]) -> dict[str, Any]:
-    """One source in place of all. Its file is named by its content, so the same data is a cached run."""
+def sources(inputs: PythonInputs, raw: dict[str, Any], data: Iterable[Any]) -> dict[str, Any]:
+    """Returns `sources` with the data as the only source. The same data gives the same path, and a cached run."""
     lines = _lines(data)
-    first = next(lines, None)
-    if first is None:
+    if (first := next(lines, None)) is None:
         raise UserError(f"data: it is empty. Give {_KINDS}.")
-    path = python_inputs.keep_data(project, chain([first], lines))
-    return _with_path(raw, str(path.relative_to(project)))
+    path = inputs.keep_data(chain([first], lines))
+    return _with_path(raw, str(path.relative_to(inputs.project)))
 
 
 def _with_path(raw: dict[str, Any], path: str) -> dict[str, Any]:

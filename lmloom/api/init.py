@@ -9,10 +9,10 @@ from pathlib import Path
 from string import Template
 
 from lmloom.api import sample_data
-from lmloom.api.gitignore import extend, ignore_data
+from lmloom.api.gitignore import ignore_data
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
-from lmloom.base.git import git
+from lmloom.base.git import add_ignore_lines, git
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import require_own_files
@@ -33,7 +33,7 @@ def init(
         raise UserError("--example brings its own data and model. Give either that, or --data and --model.")
     is_plain = example is None and not is_own
     example = _DEFAULT_EXAMPLE if is_plain else example
-    files = {"params.yaml": _own_params(folder, data, model)} if example is None else example_files(example)
+    files = {"params.yaml": _own_params(folder, data, model)} if example is None else _example_files(example)
     files = {name: SCHEMA_LINE + text if name.endswith(".yaml") else text for name, text in files.items()}
     for name, text in files.items():
         if not is_plain and (folder / name).exists() and (folder / name).read_bytes() != text.encode():
@@ -60,13 +60,13 @@ def set_up(folder: Path, files: dict[str, str], data: Path | None = None) -> lis
         if not (folder / name).exists() and any(name.encode() in (folder / each).read_bytes() for each in files):
             atomic.write_text(folder / name, make())
             written.append(name)
-    written += [
-        name for name in (".gitignore", ".dvcignore") if extend(folder / name, _template(name[1:]).splitlines())
-    ]
+    for name in (".gitignore", ".dvcignore"):
+        if add_ignore_lines(folder / name, _template(name[1:]).splitlines()):
+            written.append(name)
     return list(dict.fromkeys(written + _set_up_version_control(folder, list(files), data)))
 
 
-def example_files(example: str) -> dict[str, str]:
+def _example_files(example: str) -> dict[str, str]:
     known = {path.name: path for path in sorted((_HERE / "examples").iterdir()) if path.is_dir()}
     if example not in known:
         raise UserError(f"--example: there is no example `{example}`. {did_you_mean(example, known)}")

@@ -17,7 +17,7 @@ from lmloom.operations.notify import Audience, Notifier
 from lmloom.operations.references import References
 from lmloom.params import environment
 from lmloom.params.load import load
-from lmloom.params.schema import NAME, Params, check_registry_name
+from lmloom.params.schema import NAME, check_registry_name
 from lmloom.params.sources import S3Settings
 from lmloom.registry import hub, pointer
 from lmloom.registry.versions import Damaged, Versions
@@ -37,30 +37,26 @@ class Registry:
     def __init__(self, project: str | Path = ".", location: str | Path | None = None) -> None:
         quiet_libraries()
         self.workspace = Workspace.at(Path(project))
-        self.params: Params | None = None
-        if location is None and not self.workspace.params_file.exists():
+        params = load(self.workspace.params_file)[0] if self.workspace.params_file.exists() else None
+        if location is None and params is None:
             raise UserError(
                 f"{self.workspace.root} has no params.yaml. Go to your project's folder, or name a registry with "
                 "--registry (`registry=` in Python)."
             )
-        if location is None or self.workspace.params_file.exists():
-            self.params = load(self.workspace.params_file)[0]
-        self.location = os.fspath(location) if location else self.params.registry if self.params else ""
+        self.location = os.fspath(location) if location else params.registry if params else ""
         try:
             check_registry_name(self.location)
         except ValueError as error:
             raise UserError(f"--registry: {error}") from None
-        self._is_own = self.params is not None and self.location == self.params.registry
-        self.s3 = self.params.registry_s3 if self.params else S3Settings()
-        with environment.of(self.workspace.project):
-            self.store = open_store(self.location, self.s3, self.workspace)
+        self._own = params if params and self.location == params.registry else None
+        """The project's params, unless this is another registry than theirs."""
+        self.s3 = params.registry_s3 if params else S3Settings()
+        self.store = open_store(self.location, self.s3, self.workspace)
 
-    @environment.of_own_project
     def find(self, version: Version) -> tuple[Versions, int]:
-        """The model's versions, and this version's number."""
+        """Returns the model's versions, and this version's number."""
         return find_version(self.store, self._named(version), "VERSION")
 
-    @environment.of_own_project
     def versions(self, name: str | None = None) -> list[dict[str, Any]]:
         """Lists the versions of this model, or of all models, the oldest first."""
         rows = []
@@ -72,9 +68,8 @@ class Registry:
                 rows.append({**row, **_facts(versions, number, current)})
         return rows
 
-    @environment.of_own_project
     def show(self, version: Version = None) -> dict[str, Any]:
-        """The manifest, with the latest verdict and what has happened to the version since."""
+        """Returns the manifest, with the latest verdict and what has happened to the version since."""
         versions, number = self.find(version)
         self._refresh_if_own(versions)
         manifest, current = versions.manifest(number), _production(versions)
@@ -86,7 +81,6 @@ class Registry:
             "history": pointer.history_of(current),
         }
 
-    @environment.of_own_project
     def pull(self, version: Version, folder: str | Path) -> Path:
         """Copies a version into a new folder, checks each file, and returns the path of its `model/`."""
         (versions, number), target = self.find(version), Path(folder).resolve()
@@ -98,27 +92,22 @@ class Registry:
             _log.warning("warning: this version is only an adapter. It needs its base, %s, which is not copied.", base)
         return target / "model"
 
-    @environment.of_own_project
     def promote(self, version: Version, reason: str = "promoted by hand") -> int:
         """Puts a version into production without the gate, if its files are whole."""
         versions, number = self.find(version)
-        return self._uploaded(versions, pointer.promote(versions, number, reason, require_loadable)["version"])
+        pointer.promote(versions, number, reason, require_loadable)
+        self._announce(versions, number)
+        return number
 
-    @environment.of_own_project
     def rollback(self, name: str | None = None, reason: str = "rolled back") -> int:
         """Puts the version before back into production, and returns its number."""
         if name and (name.isdecimal() or "@" in name):
             raise UserError(f"NAME: a rollback goes to the version before. For this one: lmloom models promote {name}")
         versions, _ = self.find(f"{self._named(name).name}@latest")  # Production may be missing.
-        before, after = pointer.rollback(versions, reason, require_loadable)["history"][-2:]
-        if self._is_projects(versions):
-            link = versions.uri(after["version"])
-            with Notifier(Audience.at(self.workspace.project), None, link, _log.warning) as notifier:
-                change = f"From version {before['version']} to {after['version']}: {reason}"
-                notifier.send("rolled_back", f"{change}\n{waiting(after['version'])}")
-        return self._uploaded(versions, after["version"])
+        before, after = pointer.rollback(versions, reason, require_loadable)
+        self._announce(versions, after, f"From version {before} to {after}: {reason}\n{waiting(after)}")
+        return after
 
-    @environment.of_own_project
     def pin(self, version: Version, pinned: bool = True) -> int:
         """Keeps a version from being deleted, or takes that pin off."""
         versions, number = self.find(version) if pinned else self._find_even_if_gone(version)
@@ -131,7 +120,6 @@ class Registry:
         versions.change_index(change)
         return number
 
-    @environment.of_own_project
     def delete(self, version: Version, force: bool = False) -> int:
         """Deletes a version, with the records and files that no other version has. Its number is never used again.
 
@@ -140,8 +128,8 @@ class Registry:
         versions, number = self._find_even_if_gone(version)
         if number not in versions.index()["deleted"]:
             deletion.require_unneeded(versions, number, force=force)
-            references = References.of(self.workspace.project, Workspace.all_of(self.workspace.project))
-            if self._is_own and not force and (place := references.to_version(versions, number)):
+            references = References.of(self.workspace.project)
+            if self._own and not force and (place := references.to_version(versions, number)):
                 raise UserError(
                     f"Version {number} of `{versions.name}` is named in {place}. Name another version there, or delete "
                     "this version all the same with --force."
@@ -149,9 +137,8 @@ class Registry:
         deletion.delete(versions, number)
         return number
 
-    @environment.of_own_project
     def verify(self, version: Version = None) -> dict[str, list[str]]:
-        """Reads every file of a version, or by default of all. For each `NAME@VERSION`, what is wrong with it.
+        """Reads every file of a version, or by default of all, and returns the faults of each `NAME@VERSION`.
 
         It first mends `production.json` and the index, where it can write.
         """
@@ -166,7 +153,8 @@ class Registry:
         found: dict[str, list[str]] = {}
         for versions, numbers in chosen:
             found |= {f"{versions.name}@{number}": list(faults(versions, number, known)) for number in numbers}
-            if fault := _pointer_fault(versions):
+            _refresh(versions)
+            if fault := pointer.fault(versions):
                 found[f"{versions.name}@production"] = [fault]
         return found
 
@@ -174,11 +162,8 @@ class Registry:
         """Also finds a version whose files are missing, or whose deletion was cut short."""
         name, wanted = self._named(version)
         versions = Versions(self.store, name)
-        if (
-            wanted.isdecimal()
-            and NAME.fullmatch(name)
-            and int(wanted) in (*versions.expected(), *versions.index()["deleted"])
-        ):
+        is_plain = wanted.isdecimal() and NAME.fullmatch(name)
+        if is_plain and int(wanted) in (*versions.expected(), *versions.index()["deleted"]):
             return versions, int(wanted)
         return self.find(version)
 
@@ -186,8 +171,8 @@ class Registry:
         named = VersionName.parse(str("" if version is None else version))
         if named.version or not (named.name.isdecimal() or named.name in ("", "latest", "production")):
             return named
-        if self.params and self._is_own:
-            return VersionName(self.params.name, named.name)
+        if self._own:
+            return VersionName(self._own.name, named.name)
         if len(names := self.store.names()) != 1:
             raise UserError(
                 f"VERSION: say which model, as NAME@VERSION. {self.store.uri()} has: {', '.join(names) or 'none'}."
@@ -199,28 +184,31 @@ class Registry:
             return [find_version(self.store, VersionName(VersionName.parse(name).name, "latest"), "NAME")[0]]
         if (folder := self.store.path()) and (folder / "index.json").exists():
             raise UserError(f"--registry: {self.store.uri()} is one model's folder. Give the folder above it.")
-        if folder and not self._is_own and not folder.is_dir():
+        if folder and not self._own and not folder.is_dir():
             raise UserError(f"--registry: there is no folder {self.store.uri()}. Check the path.")
-        if self.params and self._is_own:
-            Versions(self.store, self.params.name).index()  # It names a link that leads nowhere.
+        if self._own:
+            Versions(self.store, self._own.name).index()  # It names a link that leads nowhere.
         return [Versions(self.store, each) for each in self.store.names()]
 
     def _refresh_if_own(self, versions: Versions) -> None:
         """Through --registry, the folder may be mounted under another path than the model server's."""
-        if self._is_own:
+        if self._own:
             _refresh(versions)
 
-    def _is_projects(self, versions: Versions) -> bool:
-        return self.params is not None and self._is_own and versions.name == self.params.name
-
-    def _uploaded(self, versions: Versions, number: int) -> int:
-        if self.params and self.params.publish.hub and self._is_projects(versions):
-            hub.upload(versions, number, self.params.publish.hub)
-        return number
+    def _announce(self, versions: Versions, number: int, rollback: str | None = None) -> None:
+        """If this is the project's own model: sends the news of a rollback, and uploads the version to the Hub."""
+        if not (self._own and versions.name == self._own.name):
+            return
+        with environment.of(self.workspace.project):
+            if rollback:
+                with Notifier(Audience.of(self._own), None, versions.uri(number), _log.warning) as notifier:
+                    notifier.send("rolled_back", rollback)
+            if self._own.publish.hub:
+                hub.upload(versions, number, self._own.publish.hub)
 
 
 def waiting(arguments: object) -> str:
-    """What a rollback means for later runs. The arguments name the version that is in production again."""
+    """Says what a rollback means for later runs. The arguments name the version that is in production again."""
     return (
         "Runs now promote nothing: a version that passes the gate waits until a person promotes a version. "
         f"To end the wait and keep this version, run `lmloom models promote {arguments}`."
@@ -239,19 +227,6 @@ def _production(versions: Versions) -> Pointer | None:
 def _refresh(versions: Versions) -> None:
     with suppress(OSError, UserError):  # The registry may be one that can only be read.
         pointer.refresh(versions)
-
-
-def _pointer_fault(versions: Versions) -> str | None:
-    _refresh(versions)
-    try:
-        if not pointer.is_stale(versions):
-            return None
-    except pointer.Lost as error:
-        return str(error)
-    return (
-        f"{versions.store.uri(f'{versions.name}/production.json')} does not lead to the version in production, and "
-        "cannot be written. Run `lmloom models verify` again with the right to write there, which mends it."
-    )
 
 
 def _standing(versions: Versions, manifest: Manifest, current: Pointer | None) -> dict[str, Any]:

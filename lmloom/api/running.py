@@ -15,8 +15,8 @@ from lmloom.base.events import Event
 from lmloom.base.processes import quiet_libraries
 from lmloom.base.workspace import Workspace
 from lmloom.flows.service.prefect_server import prefect_api, project_settings
-from lmloom.flows.workspace import plan_run
-from lmloom.operations import python_inputs
+from lmloom.flows.workspace import check_run
+from lmloom.operations.python_inputs import PythonInputs
 from lmloom.operations.results import RunResult
 from lmloom.params.load import load
 from lmloom.params.overrides import flatten
@@ -44,34 +44,33 @@ def run(
     root = Path(project).resolve()
     if params is not None and params_file is not None:
         raise UserError("Give either `params` or `params_file`.")
-    if params is not None:
-        params_file = in_memory.params_file(root, params, data)
-    elif data is not None:
-        raw = load(root / (params_file or "params.yaml"), overrides)[1]
-        overrides = {**flatten(overrides), "sources": in_memory.sources(root, raw, data)}
-    options: dict[str, Any] = {"name": name, "overrides": flatten(overrides), "until": until, "resume": resume}
-    # A mistake should not have to wait for Prefect to start.
-    plan = plan_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
-    skipped = list[str]()
-    if not retrain:
-        with plan.lock():
-            pass  # Refused now if the workspace is in use. The flow takes the lock for good.
-    quiet_libraries()
-    display = Display()
-    if progress:  # The display says it better. This must come before Prefect sets up its logging.
-        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-
-    def listen(event: Event) -> None:
-        if progress:
-            display.show(event)
-        if event["kind"] == "skipped":
-            skipped.append(event["message"])
-        on_event(event)
-
-    log = plan.workspace.state / "logs" / "prefect.log" if retrain else plan.workspace.log("prefect")
     with ExitStack() as stack:
-        stack.callback(python_inputs.sweep, root)
-        stack.callback(python_inputs.release)  # By then the run's workspace names the files that it needs.
+        inputs = stack.enter_context(PythonInputs(root))
+        if params is not None:
+            params_file = in_memory.params_file(inputs, params, data)
+        elif data is not None:
+            raw = load(root / (params_file or "params.yaml"), overrides)[1]
+            overrides = {**flatten(overrides), "sources": in_memory.sources(inputs, raw, data)}
+        options: dict[str, Any] = {"name": name, "overrides": flatten(overrides), "until": until, "resume": resume}
+        # A mistake should not have to wait for Prefect to start.
+        checked = check_run(Path(project), params_file=Path(params_file) if params_file else None, **options)
+        skipped = list[str]()
+        if not retrain:
+            with checked.lock():
+                pass  # Refused now if the workspace is in use. The flow takes the lock for good.
+        quiet_libraries()
+        display = Display()
+        if progress:  # The display says it better. This must come before Prefect sets up its logging.
+            os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+        def listen(event: Event) -> None:
+            if progress:
+                display.show(event)
+            if event["kind"] == "skipped":
+                skipped.append(event["message"])
+            on_event(event)
+
+        log = checked.workspace.state / "logs" / "prefect.log" if retrain else checked.workspace.log("prefect")
         stack.enter_context(project_settings(root))
         stack.enter_context(prefect_api(log, partial(import_module, "lmloom.flows.pipeline")))
         from lmloom.flows.pipeline import listener, pipeline
@@ -84,5 +83,5 @@ def run(
         except LmloomError as error:
             raise error.local or error from None
     if skipped:
-        return RunResult(plan.params.name, path, {}, None, skipped[0])
-    return RunResult.of(Workspace(path, root), plan.params.name, until)
+        return RunResult(checked.params.name, path, {}, None, skipped[0])
+    return RunResult.of(Workspace(path, root), checked.params.name, until)

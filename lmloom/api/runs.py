@@ -17,7 +17,7 @@ _FIGURES = {"train": ("validation_loss", "steps"), "evaluate": ("perplexity",), 
 
 
 def runs(project: str | Path = ".") -> list[dict[str, Any]]:
-    """The project folder's own run, named `.`, and those under `runs/`, from the lowest validation loss."""
+    """Lists the project folder's own run, named `.`, and those under `runs/`, from the lowest validation loss."""
     project = Workspace.at(Path(project)).project
     load(project / "params.yaml")
     workspaces = [each for each in Workspace.all_of(project) if each.events_file.exists()]

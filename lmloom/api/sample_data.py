@@ -35,7 +35,7 @@ _COOKING = (
 
 
 def python_reference() -> str:
-    """JSONL with an `id` and a `text` for each passage."""
+    """Returns Python's language reference as JSONL, with an `id` and a `text` for each passage."""
     try:
         from pydoc_data.topics import topics
     except ImportError:
@@ -63,7 +63,7 @@ def python_reference() -> str:
 
 
 def python_chats() -> str:
-    """ShareGPT JSONL, in which each function's docstring answers a question about it."""
+    """Returns ShareGPT JSONL, in which each function's docstring answers a question about it."""
     lines = []
     for module in _MODULES.split():
         for name, function in inspect.getmembers(import_module(module), inspect.isroutine):

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,26 +40,24 @@ def to_json(value: Any) -> str:
 
 
 def read_json(path: Path, format_version: int | None = None) -> Any:
-    return from_json(path.read_bytes(), path, format_version)
-
-
-def from_json(content: bytes, path: object, format_version: int | None = None) -> Any:
-    """Reads a file of ours, refusing one from a release whose format is newer than `format_version`."""
+    """Reads a file of lmloom's, and refuses it if it is damaged or its format is newer than `format_version`."""
     try:
-        value = json.loads(content)
-        is_newer = format_version is not None and value["format_version"] > format_version
+        value = json.loads(path.read_bytes())
+        if format_version is not None:
+            require_format(value["format_version"], format_version, path)
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it, or delete it and run again.") from None
-    if is_newer:
-        raise UserError(
-            f"{path} has format version {value['format_version']}, and this lmloom reads up to "
-            f"{format_version}. Upgrade lmloom."
-        )
     return value
 
 
+def require_format(found: int, newest: int, place: object) -> None:
+    """Refuses a file that a later release wrote."""
+    if found > newest:
+        raise UserError(f"{place} has format version {found}, and this lmloom reads up to {newest}. Upgrade lmloom.")
+
+
 def aside(folder: Path) -> Path:
-    """Where `folder` is built. The name is fixed, so a crashed attempt's leftovers are replaced."""
+    """Returns where `folder` is built. The name is fixed, so a crashed attempt's leftovers are replaced."""
     return folder.with_name(f".{folder.name}.partial")
 
 
@@ -87,7 +85,7 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 def require_new(folder: Path, key: str) -> Path:
-    """For a folder that a user has named, since `building` replaces what is there."""
+    """Refuses a folder that the user has named unless it is new or empty, since `building` replaces what is there."""
     if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
         cause = "the current folder" if folder == Path.cwd() else "not empty" if folder.is_dir() else "a file"
         raise UserError(f"{key}: {folder} is {cause}. Name a new folder.")
@@ -99,6 +97,13 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_empty(*folders: Path) -> None:
+    """Removes those of the folders that are empty, in this order."""
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _flush(path: Path) -> None:

@@ -31,6 +31,7 @@ class LmloomError(Exception):
 
     @classmethod
     def quoting_nothing(cls, message: str) -> Self:
+        """Makes an error whose message quotes no record, and so is its own public wording."""
         return cls(message, public=message)
 
 
@@ -60,7 +61,6 @@ class Interrupted(LmloomError):
     """Someone asked the run to stop."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (LmloomError, UserError, OutOfMemory, TransientError, Interrupted)}
 _FIXES = {
     errno.ENOSPC: "Free some disk space and run again.",
     errno.EDQUOT: "Free some disk space and run again.",
@@ -76,18 +76,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ERRNO_IN_TEXT = re.compile(r"(?:\(os error|\[[Ee]rrno) (\d+)")  # As Rust, Arrow and `shutil.copytree` put it.
 
 
-def kind_of(error: LmloomError) -> str:
-    """Its name in an event: that of the nearest class which decides the exit status and the retry."""
-    return next(each.__name__ for each in type(error).__mro__ if each.__name__ in _BY_NAME)
-
-
-def restore_error(kind: str, message: str, public: str | None = None) -> LmloomError:
-    """The error that another process recorded as an event."""
-    return _BY_NAME.get(kind, LmloomError)(message, public=public)
-
-
 def failed_write(error: BaseException | None) -> OSError | None:
-    """The lack of room behind an error of any kind. torch raises its own while it handles the real one."""
+    """Finds the lack of room behind an error of any kind. torch raises its own while it handles the real one."""
     while isinstance(error, Exception) and not isinstance(error, LmloomError):
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             return OSError(error.errno, os.strerror(error.errno), error.filename2 or error.filename)
@@ -99,7 +89,7 @@ def failed_write(error: BaseException | None) -> OSError | None:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """A write that fails in the block names this file or folder, unless it names its own. Few libraries do."""
+    """Makes a write that fails in the block name this file or folder, unless it names its own. Few libraries do."""
     try:
         yield
     except Exception as error:
@@ -109,7 +99,7 @@ def writing(path: object) -> Iterator[None]:
 
 
 def explain(error: BaseException, log: object = None) -> LmloomError:
-    """Any exception as one of ours. `log` is where the caller has put the traceback."""
+    """Turns any exception into an `LmloomError`. `log` is where the caller has put the traceback."""
     if isinstance(error, LmloomError):
         return error
     if isinstance(error, KeyboardInterrupt):
@@ -127,13 +117,13 @@ def explain(error: BaseException, log: object = None) -> LmloomError:
 
 
 def first_line(error: BaseException) -> str:
-    """The start of a library's message, ending as a sentence does."""
+    """Returns the start of a library's message, ending as a sentence does."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0][:400].rstrip(".: ") + "."
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or all of them if none is near."""
+    """Returns a sentence that names the nearest known word, or all of them if none is near."""
     by_lower = {name.lower(): name for name in known}
     endings = [name for name in by_lower if name.endswith(f"_{word.lower()}")]  # `batch_size` has two.
     if near := endings[:3] or get_close_matches(word.lower(), by_lower, n=1):

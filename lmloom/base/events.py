@@ -16,10 +16,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
-from lmloom.base.errors import LmloomError, UserError, kind_of, restore_error, writing
+from lmloom.base.errors import Interrupted, LmloomError, OutOfMemory, TransientError, UserError, writing
 from lmloom.base.secrets import redact
 
 FORMAT_VERSION = 1
+_ERRORS = {kind.__name__: kind for kind in (LmloomError, UserError, OutOfMemory, TransientError, Interrupted)}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -75,16 +76,18 @@ class Events:
         self.emit("warning", f"A run would stop here. {message}", refusal=message)
 
     def listed_in(self, path: Path) -> str:
-        """A sentence for the end of a message, which points to the file that lists every case."""
+        """Returns a sentence for the end of a message, which points to the file that lists every case."""
         return "" if self.is_dry_run else f" All are listed in {path}."
 
     def progress(self, unit: str, done: int, total: int, loss: float, tokens: float, seconds: float) -> None:
-        """`tokens` and `seconds` are what one unit takes on average."""
+        """Reports how far the stage is. `tokens` and `seconds` are what one unit takes on average."""
         speed, left = tokens / seconds, seconds * (total - done)
         self.emit("progress", unit=unit, done=done, total=total, loss=loss, tokens_per_second=speed, seconds_left=left)
 
     def error(self, kind: str, error: LmloomError) -> None:
-        self.emit(kind, str(error), public=error.public, error=kind_of(error))
+        """Records the error under the nearest class that decides the exit status and the retry."""
+        name = next(each.__name__ for each in type(error).__mro__ if each.__name__ in _ERRORS)
+        self.emit(kind, str(error), public=error.public, error=name)
 
 
 def progress_line(progress: Event) -> str:
@@ -132,8 +135,9 @@ class EventReader:
 
 
 def first_error(events: list[Event], kind: str) -> LmloomError | None:
+    """Restores the first error that another process has recorded as an event of this kind."""
     event = next((each for each in events if each["kind"] == kind), None)
-    return restore_error(event["error"], event["message"], event.get("public")) if event else None
+    return _ERRORS.get(event["error"], LmloomError)(event["message"], public=event.get("public")) if event else None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def git(folder: Path, *arguments: str) -> str | None:
-    """The command's output without its last newline, or None if it failed."""
+    """Returns the command's output without its last newline, or None if it failed."""
     try:
         result = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, stdin=subprocess.DEVNULL)
     except FileNotFoundError:
@@ -14,8 +14,19 @@ def git(folder: Path, *arguments: str) -> str | None:
     return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
 
 
+def add_ignore_lines(path: Path, lines: list[str]) -> bool:
+    """Appends the lines that the ignore file lacks, and says whether there were any."""
+    old = path.read_bytes() if path.exists() else b""
+    present = set(old.splitlines())
+    missing = [line for line in map(os.fsencode, lines) if line not in present]
+    if missing:
+        with path.open("ab") as file:
+            file.write(b"\n".join([b""] * (old[-1:] not in (b"", b"\n")) + missing) + b"\n")
+    return bool(missing)
+
+
 def ignore_all_in(folder: Path) -> None:
-    """For a folder that holds only lmloom's files. A `.gitignore` that is already there stays as it is."""
+    """Has Git ignore a folder that holds only lmloom's files. A `.gitignore` that is already there stays as it is."""
     if not (path := folder / ".gitignore").exists():
         folder.mkdir(parents=True, exist_ok=True)
         path.write_text("# Written by lmloom: this folder can hold weights and private records.\n*\n", encoding="utf-8")

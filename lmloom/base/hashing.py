@@ -11,7 +11,7 @@ def hash_value(value: Any) -> str:
 
 
 def hash_file(path: Path, size: int | None = None) -> str:
-    """The hash of the file, or of its first `size` bytes."""
+    """Hashes the file, or its first `size` bytes."""
     digest = hashlib.sha256()
     left = path.stat().st_size if size is None else size
     with path.open("rb") as file:
@@ -22,7 +22,7 @@ def hash_file(path: Path, size: int | None = None) -> str:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below the folder, sorted, without hidden ones such as `.git/` and `.DS_Store`."""
+    """Returns every file below the folder, sorted, without hidden ones such as `.git/` and `.DS_Store`."""
     return sorted(
         path
         for path in folder.rglob("*")

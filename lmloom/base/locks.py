@@ -1,11 +1,10 @@
-"""File locks. The kernel frees them when their holder dies, so none is ever stale."""
+"""Locks on files and folders. The kernel frees them when their holder dies, so none is ever stale."""
 
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from lmloom.base.errors import UserError
 
@@ -24,7 +23,7 @@ def locked(path: Path, if_busy: Callable[[], None] = lambda: None) -> Iterator[N
 
 @contextmanager
 def tried(path: Path) -> Iterator[bool]:
-    """Never waits for a holder. Yields whether the block holds the lock."""
+    """Yields whether the block holds the lock, and never waits for a holder."""
     with _opened(path) as file:
         with _turn(path):
             is_ours = _takes(file)
@@ -51,10 +50,8 @@ def shared(path: Path) -> Iterator[None]:
 def is_held(path: Path) -> bool:
     """Says whether anyone holds the lock, alone or shared. Neither a taker nor another asker notices the question."""
     try:
-        with _turn(path), path.open() as file:
-            is_free = _takes(file)
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not free it if another thread has just forked.
-            return not is_free
+        with _turn(path), _descriptor(path, os.O_RDONLY) as file:
+            return not _takes(file)
     except FileNotFoundError:
         return False
 
@@ -62,21 +59,27 @@ def is_held(path: Path) -> bool:
 @contextmanager
 def _turn(path: Path) -> Iterator[None]:
     """`flock` can ask only by taking the lock for a moment. So tries take turns, under a lock on the file's folder."""
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
+    with _descriptor(path.parent, os.O_RDONLY) as folder:
         fcntl.flock(folder, fcntl.LOCK_EX)
         yield
-    finally:
-        fcntl.flock(folder, fcntl.LOCK_UN)
-        os.close(folder)
 
 
-def _opened(path: Path) -> TextIO:
+def _opened(path: Path) -> AbstractContextManager[int]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("a")
+    return _descriptor(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT)
 
 
-def _takes(file: TextIO) -> bool:
+@contextmanager
+def _descriptor(path: Path, flags: int) -> Iterator[int]:
+    file = os.open(path, flags, 0o666)
+    try:
+        yield file
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not free it if another thread has just forked.
+        os.close(file)
+
+
+def _takes(file: int) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

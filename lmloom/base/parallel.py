@@ -22,7 +22,7 @@ _work: Callable[[Any], Any]
 
 
 def cores() -> int:
-    """Those that this process may use, which in a container can be far fewer than the machine has."""
+    """Counts the cores that this process may use, which in a container can be far fewer than the machine has."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -31,6 +31,7 @@ def cores() -> int:
 
 
 def worker_count(setting: int | str, is_small: bool) -> int:
+    """Resolves a `workers` setting. `auto` is one for small data, and otherwise one for each core."""
     return setting if isinstance(setting, int) else 1 if is_small else cores()
 
 
@@ -61,7 +62,7 @@ class Workers:
             self._pool.shutdown(cancel_futures=True)
 
     def map(self, tasks: Iterable[Task], work: Callable[[Task], Any] | None = None) -> Iterator[Any]:
-        """The results in order. `work` stands in for the function that the workers were given."""
+        """Yields the results in order. `work` stands in for the function that the workers were given."""
         if self._pool is None:
             yield from map(work or self._work, tasks)
             return

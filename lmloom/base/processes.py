@@ -37,7 +37,7 @@ def python_module(module: str, *arguments: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """Finds `lmloom` and `ninja` when the virtual environment is not activated.
+    """Returns an environment that finds `lmloom` and `ninja` when the virtual environment is not activated.
 
     PYTHONSAFEPATH keeps a project's own `random.py` or `tokenize.py` from shadowing a library.
     """

@@ -15,6 +15,7 @@ class Reconnection:
         self._lost_at: float | None = None
 
     def progress(self) -> None:
+        """Notes that the server has answered."""
         self._answered, self._lost_at = True, None
 
     def wait(self, error: TransientError) -> None:

@@ -9,7 +9,7 @@ _known: set[str] = set()
 
 
 def read_secret(variable: str) -> str:
-    """The variable's value, or "". From now on `redact` hides it."""
+    """Returns the variable's value, or "". From now on `redact` hides it."""
     value = os.environ.get(variable, "").strip()
     _known.update(part for part in (value, *value.split()) if len(part) >= 8)
     _known.update(
@@ -19,6 +19,7 @@ def read_secret(variable: str) -> str:
 
 
 def redact(text: str) -> str:
+    """Hides the secrets that have been read, and the password in any URL."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, "***")
     return _URL_PASSWORD.sub(r"\1***@", text)

@@ -25,7 +25,7 @@ def setting(default: Any, description: str, *, operational: bool = False, **boun
 
 
 def variable_name(default: str, description: str) -> Any:
-    """A setting that names an environment variable. Its key ends in `_env`."""
+    """Declares a setting that names an environment variable. Its key ends in `_env`."""
     return setting(default, description, pattern="^[A-Za-z_][A-Za-z0-9_]*$")
 
 

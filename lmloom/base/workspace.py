@@ -26,6 +26,7 @@ class Workspace:
 
     @classmethod
     def at(cls, root: Path) -> "Workspace":
+        """Returns the workspace in this folder, and finds its project."""
         root = root.resolve()
         if (root / MARKER).exists() and root.parent.name == "runs":
             return cls(root, (root / read_json(root / MARKER, MARKER_VERSION)["project"]).resolve())
@@ -35,17 +36,17 @@ class Workspace:
 
     @classmethod
     def home(cls, project: Path) -> "Workspace":
-        """The workspace that is the project's folder itself."""
+        """Returns the workspace that is the project's folder itself."""
         return cls(project, project)
 
     @classmethod
     def all_of(cls, project: Path) -> list["Workspace"]:
-        """The project's folder itself, and then the workspaces under `runs/`."""
+        """Returns the project's folder itself, and then the workspaces under `runs/`."""
         roots = [project, *(path.parent for path in sorted(project.glob(f"runs/*/{MARKER}")))]
         return [cls(root, project) for root in roots]
 
     def resolve(self, path: str) -> Path:
-        """Where a path from params.yaml leads."""
+        """Returns where a path from params.yaml leads."""
         if self.restored and (stand_in := self.restored / stored_name(path)).exists():
             return stand_in
         return self.project / os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
@@ -86,11 +87,11 @@ class Workspace:
         return Events(stage, partial(append, self.events_file))
 
     def lock(self, name: str) -> Path:
-        """The file of a lock that holds for the whole project."""
+        """Returns the file of a lock that holds for the whole project."""
         return self.state / "locks" / name
 
     def cached(self, kind: str, name: str) -> Path:
-        """A place for what can be made again. Its time says when it was last wanted, which cleaning goes by."""
+        """Returns a place for what can be made again. Its time says when it was last wanted, for cleaning."""
         path = self.state / kind / name
         with suppress(OSError):
             ignore_all_in(self.state)  # `generate` and `evaluate` also work in a folder that is no project.
@@ -98,7 +99,7 @@ class Workspace:
         return path
 
     def pinned(self, stage: str) -> Path:
-        """The snapshot's file of everything that shapes this stage's result."""
+        """Returns the snapshot's file of everything that shapes this stage's result."""
         return self.artifacts / "snapshot" / f"{stage}.json"
 
     def metrics(self, stage: str) -> Path:
@@ -109,16 +110,16 @@ class Workspace:
 
 
 def stored_name(path: str) -> str:
-    """A relative path that leaves no folder, for one that may be absolute or start with `..`."""
+    """Turns a path that may be absolute or start with `..` into a relative path that leaves no folder."""
     parts = Path(os.path.normpath(os.path.expanduser(path))).parts  # noqa: PTH111
     return "/".join({"/": "_root", "..": "_up"}.get(part, part) for part in parts)
 
 
 def nearby(path: Path) -> str:
-    """The path as a message shows it: relative to the current folder, if it lies below that."""
+    """Returns the path as a message shows it: relative to the current folder, if it lies below that."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def experiment_baseline() -> str | None:
-    """Under `dvc exp run`, the commit that the experiment starts from."""
+    """Returns the commit that the experiment starts from, under `dvc exp run`."""
     return os.environ.get("DVC_EXP_BASELINE_REV")

@@ -69,6 +69,9 @@ def clean(dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list wha
     if removals := lmloom.clean(dry_run=dry_run):
         tables.show(removals, tables.removals)
         print(f"{'Would remove' if dry_run else 'Removed'} {cleanup.summary(removals)}.")
+        for each in removals:
+            if each.kind == "workspace" and not dry_run and (Workspace.at(Path()).project / each.name).exists():
+                print(f"The folder {each.name} stays, since it holds files that lmloom did not write.")
     else:
         print("Nothing is old enough to remove. `retention` in params.yaml decides that.")
 

@@ -19,12 +19,12 @@ _RUN_ID, _FINISHED, _NEEDED, _OWNER, _DISCARDED = "run-id", "finished", "needed"
 
 @contextmanager
 def claimed(workspace: Workspace, key: str, events: Events) -> Iterator[tuple[Path, str]]:
-    """The key's folder and its run's id. Only an unfinished run is resumed: a finished one is trained again."""
+    """Yields the key's folder and its run's id. An unfinished run is resumed, and a finished run starts anew."""
     folders = (workspace.state / "checkpoints" / (f"{key}-{number}" if number else key) for number in count())
     waiting = "Another run is training this very model. Waiting for it."
     with locked(_lock_of(key, workspace), lambda: events.info(waiting)):
         for folder in folders:
-            if is_finished(folder) and not _is_needed(folder, _references(workspace)):
+            if is_finished(folder) and not _is_needed(folder, References.of(workspace.project)):
                 discard(folder)
             if not is_finished(folder) and ((folder / _RUN_ID).exists() or not any(folder.glob("step-*"))):
                 break  # Steps without a run's id hold files of the user's.
@@ -40,7 +40,7 @@ def is_finished(folder: Path) -> bool:
 
 
 def spare(checkpoint: Path, workspace: Workspace) -> None:
-    """Another run starts from it, so its own run's checkpoints stay until the user deletes them."""
+    """Keeps the checkpoints of this checkpoint's run until the user deletes them, since another run starts from it."""
     run = checkpoint.resolve().parent
     if run.parent == (workspace.state / "checkpoints").resolve():
         (run / _NEEDED).touch()
@@ -50,7 +50,7 @@ def prune(workspace: Workspace, keep: int) -> None:
     """Removes the finished runs but the newest, and those that params name."""
     with locked(workspace.lock("prune")), suppress(FileNotFoundError):
         markers = sorted(workspace.state.glob(f"checkpoints/*/{_FINISHED}"), key=lambda path: -path.stat().st_mtime_ns)
-        references = _references(workspace) if markers[keep:] else References(workspace.project)
+        references = References.of(workspace.project) if markers[keep:] else References(workspace.project)
         for folder in (marker.parent for marker in markers[keep:]):
             with tried(_lock_of(folder.name.partition("-")[0], workspace)) as is_ours:
                 if is_ours and is_finished(folder) and not _is_needed(folder, references):
@@ -58,7 +58,7 @@ def prune(workspace: Workspace, keep: int) -> None:
 
 
 def abandoned(workspace: Workspace, owners: Collection[str], stale: float, references: References) -> Iterator[Path]:
-    """Unfinished runs of those workspaces, any that last saved before that time, and any that is half removed."""
+    """Yields the owners' unfinished runs, and runs that last saved before `stale` or are half removed."""
     for folder in sorted(workspace.state.glob("checkpoints/*/")):
         is_ours = any((folder / name).exists() for name in (_RUN_ID, _OWNER, _FINISHED, _DISCARDED))
         is_orphan = not is_finished(folder) and (folder / _OWNER).exists() and (folder / _OWNER).read_text() in owners
@@ -68,21 +68,20 @@ def abandoned(workspace: Workspace, owners: Collection[str], stale: float, refer
 
 
 def listed(workspace: Workspace) -> list[Checkpoint]:
-    """The whole ones, with the run that saved last at the end."""
+    """Returns the whole checkpoints, with those of the run that saved last at the end."""
     runs = sorted(workspace.state.glob("checkpoints/*"), key=lambda path: path.stat().st_mtime_ns)
     return [each for run in runs for folder in sorted(run.glob("step-*")) if (each := Checkpoint.whole(folder))]
 
 
 def discard(folder: Path) -> None:
-    """Files that a user has put there stay. The marker keeps a half-removed run from being resumed or forgotten."""
-    (folder / _DISCARDED).touch()
+    """Removes a run's checkpoints, and no file that a user has put there."""
+    (folder / _DISCARDED).touch()  # It keeps a half-removed run from being resumed or forgotten.
     for step in folder.glob("step-*"):
         if not step.is_symlink():
             _remove_step(step)
     for path in (*folder.glob(".*"), *(folder / name for name in ("stop", _RUN_ID, _OWNER, _FINISHED, _DISCARDED))):
         atomic.remove(path)
-    with suppress(OSError):
-        folder.rmdir()
+    atomic.remove_empty(folder)
 
 
 def _remove_step(step: Path) -> None:
@@ -94,17 +93,11 @@ def _remove_step(step: Path) -> None:
     for path in (*own, step / INDEX):
         if path.is_file():
             path.unlink()
-    for folder in sorted(step.glob("**"), reverse=True):
-        with suppress(OSError):  # It holds a file of the user's.
-            folder.rmdir()
+    atomic.remove_empty(*sorted(step.glob("**"), reverse=True))
 
 
 def _is_needed(folder: Path, references: References) -> bool:
     return (folder / _NEEDED).exists() or bool(references.to_path(folder))
-
-
-def _references(workspace: Workspace) -> References:
-    return References.of(workspace.project, Workspace.all_of(workspace.project))
 
 
 def _lock_of(key: str, workspace: Workspace) -> Path:

@@ -21,7 +21,6 @@ from lmloom.operations import checkpoint_folders, deletion, python_inputs, works
 from lmloom.operations.references import References
 from lmloom.params.schema import Params
 from lmloom.registry.versions import Versions
-from lmloom.storage import open_store
 from lmloom.stored import run_state
 
 _DISCARDED = ".discarded-"
@@ -55,7 +54,7 @@ def apply(params: Params, root: Path, dvc: DvcCache, *, dry_run: bool = False) -
             stack.enter_context(required(home.in_use, refusal))
             for lock in home.state.glob("locks/train-*"):
                 lock.unlink()
-        versions = Versions(open_store(params.registry, params.registry_s3, home), params.name)
+        versions = Versions.of(params, home)
         ancestors = deletion.Ancestors(versions.store)
         days = params.retention.days
         stale = -math.inf if days == "forever" else time.time() - 86_400 * days
@@ -73,6 +72,7 @@ def apply(params: Params, root: Path, dvc: DvcCache, *, dry_run: bool = False) -
 
 
 def summary(removals: list[Removal]) -> str:
+    """Sums the removals up in one line."""
     others = Counter(each.kind for each in removals if each.kind != "version")
     versions = [f"version {each.name}" for each in removals if each.kind == "version"]
     counts = ", ".join([*(f"{kind} x{count}" for kind, count in others.items()), *versions])
@@ -100,15 +100,15 @@ def _files(
         will_go_on = (entry := run_state.read(each)) and entry.state in ("running", "crashed")
         if run_copies_in(each).exists() and not will_go_on and each not in old:
             yield _path("copy of a source", run_copies_in(each), home, atomic.remove)
-    for path in python_inputs.unused(home.project, references, leaving=old):
-        yield _path("input from Python", path, home, python_inputs.remove)
+    for path in python_inputs.unused(home.project, lambda: references):
+        yield _path("input from Python", path, home, atomic.remove)
 
 
 def _still_needed(
     home: Workspace, params: Params, old: list[Workspace], ancestors: deletion.Ancestors
 ) -> tuple[References, list[Workspace]]:
     """What params, the workspaces that stay and the registry refer to, and the old workspaces that are not among it."""
-    references = References.of(home.project, [])
+    references = References.of(home.project, with_workspaces=False)
     references.add(asdict(params), "the run's params")
     for (name, number), manifest in ancestors.manifests.items():
         paths = [pin["reference"] for pin in deletion.pins_in(manifest)]
@@ -136,11 +136,9 @@ def _old_workspaces(home: Workspace, params: Params, stale: float) -> tuple[list
     old = [each for each, _ in retrainings if each not in kept]
     has_turned_over = any(each in old and entry.state != "skipped" for each, entry in retrainings)
     needed_since = min(entry.started for _, entry in staying) if has_turned_over else -math.inf
-    others = (each for each in Workspace.all_of(home.project)[1:] if each not in (*kept, *old))
-    old += [each for each in others if _last_used(each) < stale]
-    old += [
-        each for each in Workspace.all_of(home.project)[1:] if each not in old and workspace_files.is_half_removed(each)
-    ]
+    others = [each for each in Workspace.all_of(home.project)[1:] if each not in old]
+    old += [each for each in others if each not in kept and _last_used(each) < stale]
+    old += [each for each in others if each not in old and workspace_files.is_half_removed(each)]
     return old, needed_since
 
 
@@ -165,9 +163,8 @@ def _versions(
     index = versions.index()
     is_publishing = set(sorted(index["numbers"].values())[-3:]) - {*versions.numbers(), *index["deleted"]}
     if not is_publishing and (blobs := versions.unused_blobs()):
-        yield Removal(
-            "records", f"{len(blobs):,} stored files of no version", None, partial(versions.remove_blobs, blobs)
-        )
+        name = f"{len(blobs):,} stored files of no version"
+        yield Removal("records", name, None, partial(versions.remove_blobs, blobs))
 
 
 def _path(kind: str, path: Path, home: Workspace, remove: Callable[[Path], None]) -> Removal:

@@ -29,17 +29,18 @@ class Ancestors:
                 self._by_files.setdefault(checksum, set()).add(key)
 
     def to_reproduce(self, key: Key) -> set[Key]:
-        """The versions that `reproduce` needs: the base, the tokenizer and the adapter's base."""
+        """Returns the versions that `reproduce` needs: the base, the tokenizer and the adapter's base."""
         manifest = self.manifests.get(key, {})
         return {each for pin in pins_in(manifest) for each in self._named_by(pin)} - {key}
 
     def under_adapter(self, key: Key) -> set[Key]:
+        """Returns the versions that are the base of this version's adapter."""
         manifest = self.manifests.get(key, {})
         pins = (pin for pin in pins_in(manifest) if pin["reference"] == manifest.get("adapter_base"))
         return {each for pin in pins for each in self._named_by(pin)} - {key}
 
     def to_load(self, keys: Collection[Key]) -> set[Key]:
-        """These versions and, down the chain, the base of each that is only an adapter."""
+        """Returns these versions and, down the chain, the base of each that is only an adapter."""
         found, pending = set(), list(keys)
         while pending:
             if (key := pending.pop()) not in found:
@@ -54,7 +55,7 @@ class Ancestors:
 
 
 def pins_in(made_from: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The models that a manifest, a snapshot, a checkpoint's origin or an adapter's note names."""
+    """Yields the models that a manifest, a snapshot, a checkpoint's origin or an adapter's note names."""
     base, tokenizer = made_from.get("base") or {}, made_from.get("tokenizer") or {}
     resumed = ((made_from.get("params") or {}).get("train") or {}).get("resume_from")
     paths = [made_from.get("adapter_base"), resumed, tokenizer.get("file", {}).get("path")]
@@ -70,7 +71,6 @@ def require_unneeded(versions: Versions, number: int, *, force: bool) -> None:
     for other in ancestors.manifests:
         if key in ancestors.under_adapter(other) and (not force or key in ancestors.to_load([other])):
             raise UserError(f"{label} is the base of the adapter of {other[0]}@{other[1]}. Delete that first.")
-    for other in ancestors.manifests:
         if not force and key in ancestors.to_reproduce(other):
             raise UserError(
                 f"{label} is what {other[0]}@{other[1]} was made from. Delete {other[0]}@{other[1]} first, or add "
@@ -92,7 +92,7 @@ def delete(versions: Versions, number: int) -> None:
 
 
 def expired(versions: Versions, keep: int, named: Collection[Key], ancestors: Ancestors) -> tuple[list[int], list[int]]:
-    """The versions that may go, and those that stay only because another was made from them.
+    """Returns the versions that may go, and those that stay only because another was made from them.
 
     A version of the second kind need only load, so its own base may go. That is what bounds a chain of retrainings.
     """

@@ -9,7 +9,6 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 from urllib.request import urlopen
@@ -48,7 +47,7 @@ class Audience:
 
     @classmethod
     def at(cls, project: Path) -> "Audience":
-        """Also if params.yaml has a mistake, which is news that someone needs."""
+        """Reads the project's audience even if params.yaml has a mistake, which is news that someone needs."""
         with suppress(UserError):
             return cls.of(load(project / "params.yaml")[0])
         name, settings = project.name, NotifySettings()
@@ -64,75 +63,66 @@ class Audience:
 
 
 class Notifier:
-    """Each service has its own queue, so that a slow one delays no other."""
+    """Delivers in the background and in order. A slow service delays no other."""
 
     def __init__(self, audience: Audience, workspace: Workspace | None, link: str, warn: Warn) -> None:
         self._audience, self._link, self._warn = audience, redact(link), warn
         is_named = workspace and workspace.root != workspace.project
         self._run = f"{audience.name} ({workspace.root.name})" if workspace and is_named else audience.name
         self.has_failed = False
-        variable = audience.notify.urls_env
-        self._services = [(each, _Courier(variable, warn)) for each in services_for(variable, warn)]
-        self._couriers = [courier for _, courier in self._services]
+        self._services = services_for(audience.notify.urls_env, warn)
+        self._latest: dict[tuple[str, int], Thread] = {}
+        """The last delivery to each URL, by the URL's variable and its place in that."""
 
     def __enter__(self) -> "Notifier":
         return self
 
     def __exit__(self, *error: object) -> None:
         deadline = time.monotonic() + _FLUSH_SECONDS
-        for courier in self._couriers:
-            courier.close(deadline)
+        for (variable, _), delivery in self._latest.items():
+            delivery.join(max(deadline - time.monotonic(), 0.1))
+            if delivery.is_alive():
+                self._warn(f"{variable}: a service is slow or down, and the last messages could not be delivered.")
 
     def send(self, notice: Notice, text: str, stage: str | None = None) -> None:
+        """Sends the text to every service, if the audience wants this notice."""
         self.has_failed |= notice == "stage_failed"
         if not self._audience.wants(notice, stage):
             return
-        title = as_plain_text(f"lmloom {self._run}: {notice.replace('_', ' ')}")
-        text = as_plain_text(f"{stage}: {text.removeprefix(f'{stage}: ')}" if stage else text)
-        for service, courier in self._services:
+        title = _as_plain_text(f"lmloom {self._run}: {notice.replace('_', ' ')}")
+        text = _as_plain_text(f"{stage}: {text.removeprefix(f'{stage}: ')}" if stage else text)
+        for number, service in enumerate(self._services):
             room = max(min(service[0].body_maxlen, _MAX_CHARACTERS) - len(title) - len(self._link) - 4, 40)
             body = f"{text if len(text) <= room else text[: room - 3] + '...'}\n{self._link}"
             options = {"notify_type": _LEVELS.get(notice, "info"), "body_format": "text"}
-            courier.add(f"the message `{notice}`", partial(service.notify, body=body, title=title, **options))
+            attempt = partial(service.notify, body=body, title=title, **options)
+            self._deliver(self._audience.notify.urls_env, number, f"the message `{notice}`", attempt)
 
     def heartbeat(self) -> None:
+        """Fetches the heartbeat's URL, if there is one."""
         variable = self._audience.notify.heartbeat_env
         if url := heartbeat_url(variable, self._warn):
-            self._couriers.append(courier := _Courier(variable, self._warn))
-            courier.add("the heartbeat", lambda: urlopen(url, timeout=5).close() or True)
+            self._deliver(variable, 0, "the heartbeat", lambda: urlopen(url, timeout=5).close() or True)
 
-
-class _Courier:
-    """Delivers in order, in a thread, and tries again after a failure."""
-
-    def __init__(self, variable: str, warn: Warn) -> None:
-        self._variable, self._warn = variable, warn
-        self._queue: SimpleQueue[tuple[str, Callable[[], object]] | None] = SimpleQueue()
-        self._thread = Thread(target=copy_context().run, args=[self._deliver], daemon=True)  # With .env's proxy.
-        self._thread.start()
-
-    def add(self, what: str, attempt: Callable[[], object]) -> None:
-        self._queue.put((what, attempt))
-
-    def close(self, deadline: float) -> None:
-        self._queue.put(None)
-        self._thread.join(max(deadline - time.monotonic(), 0.1))
-        if self._thread.is_alive():
-            self._warn(f"{self._variable}: a service is slow or down, and the last messages could not be delivered.")
-
-    def _deliver(self) -> None:
-        for what, attempt in iter(self._queue.get, None):
+    def _deliver(self, variable: str, number: int, what: str, attempt: Callable[[], object]) -> None:
+        def deliver(after: Thread | None) -> None:
+            if after:
+                after.join()
             for seconds in _WAITS:
                 time.sleep(seconds)
                 with suppress(Exception):  # Its text may hold the URL.
                     if attempt():
-                        break
-            else:
-                self._warn(f"{self._variable}: {what} could not be delivered. Check the URL and the service.")
+                        return
+            self._warn(f"{variable}: {what} could not be delivered. Check the URL and the service.")
+
+        # The caller's context has the proxy from `.env`.
+        delivery = Thread(target=copy_context().run, args=[deliver, self._latest.get((variable, number))], daemon=True)
+        delivery.start()
+        self._latest[variable, number] = delivery
 
 
 def services_for(variable: str, complain: Warn) -> list[Any]:
-    """An `Apprise` for each URL."""
+    """Returns an `Apprise` for each URL in the variable, and complains of those that it does not know."""
     if not (urls := read_secret(variable).split()):
         return []
     import apprise
@@ -161,6 +151,7 @@ def _spellings(url: str) -> list[str]:
 
 
 def heartbeat_url(variable: str, complain: Warn) -> str | None:
+    """Returns the URL in the variable, and complains if it holds something else."""
     url = read_secret(variable)
     if url and not re.fullmatch(r"https?://\S+", url):
         complain(f"{variable}: expected one URL that starts with https:// or http://. No heartbeat is sent.")
@@ -168,7 +159,7 @@ def heartbeat_url(variable: str, complain: Warn) -> str | None:
     return url
 
 
-def as_plain_text(text: str) -> str:
+def _as_plain_text(text: str) -> str:
     """A message can quote a file's name. A zero-width space keeps it from mentioning anyone or hiding a link.
 
     `NAME@3` mentions no one, and stays as it is, since people paste it into a command.

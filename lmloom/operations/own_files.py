@@ -33,6 +33,7 @@ def require_own(workspace: Workspace, stages: Iterable[str] = STAGES) -> None:
 
 
 def refusal(foreign: list[Path]) -> UserError:
+    """Returns the error for files of the user's that a run would replace."""
     others = f", nor {len(foreign) - 1:,} more there" if foreign[1:] else ""
     message = (
         f"{foreign[0]}: lmloom did not write this file{others}, and a run would replace it. Move it elsewhere, or "
@@ -55,6 +56,7 @@ def replacing(workspace: Workspace, stage: str) -> Iterator[None]:
 
 
 def remove(workspace: Workspace, stage: str) -> None:
+    """Removes the stage's outputs."""
     for output in OUTPUTS[stage]:
         atomic.remove(workspace.artifacts / output)
 

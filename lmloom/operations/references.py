@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -30,19 +30,20 @@ class References:
         self._versions: dict[Key, str] = {}
 
     @classmethod
-    def of(cls, project: Path, workspaces: Iterable[Workspace]) -> "References":
-        """What each params file in the project's folder names, and what those workspaces were started with."""
+    def of(cls, project: Path, *, with_workspaces: bool = True) -> "References":
+        """Collects what each params file in the project's folder names, and what its workspaces were started with."""
         found = cls(project)
         for path in sorted(project.glob("*.y*ml")):
             if path.name != "dvc.yaml":
                 found.add_params(path)
-        for workspace in workspaces:
+        for workspace in Workspace.all_of(project) if with_workspaces else ():
             found.add_params(workspace.params_file)
             with suppress(OSError, UserError):
                 found.add(snapshot.read(workspace, "publish")["chosen"], os.path.relpath(workspace.root, project))
         return found
 
     def add_params(self, path: Path) -> None:
+        """Adds what a params file names."""
         if not path.is_file() or path.stat().st_size > _MOST_PARAMS_BYTES:
             return
         text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -53,14 +54,15 @@ class References:
         self.add(content, os.path.relpath(path, self._home.project))
 
     def add_snapshot(self, workspace: Workspace) -> None:
-        """A snapshot says which version `registry:NAME` meant for that run, which a resumed run needs."""
+        """Adds the models that a snapshot pins, since a resumed run needs the version that `registry:NAME` meant."""
         with suppress(OSError, UserError):
-            self.add_pins(snapshot.read(workspace, "publish"), str(workspace.root))
+            self._add_pins(snapshot.read(workspace, "publish"), str(workspace.root))
 
-    def add_pins(self, made_from: Mapping[str, Any], place: str) -> None:
+    def _add_pins(self, made_from: Mapping[str, Any], place: str) -> None:
         self.add([pin["reference"] for pin in pins_in(made_from)], place)
 
     def add(self, content: Any, place: str) -> None:
+        """Adds whatever the texts in this plain data name."""
         for text in _texts(content):
             if text in self._seen:
                 continue
@@ -73,7 +75,7 @@ class References:
                 self._add_base_of(path, place)
 
     def to_path(self, path: Path) -> str | None:
-        """The place that names this file or folder, or something in it."""
+        """Returns the place that names this file or folder, or something in it."""
         parts = path.resolve().parts
         for named, place in self._paths.items():
             pairs = zip(parts, named.parts, strict=False)
@@ -82,7 +84,7 @@ class References:
         return None
 
     def to_version(self, versions: Versions, number: int) -> str | None:
-        """The place that names this version, or a file of it."""
+        """Returns the place that names this version, or a file of it."""
         folder = versions.path(number)
         return self._versions.get((versions.name, number)) or (self.to_path(folder) if folder else None)
 
@@ -90,8 +92,8 @@ class References:
         """A checkpoint and an adapter are of no use without the model that they started from."""
         with suppress(OSError, UserError, LookupError):
             if adapter := adapters.beside(folder):
-                self.add_pins(adapters.read_note(adapter), place)
-            self.add_pins(atomic.read_json(folder / checkpoints.INDEX)["origin"], place)
+                self._add_pins(adapters.read_note(adapter), place)
+            self._add_pins(atomic.read_json(folder / checkpoints.INDEX)["origin"], place)
 
 
 def _texts(content: Any) -> Iterator[str]:

@@ -23,6 +23,7 @@ class RunResult:
 
     @classmethod
     def of(cls, workspace: Workspace, name: str, until: str) -> "RunResult":
+        """Reads the result of a run that went as far as the stage `until`."""
         metrics = {stage: atomic.read_json(workspace.metrics(stage)) for stage in STAGES[1 : STAGES.index(until) + 1]}
         model = workspace.artifacts / "model" if "train" in metrics else None
         if "publish" in metrics and Path(metrics["publish"]["model_uri"]).is_absolute():
@@ -30,15 +31,8 @@ class RunResult:
         return cls(name, workspace.root, metrics, model)
 
     def __str__(self) -> str:
-        return "\n".join(self.lines())
-
-    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        """What a notebook shows."""
-        printer.text(str(self))
-
-    def lines(self) -> list[str]:
         if self.skipped:
-            return [f"{'Skipped':<17}{self.skipped}"]
+            return f"{'Skipped':<17}{self.skipped}"
         rows = {}
         if scores := self.metrics.get("evaluate"):
             base = f"{_figure(scores['base']['perplexity'])} base -> " if scores["base"] else ""
@@ -56,7 +50,11 @@ class RunResult:
         if published:
             rows["Report"] = nearby(self.workspace / "artifacts" / "report.html")
         rows["Artifacts"] = nearby(self.workspace / "artifacts")
-        return [f"{label:<17}{text}" for label, text in rows.items()]
+        return "\n".join(f"{label:<17}{text}" for label, text in rows.items())
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
 
 
 def _figure(perplexity: float | None) -> str:

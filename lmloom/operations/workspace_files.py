@@ -1,7 +1,5 @@
 """Removes a workspace under `runs/`: what lmloom wrote there, and no file that a user has put beside it."""
 
-import os
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -21,32 +19,26 @@ _OWN = ("params.yaml", "dvc.yaml", "dvc.lock", ".dvcignore", ".dvc/*", *(f"artif
 
 
 def written_in(workspace: Workspace, outputs: set[Path]) -> list[Path]:
-    """The files that lmloom wrote, given the `outputs` that DVC knows. It follows no link to a folder."""
-    root, found = workspace.root, []
-    for folder, folders, files in os.walk(root):
-        for path in (
-            Path(folder, name) for name in (*files, *(each for each in folders if Path(folder, each).is_symlink()))
-        ):
-            is_own = any(fnmatchcase(path.relative_to(root).as_posix(), each) for each in _OWN)
-            if is_own or (path in outputs and not path.is_dir()):
-                found.append(path)
+    """Returns the files that lmloom wrote, given the `outputs` that DVC knows. It follows no link to a folder."""
+    found = []
+    for path in workspace.root.rglob("*"):
+        is_own = any(fnmatchcase(path.relative_to(workspace.root).as_posix(), each) for each in _OWN)
+        if (is_own and path.is_symlink()) or ((is_own or path in outputs) and not path.is_dir()):
+            found.append(path)
     return found
 
 
 def remove(workspace: Workspace, files: list[Path]) -> None:
-    """The marker goes last, so that the next cleaning still finds a workspace that is half removed."""
+    """Removes the files. The marker goes last, so that the next cleaning still finds a half-removed workspace."""
     root = workspace.root
     (root / _REMOVING).touch()
     for path in (*files, root / _REMOVING, root / MARKER):
-        if not path.is_dir() or path.is_symlink():
-            atomic.remove(path)
-    for folder, _, _ in os.walk(root, topdown=False):
-        if folder == str(root) or Path(folder).relative_to(root).parts[0] in ("artifacts", ".dvc"):
-            with suppress(OSError):  # It holds a file of the user's.
-                Path(folder).rmdir()
+        path.unlink(missing_ok=True)
+    folders = (each for each in root.glob("**") if each.relative_to(root).parts[:1] in [("artifacts",), (".dvc",)])
+    atomic.remove_empty(*sorted(folders, reverse=True), root)
 
 
 def is_half_removed(workspace: Workspace) -> bool:
-    """Whether its removal was cut short, and it has not been used since."""
+    """Says whether the workspace's removal was cut short, and it has not been used since."""
     mark, events = workspace.root / _REMOVING, workspace.events_file
     return mark.exists() and not (events.exists() and events.stat().st_mtime > mark.stat().st_mtime)

@@ -6,18 +6,15 @@ A child process gets these variables when it is given `os.environ`, as all of lm
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
 
 from dotenv import dotenv_values
 
 from lmloom.base.errors import UserError
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 _added: ContextVar[dict[str, str] | None] = ContextVar("added", default=None)
 _is_own_process = False
 
@@ -30,7 +27,7 @@ def own_the_process() -> None:
 
 @contextmanager
 def of(project: Path) -> Iterator[None]:
-    """The block sees the project's `.env`. A variable that the process already has wins."""
+    """Lets the block see the project's `.env`. A variable that the process already has wins."""
     # Prefect would keep the first project's for good. `flows/service/prefect_server.py` gives it these as settings.
     variables = {name: value for name, value in read(project).items() if not name.startswith("PREFECT_")}
     if _is_own_process:
@@ -42,17 +39,6 @@ def of(project: Path) -> Iterator[None]:
         yield
     finally:
         _added.reset(token)
-
-
-def of_own_project(method: Method) -> Method:
-    """Decorates a method of an object that has a `workspace`."""
-
-    @wraps(method)
-    def call(self: Any, *arguments: Any, **options: Any) -> Any:
-        with of(self.workspace.project):
-            return method(self, *arguments, **options)
-
-    return cast(Method, call)
 
 
 def read(project: Path) -> dict[str, str]:

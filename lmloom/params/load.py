@@ -49,6 +49,7 @@ def _has_empty_lora(raw: dict[str, Any]) -> bool:
 
 
 def parse(text: str, place: str) -> Any:
+    """Reads YAML. `place` says, in an error, where the text came from."""
     try:
         return YAML(typ="safe", pure=True).load(text)
     except MarkedYAMLError as error:

@@ -31,7 +31,7 @@ project has. `lmloom init` writes that schema: run it again after a clone or an 
 
 
 def json_schema() -> str:
-    """The schema knows each key's type and bounds, and not the rules that tie several keys together."""
+    """Returns the schema, which has each key's type and bounds, and not the rules that tie keys together."""
     return json.dumps(adapter(Params).json_schema(), indent=2) + "\n"
 
 

@@ -38,7 +38,7 @@ def dotted(key: Key) -> str:
 
 
 def as_option(key: Key) -> str:
-    """What a command calls a key that it takes as an option, such as `--max-length`."""
+    """Returns what a command calls a key that it takes as an option, such as `--max-length`."""
     return f"--{dotted(key).replace('_', '-')}"
 
 

@@ -19,6 +19,7 @@ _STALE = ("model*.safetensors*", "adapter/*", "adapter_*", "base.json", "config.
 
 
 def user(settings: HubSettings) -> str:
+    """Returns the name of the account that the token belongs to."""
     with _client(settings, "the Hub does not know who you are") as api:
         return api.whoami()["name"]
 

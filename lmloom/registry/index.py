@@ -27,7 +27,7 @@ _GAP = 100
 
 
 def read(store: Store, name: str) -> Index:
-    """Writes nothing, so that a registry which can only be read opens too."""
+    """Returns the index. It writes nothing, so that a registry which can only be read opens too."""
     return _load(store, name)[0]
 
 
@@ -49,17 +49,18 @@ def change(store: Store, name: str, edit: Callable[[Index], object]) -> Index:
 
 
 def is_damaged(store: Store, name: str) -> bool:
-    """Whether either file has been lost. An index of format 1 had no copy."""
+    """Says whether either file has been lost. An index of format 1 had no copy."""
     (first, _), (spare, _) = (_stored(store, name, file) for file in ("index.json", "index.copy.json"))
     return first is None or (spare is None and first["format_version"] > 1)
 
 
 def stored_pointer(store: Store, name: str) -> tuple[Pointer | None, str | None]:
+    """Returns what `production.json` holds, and its tag."""
     return store.read_json(f"{name}/production.json", POINTER_VERSION, "version", "model_uri", "adapter_uri", "history")
 
 
 def once_promoted(store: Store, name: str) -> Iterator[Manifest]:
-    """The manifests of the versions that a run promoted. They are all the evidence, once the history is lost."""
+    """Yields the manifests of the versions that a run promoted: all the evidence, once the history is lost."""
     for number, manifest in _manifests(store, name).items():
         latest = store.read_json(f"{name}/verdicts/{number}.json", VERDICT_VERSION, "verdict")[0]
         if manifest and any(((each or {}).get("verdict") or {}).get("promoted") for each in (manifest, latest)):
@@ -97,12 +98,9 @@ def _rebuilt(store: Store, name: str, pointer: Pointer | None) -> Any:
 def _manifests(store: Store, name: str) -> dict[int, Manifest | None]:
     keys = (key.partition("/") for key in store.keys(f"{name}/versions"))
     numbers = sorted(int(number) for number, _, file in keys if file == MANIFEST and number.isdecimal())
-    return {
-        each: store.read_json(f"{name}/versions/{each}/{MANIFEST}", MANIFEST_VERSION, "identity", "version", "created")[
-            0
-        ]
-        for each in numbers
-    }
+    files = {each: f"{name}/versions/{each}/{MANIFEST}" for each in numbers}
+    fields = "identity", "version", "created"
+    return {each: store.read_json(file, MANIFEST_VERSION, *fields)[0] for each, file in files.items()}
 
 
 def _stored(store: Store, name: str, file: str) -> tuple[Index | None, str | None]:

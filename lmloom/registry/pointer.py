@@ -21,7 +21,7 @@ class Lost(UserError):
 
 
 def production(versions: Versions) -> Pointer | None:
-    """The pointer to the version in production, or None if no version ever was there. Raises `Lost`."""
+    """Returns the pointer to the version in production, or None if no version ever was there. Raises `Lost`."""
     return of_index(versions, versions.index())
 
 
@@ -47,9 +47,17 @@ def refresh(versions: Versions) -> None:
             return
 
 
-def is_stale(versions: Versions) -> bool:
-    """Whether a model server that reads `production.json` would miss the version in production."""
-    return index.stored_pointer(versions.store, versions.name)[0] != production(versions)
+def fault(versions: Versions) -> str | None:
+    """Says why a model server that reads `production.json` would miss the version in production, if it would."""
+    try:
+        if index.stored_pointer(versions.store, versions.name)[0] == production(versions):
+            return None
+    except Lost as error:
+        return str(error)
+    return (
+        f"{versions.store.uri(f'{versions.name}/production.json')} does not lead to the version in production, and "
+        "cannot be written. Run `lmloom models verify` again with the right to write there, which mends it."
+    )
 
 
 def publish(versions: Versions, version: int, reason: str, seen: Pointer | None, check: Check) -> bool:
@@ -58,30 +66,29 @@ def publish(versions: Versions, version: int, reason: str, seen: Pointer | None,
     def is_due(known: Index) -> bool:
         return of_index(versions, known) == seen and version_of(seen) != version
 
-    return version_of(_move(versions, PUBLISH, version, reason, is_due, check)) == version
+    return _move(versions, PUBLISH, version, reason, is_due, check) == version
 
 
-def promote(versions: Versions, version: int, reason: str, check: Check) -> Pointer:
-    moved = _move(versions, PROMOTE, version, reason, lambda known: True, check)
-    assert moved
-    return moved
+def promote(versions: Versions, version: int, reason: str, check: Check) -> None:
+    """Puts a version into production, as a person asks. Raises `Damaged`."""
+    _move(versions, PROMOTE, version, reason, lambda known: True, check)
 
 
-def rollback(versions: Versions, reason: str, check: Check) -> Pointer:
+def rollback(versions: Versions, reason: str, check: Check) -> tuple[int, int]:
+    """Undoes the last promotion, and returns the versions in production before and after. Raises `Damaged`."""
     seen = production(versions)
-    if (version := next(iter(rollback_targets(versions, seen)), None)) is None:
+    if not (seen and (targets := rollback_targets(versions, seen))):
         raise UserError(
             f"`{versions.name}` has no earlier version that was in production. Use `lmloom models promote`."
         )
-    moved = _move(versions, ROLLBACK, version, reason, lambda known: of_index(versions, known) == seen, check)
-    assert moved
-    if moved["version"] != version:
-        raise UserError(f"Production has just changed to version {moved['version']}. Look at it, and try again.")
-    return moved
+    moved = _move(versions, ROLLBACK, targets[0], reason, lambda known: of_index(versions, known) == seen, check)
+    if moved != targets[0]:
+        raise UserError(f"Production has just changed to version {moved}. Look at it, and try again.")
+    return seen["version"], targets[0]
 
 
 def rollback_targets(versions: Versions, pointer: Pointer | None) -> list[int]:
-    """The versions that rollbacks would go to, in order. Each rollback undoes one promotion."""
+    """Returns the versions that rollbacks would go to, in order. Each rollback undoes one promotion."""
     if pointer is None:
         return []
     stack: list[int] = []
@@ -94,13 +101,13 @@ def rollback_targets(versions: Versions, pointer: Pointer | None) -> list[int]:
 
 
 def awaits_person(pointer: Pointer | None) -> bool:
-    """True from a rollback, or a person's promotion of an older version, until a person next promotes a version."""
+    """Says whether runs must wait: from a rollback or a promotion of an older version, until a person promotes."""
     history = history_of(pointer)
     return bool(history and history[-1].get("withdrawn")) or (len(history) > 1 and _goes_back(*history[-2:]))
 
 
 def was_withdrawn(pointer: Pointer | None, identity: str) -> bool:
-    """Whether a person has taken this model out of production for an older one, and not put it back."""
+    """Says whether a person has taken this model out of production for an older one, and not put it back."""
     withdrawn, before = False, None
     for entry in history_of(pointer):
         if entry["identity"] == identity:
@@ -119,7 +126,9 @@ def _goes_back(before: Promotion, entry: Promotion) -> bool:
 
 def _move(
     versions: Versions, action: str, version: int, reason: str, is_due: Callable[[Index], bool], check: Check
-) -> Pointer | None:
+) -> int | None:
+    """Returns the version that is in production afterwards."""
+
     def require_kept(known: Index) -> None:
         if version in known["deleted"]:
             raise UserError(f"Version {version} of `{versions.name}` has been deleted. Choose another.")
@@ -142,7 +151,7 @@ def _move(
         require_kept(versions.index())  # A deletion that is going on is no damage.
     moved = of_index(versions, versions.change_index(change))
     refresh(versions)
-    return moved
+    return version_of(moved)
 
 
 def _inferred(versions: Versions, version: int) -> tuple[list[Promotion], list[str]]:
@@ -160,6 +169,7 @@ def _entry(manifest: Manifest, action: str, time: str, reason: str) -> Promotion
 
 
 def of_index(versions: Versions, known: Index) -> Pointer | None:
+    """Returns the pointer that follows from an index. Raises `Lost`."""
     if known["is_history_lost"]:
         raise Lost(
             f"{versions.store.uri(f'{versions.name}/production.json')} is missing or damaged, and no other record says "

@@ -16,7 +16,10 @@ from typing import cast
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, UserError
 from lmloom.base.hashing import hash_file, hash_value
+from lmloom.base.workspace import Workspace
+from lmloom.params.schema import Params
 from lmloom.registry import index
+from lmloom.storage import open_store
 from lmloom.storage.store import Store
 from lmloom.stored.registry import MANIFEST, MANIFEST_VERSION, VERDICT_VERSION, Description, Index, Manifest
 from lmloom.stored.stages import MODEL_FILES
@@ -35,7 +38,7 @@ def now() -> str:
 
 
 def identity_of(checksums: dict[str, str]) -> str:
-    """The model's own files make a version, and not what is said about it."""
+    """Hashes the model's own files. They make a version, and not what is said about it."""
     return hash_value({name: each for name, each in checksums.items() if name.startswith(_MODEL)})
 
 
@@ -43,11 +46,16 @@ class Versions:
     def __init__(self, store: Store, name: str) -> None:
         self.store, self.name = store, name
 
+    @classmethod
+    def of(cls, params: Params, workspace: Workspace, warn: Callable[[str], None] = lambda message: None) -> "Versions":
+        """Opens the model that these params name, in their registry."""
+        return cls(open_store(params.registry, params.registry_s3, workspace, warn), params.name)
+
     def uri(self, version: int, part: str = "") -> str:
         return self.store.uri(f"{self._folder(version)}/{part}".rstrip("/"))
 
     def path(self, version: int) -> Path | None:
-        """The version's folder, if the store is on this machine."""
+        """Returns the version's folder, if the store is on this machine."""
         return self.store.path(self._folder(version))
 
     def index(self) -> Index:
@@ -58,11 +66,12 @@ class Versions:
         return index.change(self.store, self.name, change)
 
     def numbers(self) -> list[int]:
+        """Returns the numbers of the stored versions, in order."""
         stored = (number for number, name in self._files() if name == MANIFEST)
         return sorted(set(stored) - set(self.index()["deleted"]))
 
     def expected(self) -> list[int]:
-        """The stored versions, and those whose files have gone although nobody deleted them."""
+        """Returns the stored versions, and those whose files have gone although nobody deleted them."""
         known = self.index()
         judged = (key.removesuffix(".json") for key in self.store.keys(f"{self.name}/verdicts"))
         traces = {*known["pinned"], *(entry["version"] for entry in known["history"])}
@@ -70,7 +79,7 @@ class Versions:
         return sorted(traces - set(known["deleted"]) | set(self.numbers()))
 
     def has(self, version: int) -> bool:
-        """Whether the version is stored, with a manifest that is whole."""
+        """Says whether the version is stored, with a manifest that is whole."""
         return self._whole_manifest(version)[0] is not None
 
     def manifest(self, version: int) -> Manifest:
@@ -79,18 +88,16 @@ class Versions:
             return manifest
         if tag is None and version not in self.expected():
             raise UserError(f"`{self.name}` has no version {version}. `lmloom models list` shows those that it has.")
-        cause = "differs from its own checksum" if tag else "is missing"
-        raise Damaged(f"{self.uri(version, MANIFEST)} {cause}. Restore it from a backup, or use another version.")
+        raise Damaged(self._damage(f"{self._folder(version)}/{MANIFEST}", tag))
 
     def reserve(self, identity: str) -> int:
-        """The number for this model. The same files get the same number, and no other files ever get it."""
+        """Returns the number for this model. The same files get the same number, and no other files ever get it."""
 
         def claim(known: Index) -> None:
             if known["numbers"].get(identity) in (None, *known["deleted"]):
                 stored = (number for number, _ in self._files())  # An index from a backup knows fewer.
-                known["numbers"][identity] = (
-                    max([*known["numbers"].values(), *known["deleted"], *stored], default=0) + 1
-                )
+                highest = max([*known["numbers"].values(), *known["deleted"], *stored], default=0)
+                known["numbers"][identity] = highest + 1
 
         return self.change_index(claim)["numbers"][identity]
 
@@ -130,15 +137,11 @@ class Versions:
         notes: dict[str, bytes] | None = None,
     ) -> list[str]:
         """Replaces what is missing or damaged of a stored version, where these are the very files. Returns which."""
-        manifest, folder = self.manifest(version), self._folder(version)
-        at_hand = {checksum: path for path, checksum in files.values()} | {
-            hash_file(each): each for each in inputs.values()
-        }
+        at_hand = {checksum: path for path, checksum in files.values()}
+        at_hand |= {hash_file(path): path for path in inputs.values()}
         texts = {hashlib.sha256(content).hexdigest(): content for content in (notes or {}).values()}
-        expected = {f"{folder}/{name}": each for name, each in manifest["files"].items()}
-        expected |= {f"{self.name}/blobs/{each}": each for each in manifest["inputs"].values()}
         mended = []
-        for key, checksum in expected.items():
+        for key, checksum in self._checksums_in(self.manifest(version), version).items():
             if (checksum in at_hand or checksum in texts) and self._checksum(key) != checksum:
                 if checksum in at_hand:
                     self.store.upload(key, at_hand[checksum])
@@ -155,29 +158,25 @@ class Versions:
         atomic.write_json(folder / MANIFEST, manifest)
 
     def pull_inputs(self, version: int, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
+        """Copies the files that `reproduce` needs into a folder, and checks each."""
         inputs = self.manifest(version)["inputs"]
         for name in filter(wanted, inputs):
             self._copy(f"{self.name}/blobs/{inputs[name]}", inputs[name], folder, name)
 
     def faults(self, version: int, known: dict[str, str], *, with_inputs: bool = True) -> Iterator[str]:
-        """What is wrong with a version's own files. `known` collects checksums, so that a shared file is read once."""
+        """Yields what is wrong with a version's files. `known` collects checksums, so a shared file is read once."""
         try:
             manifest = self.manifest(version)
         except (Damaged, UserError) as error:
             yield str(error)
             return
-        folder = self._folder(version)
-        expected = {f"{folder}/{name}": each for name, each in manifest["files"].items()}
-        for name in sorted(set(self.store.keys(folder)) - {*manifest["files"]}):
+        for name in sorted(set(self.store.keys(self._folder(version))) - {*manifest["files"]}):
             if name.startswith(_MODEL):  # There it can change what is loaded.
                 yield f"{self.uri(version, name)} is not in the manifest. Move it out of the model's folder."
-        if with_inputs:
-            expected |= {f"{self.name}/blobs/{each}": each for each in manifest["inputs"].values()}
-        for key, checksum in expected.items():
+        for key, checksum in self._checksums_in(manifest, version, with_inputs=with_inputs).items():
             known[key] = known.get(key) or self._checksum(key)
             if known[key] != checksum:
-                cause = "differs from its checksum" if known[key] else "is missing"
-                yield f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version."
+                yield self._damage(key, known[key])
 
     def remove(self, version: int) -> None:
         """Removes the files of a version that the index marks as deleted, and the blobs that no other version has.
@@ -194,16 +193,16 @@ class Versions:
         return self.store.remove(f"{folder}/{MANIFEST}")
 
     def is_linked(self, version: int) -> bool:
-        """Whether a user has moved the version's folder, and left a link."""
+        """Says whether a user has moved the version's folder, and left a link."""
         return self.store.is_link(self._folder(version))
 
     def half_deleted(self) -> list[int]:
-        """The versions whose deletion was cut short."""
+        """Returns the versions whose deletion was cut short."""
         left = {number for number, _ in self._files()} & set(self.index()["deleted"])
         return [each for each in sorted(left) if self._whole_manifest(each)[1] or self._own_files(each)]
 
     def unused_blobs(self) -> set[str]:
-        """The blobs that no version needs. While a manifest is damaged there are none, since it might need any."""
+        """Returns the blobs that no version needs: none while a manifest is damaged, since it might need any."""
         stored = {key for key in self.store.keys(f"{self.name}/blobs") if re.fullmatch("[0-9a-f]{64}", key)}
         try:
             return stored - {each for other in self.expected() for each in self.manifest(other)["inputs"].values()}
@@ -215,7 +214,7 @@ class Versions:
             self.store.remove(f"{self.name}/blobs/{checksum}")
 
     def verdict(self, version: int) -> Verdict | None:
-        """What the last run that published this version decided. The first run's stands in for a damaged file."""
+        """Returns the last run's verdict on this version. The first run's stands in for a damaged file."""
         stored, tag = self.store.read_json(self._verdict_key(version), VERDICT_VERSION, "verdict")
         if tag and not stored:
             stored = self._whole_manifest(version)[0]
@@ -223,13 +222,20 @@ class Versions:
 
     def set_verdict(self, version: int, verdict: Verdict) -> None:
         key, wanted = self._verdict_key(version), {"format_version": VERDICT_VERSION, "verdict": verdict}
-        while True:
-            stored, tag = self.store.read_json(key, VERDICT_VERSION)
-            if stored == wanted or self.store.swap_json(key, wanted, tag):
-                return
+        if self.store.read_json(key, VERDICT_VERSION)[0] != wanted:
+            self.store.write(key, atomic.to_json(wanted).encode())
 
     def _folder(self, version: int) -> str:
         return f"{self.name}/versions/{version}"
+
+    def _checksums_in(self, manifest: Manifest, version: int, *, with_inputs: bool = True) -> dict[str, str]:
+        """The key of each file that a manifest lists, with its checksum."""
+        files = {f"{self._folder(version)}/{name}": each for name, each in manifest["files"].items()}
+        return files | {f"{self.name}/blobs/{each}": each for each in manifest["inputs"].values() if with_inputs}
+
+    def _damage(self, key: str, found: str | None) -> str:
+        cause = "differs from its checksum" if found else "is missing"
+        return f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version."
 
     def _verdict_key(self, version: int) -> str:
         return f"{self.name}/verdicts/{version}.json"
@@ -242,9 +248,8 @@ class Versions:
     def _own_files(self, version: int) -> list[str]:
         """The version's files that are there, without any that a user has put beside them."""
         folder, manifest = self._folder(version), self._whole_manifest(version)[0]
-        names = (
-            each for each in self.store.keys(folder) if not self.store.is_link(f"{folder}/{each.partition('/')[0]}")
-        )
+        keys = self.store.keys(folder)
+        names = (each for each in keys if not self.store.is_link(f"{folder}/{each.partition('/')[0]}"))
         if manifest:
             return [name for name in names if name in manifest["files"]]
         return [name for name in names if any(fnmatch(name, each) for each in _OWN_FILES)]
@@ -281,12 +286,11 @@ class Versions:
             raise Damaged(f"The manifest names `{name}`, which is outside its version. Restore it from a backup.")
         with atomic.replacing(folder / name) as aside, aside.open("wb") as file:
             if (found := self._checksum(key, file.write)) != checksum:
-                cause = "differs from its checksum" if found else "is missing"
-                raise Damaged(f"{self.store.uri(key)} {cause}. Restore it from a backup, or use another version.")
+                raise Damaged(self._damage(key, found))
 
 
 def every_version(store: Store) -> Iterator[tuple[Versions, int, Manifest]]:
-    """Each version of each model in the store, with its manifest."""
+    """Yields each version of each model in the store, with its manifest."""
     for versions in (Versions(store, name) for name in store.names()):
         for number in versions.numbers():
             with suppress(Damaged, UserError):  # An old version's damage is for `verify` to find.

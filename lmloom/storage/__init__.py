@@ -17,5 +17,8 @@ _REMOTE = {"s3": S3Store}
 def open_store(
     location: str, settings: S3Settings, workspace: Workspace, warn: Callable[[str], None] = lambda message: None
 ) -> Store:
+    """Opens a folder or a URL. `warn` hears of a lost connection."""
     scheme, is_url, _ = location.partition("://")
-    return _REMOTE[scheme](location, settings, warn) if is_url else FolderStore(workspace.resolve(location))
+    if is_url:
+        return _REMOTE[scheme](location, settings, workspace.project, warn)
+    return FolderStore(workspace.resolve(location))

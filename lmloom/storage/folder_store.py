@@ -4,11 +4,12 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
+from lmloom.base.git import add_ignore_lines
 from lmloom.base.locks import locked
 from lmloom.storage.store import BLOCK_BYTES, Store
 
@@ -49,7 +50,7 @@ class FolderStore(Store):
         with locked(self._home(key) / ".lock"):
             if (self.read(key) or (b"", None))[1] != tag:
                 return False
-            _ignore_in_git(self._home(key))
+            add_ignore_lines(self._home(key) / ".gitignore", _IGNORED.splitlines())
             with atomic.replacing(self.root / key) as aside:
                 aside.write_bytes(content)
         return True
@@ -78,10 +79,7 @@ class FolderStore(Store):
     def remove(self, key: str) -> None:
         path = self.root / key
         path.unlink(missing_ok=True)
-        with suppress(OSError):  # Until one holds more.
-            for folder in path.parents[: max(key.count("/") - 2, 0)]:  # `versions/` and its like stay.
-                with suppress(FileNotFoundError):
-                    folder.rmdir()
+        atomic.remove_empty(*path.parents[: max(key.count("/") - 2, 0)])  # `versions/` and its like stay.
 
     def check(self, *, by_writing: bool = False) -> None:
         nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
@@ -119,10 +117,3 @@ def _require_reachable(path: Path) -> None:
                 f"registry: {each} is a link to {each.readlink()}, which is missing. Mount or restore that folder, or "
                 "point the link to where it is now."
             )
-
-
-def _ignore_in_git(folder: Path) -> None:
-    with (folder / ".gitignore").open("a+b") as file:
-        file.seek(0)
-        if _IGNORED.encode() not in (rules := file.read()):
-            file.write(b"\n" * bool(rules) + _IGNORED.encode())

@@ -31,7 +31,7 @@ def connect(settings: S3Settings) -> Any:
 
 
 def listing(files: Any, bucket: str, prefix: str) -> Iterator[dict[str, Any]]:
-    """Not s3fs's `find`, which answers a missing bucket with an empty list."""
+    """Yields the objects under a prefix. s3fs's `find` would answer a missing bucket with an empty list."""
     page: dict[str, Any] = {"IsTruncated": True}
     while page["IsTruncated"]:
         token = {"ContinuationToken": page["NextContinuationToken"]} if "NextContinuationToken" in page else {}
@@ -50,14 +50,14 @@ def body_of(files: Any, response: Any) -> bytes:
 
 
 def answer_to(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and S3's code. s3fs turns an answer into an OSError, and keeps the original as its cause."""
+    """Returns the HTTP status and S3's code. s3fs turns an answer into an OSError, with the original as its cause."""
     response = getattr(error.__cause__, "response", None) or getattr(error, "response", None) or {}
     return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
 
 
 @contextmanager
 def reaching_s3(key: str, path: str, section: str) -> Iterator[None]:
-    """`key` is the setting that names the path, and `section` the one that says how to connect."""
+    """Explains what fails in the block. The setting `key` names the path, and `section` says how to connect."""
     import aiohttp
     from botocore import exceptions
 

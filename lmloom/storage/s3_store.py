@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from lmloom.base.errors import TransientError, UserError
 from lmloom.base.reconnect import Reconnection
+from lmloom.params import environment
 from lmloom.params.sources import S3Settings
 from lmloom.storage import s3
 from lmloom.storage.store import BLOCK_BYTES, Store
@@ -16,8 +17,10 @@ T = TypeVar("T")
 
 
 class S3Store(Store):
-    def __init__(self, url: str, settings: S3Settings, warn: Callable[[str], None]) -> None:
-        self._url, self._settings = url.rstrip("/"), settings
+    """Each request sees the project's `.env`, which may hold the keys."""
+
+    def __init__(self, url: str, settings: S3Settings, project: Path, warn: Callable[[str], None]) -> None:
+        self._url, self._settings, self._project = url.rstrip("/"), settings, project
         self._bucket, _, prefix = self._url.removeprefix(s3.SCHEME).partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         self._reconnection = Reconnection(settings.reconnect_seconds, warn)
@@ -101,7 +104,7 @@ class S3Store(Store):
     def _reconnecting(self, request: Callable[[], T]) -> T:
         while True:
             try:
-                with s3.reaching_s3("registry", self._url, "registry_s3"):
+                with environment.of(self._project), s3.reaching_s3("registry", self._url, "registry_s3"):
                     answer = request()
                 self._reconnection.progress()
                 return answer

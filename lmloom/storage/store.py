@@ -14,11 +14,12 @@ BLOCK_BYTES = 16 << 20
 
 class Store(ABC):
     @abstractmethod
-    def uri(self, key: str = "") -> str: ...
+    def uri(self, key: str = "") -> str:
+        """Returns the absolute path or URL of a key."""
 
     @abstractmethod
     def read(self, key: str) -> tuple[bytes, str] | None:
-        """A small file's content, and a tag that changes with it. None if there is no such file."""
+        """Returns a small file's content and a tag that changes with it, or None if there is no such file."""
 
     @abstractmethod
     def swap(self, key: str, content: bytes, tag: str | None) -> bool:
@@ -30,15 +31,15 @@ class Store(ABC):
 
     @abstractmethod
     def blocks(self, key: str) -> Iterator[bytes]:
-        """A file's content, block by block. Raises FileNotFoundError if there is no such file."""
+        """Yields a file's content, block by block. Raises FileNotFoundError if there is no such file."""
 
     @abstractmethod
     def keys(self, folder: str) -> list[str]:
-        """The files below a folder, relative to it."""
+        """Returns the files below a folder, relative to it."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The models, which are the folders at the top."""
+        """Returns the names of the models, which are the folders at the top."""
 
     @abstractmethod
     def remove(self, key: str) -> None:
@@ -49,7 +50,7 @@ class Store(ABC):
         """Raises if a run could not store its model here. `by_writing` allows a trial file."""
 
     def path(self, key: str = "") -> Path | None:
-        """Where a file or folder is on this machine, if it is here."""
+        """Returns where a file or folder is on this machine, if it is here."""
         return None
 
     def is_link(self, key: str) -> bool:
@@ -65,7 +66,7 @@ class Store(ABC):
             pass
 
     def read_json(self, key: str, format_version: int, *fields: str) -> tuple[Any, str | None]:
-        """A file's content and its tag. A damaged file, or a file that lacks any of the fields, has only a tag."""
+        """Returns a file's content and its tag. The content is None if it is damaged, or lacks any of the fields."""
         if not (found := self.read(key)):
             return None, None
         try:
@@ -74,7 +75,7 @@ class Store(ABC):
             return None, found[1]
         if not isinstance(value, dict) or not isinstance(value.get("format_version"), int):
             return None, found[1]
-        atomic.from_json(found[0], self.uri(key), format_version)  # It refuses the file of a later release.
+        atomic.require_format(value["format_version"], format_version, self.uri(key))
         return value if value.keys() >= set(fields) else None, found[1]
 
     def swap_json(self, key: str, value: Mapping[str, Any], tag: str | None) -> bool:

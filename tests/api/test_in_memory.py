@@ -2,7 +2,7 @@ import datetime
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import pytest
 
 import lmloom
 from lmloom.api import in_memory
+from lmloom.operations.python_inputs import PythonInputs
 from tests import samples
 from tests.projects import Project
 
@@ -21,8 +22,9 @@ CHAT = samples.chat("Which wool?", "The red one.")
 def test_strings_chats_and_records_become_records_with_the_sources_own_filters(tmp_path, gpt2):
     data = ["A text.\ud7ff", CHAT, {"text": "Kept.", "n": np.int64(2), "at": datetime.date(2026, 1, 1)}, "x"]
     params = {"model.base": gpt2, "sources": {"data": {"filters": [{"min_chars": 3}]}}}
-    path = in_memory.params_file(tmp_path, params, iter(data))
-    assert in_memory.params_file(tmp_path, params, data) == path != in_memory.params_file(tmp_path, params, data[:2])
+    with PythonInputs(tmp_path) as inputs:
+        path = in_memory.params_file(inputs, params, iter(data))
+        assert in_memory.params_file(inputs, params, data) == path != in_memory.params_file(inputs, params, data[:2])
     records = Project(tmp_path).stages("ingest").all_records()
     assert {each["text"] for each in records} == {data[0], "Kept.", None}
     assert [json.loads(each["messages"]) for each in records if each["messages"]] == [CHAT]
@@ -30,25 +32,30 @@ def test_strings_chats_and_records_become_records_with_the_sources_own_filters(t
 
 @pytest.mark.slow
 def test_only_its_owner_reads_the_data_and_it_goes_when_nothing_refers_to_it(tmp_path, gpt2):
+    @contextmanager
     def given(text):
-        return tmp_path / in_memory.params_file(tmp_path, {"model.base": gpt2}, [text])
+        with PythonInputs(tmp_path) as inputs:
+            yield tmp_path / in_memory.params_file(inputs, {"model.base": gpt2}, [text])
 
     def stored():
         return {json.loads(path.read_text())["text"] for path in tmp_path.glob(".lmloom/data/*")}
 
-    given("In params.yaml.")
-    of_a_run, run = given("Of a run."), tmp_path / "runs" / "a"
-    run.mkdir(parents=True)
-    (run / "workspace.json").touch()
-    shutil.copy(of_a_run, run / "params.yaml")
-    given("Of a call that failed.")
-    with ThreadPoolExecutor(1) as other:
-        other.submit(given, "Of a run that is starting.").result()
-        given("The last.")
-        assert stored() == {"In params.yaml.", "Of a run.", "Of a run that is starting.", "The last."}
+    run = tmp_path / "runs" / "a"
+    with given("In params.yaml."), given("Of a run.") as params:
+        run.mkdir(parents=True)
+        (run / "workspace.json").touch()
+        shutil.copy(params, run / "params.yaml")
+    with pytest.raises(RuntimeError), given("Of a call that failed."):
+        raise RuntimeError
+    with given("Of a run that is starting."):
+        with given("Of a call that ends meanwhile."):
+            lmloom.clean(tmp_path)
+        assert stored() >= {"In params.yaml.", "Of a run.", "Of a run that is starting."}
+        assert "Of a call that failed." not in stored()
         for kind in ("data", "params"):
             paths = [tmp_path / ".lmloom" / kind, *filter(Path.is_file, tmp_path.glob(f".lmloom/{kind}/**/*"))]
             assert {path.stat().st_mode & 0o077 for path in paths} == {0}
+    assert stored() == {"In params.yaml.", "Of a run."}
     os.utime(run, (0, 0))
     lmloom.clean(tmp_path)
     assert (stored(), list(tmp_path.glob(".lmloom/params/*"))) == ({"In params.yaml."}, [])
@@ -56,8 +63,9 @@ def test_only_its_owner_reads_the_data_and_it_goes_when_nothing_refers_to_it(tmp
 
 def test_a_table_gives_its_rows(tmp_path):
     table = pd.DataFrame({"prompt": ["Why?"], "completion": ["Because."]})
-    path = in_memory.sources(tmp_path, {}, table)["data"]["path"]
-    assert json.loads((tmp_path / path).read_text()) == {"prompt": "Why?", "completion": "Because."}
+    with PythonInputs(tmp_path) as inputs:
+        path = in_memory.sources(inputs, {}, table)["data"]["path"]
+        assert json.loads((tmp_path / path).read_text()) == {"prompt": "Why?", "completion": "Because."}
 
 
 @pytest.mark.parametrize(

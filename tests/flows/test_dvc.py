@@ -9,7 +9,7 @@ import lmloom
 from lmloom.base.errors import TransientError
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import commands as dvc
-from lmloom.flows.workspace import plan_run
+from lmloom.flows.workspace import check_run
 from tests.projects import Project
 
 pytestmark = pytest.mark.slow
@@ -44,7 +44,7 @@ def test_only_a_busy_dvc_and_a_time_limit_are_faults_that_pass(project):
 
 def test_a_shard_that_is_cut_short_in_dvcs_cache_is_named_and_then_made_anew(project):
     lmloom.init(project.root)
-    with (plan := plan_run(project.root, name="night")).opened():
+    with (plan := check_run(project.root, name="night")).opened():
         run = Project(plan.workspace.root).stages("tokenize")
     run.call("dvc", "commit", "--force", "snapshot", "ingest", "tokenize")
     (shard,) = run.artifacts.glob("tokens/train/*.tokens.npy")

@@ -12,7 +12,7 @@ import lmloom
 from lmloom.api.progress import Display
 from lmloom.base.hashing import hash_files
 from lmloom.flows.stages import Stages
-from lmloom.flows.workspace import plan_run
+from lmloom.flows.workspace import check_run
 from lmloom.operations.notify import Audience, Notifier
 from tests import samples
 from tests.flows.service import connect
@@ -77,7 +77,7 @@ def test_a_run_tells_prefect_no_record_and_leaves_the_users_database_alone(proje
 @pytest.mark.slow
 def test_a_held_version_is_announced_and_the_example_stays_here(project, webhook, monkeypatch, caplog, capsys):
     lmloom.init(project.root)
-    plan, held = plan_run(project.root), "Version 2 waits for a person."
+    plan, held = check_run(project.root), "Version 2 waits for a person."
     events = plan.workspace.events("publish")
 
     def stage(*_arguments):

@@ -16,7 +16,7 @@ from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import cache as dvc_cache
 from lmloom.flows.dvc import commands as dvc
-from lmloom.flows.workspace import plan_run
+from lmloom.flows.workspace import check_run
 from lmloom.operations import checkpoint_folders, cleanup
 from lmloom.params.load import load
 from lmloom.stored import run_state
@@ -250,7 +250,7 @@ def test_old_runs_go_with_their_cache_and_everything_else_stays(project):
     home, runs = Workspace.at(project.root), {}
     for number, name in enumerate(("old", "new")):
         samples.write_jsonl(project.root / "data.jsonl", samples.texts(60 + 20 * number))
-        with (plan := plan_run(project.root, name=name)).opened():
+        with (plan := check_run(project.root, name=name)).opened():
             run_state.write(plan.workspace, run_state.RunState(name, 1, None, "series", "", "finished"))
             assert all(dvc.reproduce(plan.workspace, stage) for stage in ("snapshot", "ingest"))
         runs[name] = project.workspace(name)

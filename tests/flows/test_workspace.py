@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lmloom.base.errors import UserError
-from lmloom.flows.workspace import plan_run
+from lmloom.flows.workspace import check_run
 
 
 @pytest.fixture
@@ -24,9 +24,9 @@ def root(project):
     ],
 )
 def test_an_experiment_promotes_only_if_it_says_so_itself(root, options, own_workspace, promote):
-    plan = plan_run(root, **options)
+    plan = check_run(root, **options)
     assert (plan.workspace.root.parent == root / "runs", plan.params.publish.promote) == (own_workspace, promote)
-    assert plan_run(root, **options).workspace == plan.workspace
+    assert check_run(root, **options).workspace == plan.workspace
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_an_experiment_promotes_only_if_it_says_so_itself(root, options, own_wor
 )
 def test_a_bad_option_is_refused_before_anything_is_written(root, options, message):
     with pytest.raises(UserError, match=message):
-        plan_run(root, **options)
+        check_run(root, **options)
     assert not (root / "runs").exists()
 
 
