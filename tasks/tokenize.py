@@ -45,7 +45,7 @@ def run(given: TokenizeInput) -> TokenizeMetrics:
         shards=totals.shards,
     )
     index.save(folder)
-    train, validation = totals.counts["train"], totals.counts["validation"]
+    train, validation = totals.figures("train"), totals.figures("validation")
     return TokenizeMetrics(max_length=index.max_length, vocab_size=index.vocab_size, train=train, validation=validation)
 
 

@@ -35,6 +35,19 @@ def worker_count(setting: int | str, is_small: bool) -> int:
     return setting if isinstance(setting, int) else 1 if is_small else cores()
 
 
+def batches(items: Iterable[Task], size_of: Callable[[Task], int], size: int) -> Iterator[list[Task]]:
+    """Groups the items in order. A batch ends with the item that brings it to `size`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        total += size_of(item)
+        if total >= size:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
 class Workers:
     """Each process gets one copy of `work`, which may build what it needs on its first call.
 

@@ -1,8 +1,6 @@
 """A worker's part of ingest: chunks of one source to a spool file of filtered records, each marked with its split."""
 
-from collections import Counter
 from contextlib import chdir
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +9,13 @@ import numpy as np
 from lmloom.data.fields import has_field, key_text, required
 from lmloom.data.filters import Draft, Step, steps_of
 from lmloom.data.filters.redaction import redacted
+from lmloom.data.findings import Findings
 from lmloom.data.formats import Shapes
-from lmloom.data.labels import Labels
 from lmloom.data.reading import Chunk
 from lmloom.data.records import BadRecord, Filtered, Row, not_utf8, stored
-from lmloom.data.secrets import masked, without_secrets
+from lmloom.data.secrets import masked, replace_secrets, without_secrets
 from lmloom.data.split import PLACEMENTS, key_of, placements_of
-from lmloom.data.spool import Batch
+from lmloom.data.spool import Part
 from lmloom.params.schema import SplitSettings
 from lmloom.params.sources import FieldSettings, SourceSettings
 
@@ -30,23 +28,12 @@ class Task(NamedTuple):
     spool: Path
 
 
-@dataclass
-class Converted:
+class Converted(NamedTuple):
     source: str
-    spool: Path
-    size: int = 0
-    hashes: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.uint64))
-    placements: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
-    rejected: list[tuple[str, str]] = field(default_factory=list)
+    found: Findings
+    rejected: list[tuple[str, str]]
     """The location of each rejected record, and the reason."""
-    filtered: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    secrets: Counter[str] = field(default_factory=Counter)
-    labels: Labels = field(default_factory=Labels)
-    seen: set[str] = field(default_factory=set)
-    """The source's `needed_fields` that some record has."""
-    first_fields: list[str] = field(default_factory=list)
-    """The fields of the first record, for suggesting a name when a needed field is missing."""
+    part: Part | None
 
 
 def needed_fields(settings: SourceSettings) -> dict[str, str]:
@@ -69,46 +56,39 @@ class Converter:
             return self._convert(task)
 
     def _convert(self, task: Task) -> Converted:
-        settings, result = self._sources[task.source], Converted(task.source, task.spool)
+        settings = self._sources[task.source]
         if task.source not in self._steps:
             self._steps[task.source] = steps_of(task.source, settings, self._project)
         shapes, steps, names = Shapes(settings), self._steps[task.source], settings.fields
         redactions = [
             kind for kind in ("email", "phone") if any(kind in (each.redact or ()) for each in settings.filters)
         ]
-        rows: list[Row] = []
-        missing = set(needed_fields(settings))
-        ids: dict[int, str] = {}
+        rows, rejected, found, missing = [], [], shapes.found, set(needed_fields(settings))
         for chunk in task.chunks:
             for number, value in chunk.items():
                 if missing and isinstance(value, dict):  # Before any filter, which may drop all that have the field.
-                    shapes.seen.update(name for name in missing if has_field(value, name))
-                    missing -= shapes.seen
-                    result.first_fields = result.first_fields or [masked(str(name)) for name in value]
+                    found.seen.update(name for name in missing if has_field(value, name))
+                    missing -= found.seen
+                    found.fields = found.fields or {masked(str(name)) for name in value}
                 try:
                     row = _filtered(value, shapes, steps) if steps else stored(shapes.content(value))
                     if names.id or names.group or (type(value) is dict and "_id" in value):
-                        identity, key = _identified(value, names, redactions)
-                        ids[len(rows)], row = identity, (*row[:4], key or row[4])
+                        row = _identified(row, value, names, redactions)
                     rows.append(row)
                 except Filtered as reason:
-                    result.filtered[str(reason)] += 1
+                    found.filtered[str(reason)] += 1
                 except BadRecord as reason:
-                    result.rejected.append((without_secrets(chunk.locate(number, value)), masked(str(reason))))
-        result.notes, result.seen, result.labels = shapes.notes, shapes.seen, shapes.labels
-        if rows:
-            self._spool(Batch(rows, ids), task, result)
-        return result
-
-    def _spool(self, batch: Batch, task: Task, result: Converted) -> None:
-        names = self._sources[task.source].fields
+                    rejected.append((without_secrets(chunk.locate(number)), masked(str(reason))))
+        if not rows:
+            return Converted(task.source, found, rejected, None)
         if not self._keep_secrets:  # After the filters, which may drop a record for its secret or copy one into it.
-            result.secrets = batch.replace_secrets(names.id or "_id")
-        result.size, result.hashes, keys = batch.write(task.spool, task.source, is_grouped=bool(names.group))
+            found.secrets = replace_secrets(rows, names.id or "_id")
         if task.given_split == "train":
-            result.placements = placements_of(keys, task.shares)
+            placements = placements_of([row.key for row in rows], task.shares)
         else:
-            result.placements = np.full(len(keys), PLACEMENTS[task.given_split][0], np.uint8)
+            placements = np.full(len(rows), PLACEMENTS[task.given_split][0], np.uint8)
+        part = Part.write(task.source, task.spool, rows, placements, is_grouped=bool(names.group))
+        return Converted(task.source, found, rejected, part)
 
 
 def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> Row:
@@ -116,23 +96,24 @@ def _filtered(value: Any, shapes: Shapes, steps: list[Step]) -> Row:
     draft = Draft(value, shapes)
     for step in steps:
         step(draft)
-    text, messages, tools, digest, key = stored(draft.content)
-    if draft.original is not draft.content:
-        try:
-            key = key_of(ascii(value)) if draft.original is None else stored(draft.original)[-1]
-        except BadRecord:  # A filter has mended its bytes.
-            key = key_of(ascii(draft.original))
-    return text, messages, tools, digest, key
+    row = stored(draft.content)
+    if draft.original is draft.content:
+        return row
+    try:
+        return row._replace(key=key_of(ascii(value)) if draft.original is None else stored(draft.original).key)
+    except BadRecord:  # A filter has mended its bytes.
+        return row._replace(key=key_of(ascii(draft.original)))
 
 
-def _identified(value: Any, names: FieldSettings, redactions: list[str]) -> tuple[str, bytes | None]:
-    """Returns the record's own id, if any, and the key of its split, which comes from its group or else its id."""
+def _identified(row: Row, value: Any, names: FieldSettings, redactions: list[str]) -> Row:
+    """Gives the row the record's own id, if any, and the key that comes from its group or else from that id."""
     declared = required(value, names.id, "id") if names.id else value.get("_id") if type(value) is dict else None
     identity = "" if declared is None else key_text(declared)
     try:
-        key = key_of(identity) if identity else None
-        if key and redactions and redacted(identity, redactions) != identity:
+        key = key_of(identity) if identity else row.key
+        if redactions and redacted(identity, redactions) != identity:
             identity = key.hex()
-        return identity, key_of(key_text(required(value, names.group, "group"))) if names.group else key
+        key = key_of(key_text(required(value, names.group, "group"))) if names.group else key
     except UnicodeEncodeError:
         raise not_utf8() from None
+    return row._replace(key=key, id=identity)

@@ -1,8 +1,8 @@
 """Finds the duplicates among all sources' records, and writes the rest of the spool as Parquet."""
 
+from collections.abc import Container
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from lmloom.base.errors import writing
 from lmloom.data.records import SCHEMA
 from lmloom.data.split import PLACEMENTS, Placement
+from lmloom.data.spool import Part
 
 _PARTITIONS = 16  # Sorting a part of the hashes at a time needs that much less memory.
 
@@ -34,27 +35,29 @@ def mark_duplicates(hashes: np.ndarray, placements: np.ndarray, exempt: np.ndarr
     return leaks
 
 
-class RecordFile(NamedTuple):
-    """The file of this name in each split, and the spool files that fill them, each with its records' placements."""
+def deduplicate(parts: list[Part], exempt_sources: Container[str]) -> int:
+    """Marks the duplicates in the placements of all `parts`, and returns the number of leaks."""
+    sizes = [len(part.placements) for part in parts]
+    hashes = np.concatenate([part.hashes for part in parts])
+    placements = np.concatenate([part.placements for part in parts])
+    for part, view in zip(parts, np.split(placements, np.cumsum(sizes)[:-1]), strict=True):
+        part.hashes, part.placements = hashes[:0].copy(), view
+    return mark_duplicates(hashes, placements, np.repeat([part.source in exempt_sources for part in parts], sizes))
 
-    folder: Path
-    name: str
-    parts: list[tuple[Path, np.ndarray]]
 
-
-def write_records(file: RecordFile) -> None:
+def write_records(folder: Path, file: tuple[str, list[Part]]) -> None:
     """Writes the file in every split, even an empty one, so that readers find the columns and DVC keeps the folder."""
-    with writing(file.folder / "*" / file.name), ExitStack() as stack:
+    name, parts = file
+    with writing(folder / "*" / name), ExitStack() as stack:
         options = {"compression": "zstd", "use_dictionary": ["source", "tools"], "write_statistics": False}
         writers = {
-            split: stack.enter_context(pq.ParquetWriter(file.folder / split / file.name, SCHEMA, **options))
+            split: stack.enter_context(pq.ParquetWriter(folder / split / name, SCHEMA, **options))
             for split in PLACEMENTS
         }
-        for spool, placements in file.parts:
-            with pa.memory_map(str(spool)) as mapped:
-                records = pa.ipc.open_file(mapped).get_batch(0)
-                for split, writer in writers.items():
-                    if (chosen := np.isin(placements, PLACEMENTS[split])).any():
-                        bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))  # `pa.array` would import pandas.
-                        writer.write_batch(records.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits])))
-            spool.unlink()
+        for part in parts:
+            records = part.read()
+            for split, writer in writers.items():
+                if (chosen := np.isin(part.placements, PLACEMENTS[split])).any():
+                    bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))  # `pa.array` would import pandas.
+                    writer.write_batch(records.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits])))
+            part.path.unlink()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -87,6 +88,15 @@ def plain(value: Any, depth: int = 0) -> Any:
                 moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=plain(inner, depth + 1))
                 return moment.isoformat(timespec="milliseconds").replace(".000", "").replace("+00:00", "Z")
     return {key: plain(each, depth + 1) for key, each in value.items()}
+
+
+def with_leaves(value: Any, change: Callable[[Any, str], Any], name: str = "") -> Any:
+    """Copies a JSON value with each key and each leaf changed. `change` also gets the name of a leaf's field."""
+    if isinstance(value, list):
+        return [with_leaves(each, change, name) for each in value]
+    if isinstance(value, dict):
+        return {change(key, ""): with_leaves(each, change, key) for key, each in value.items()}
+    return change(value, name)
 
 
 def truth(value: Any) -> bool | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lmloom.data.conversations import TurnReader, as_context, decoded, is_trained, transcript
 from lmloom.data.fields import folded, has_field, listed, lookup, plain, required, truth, within_depth
-from lmloom.data.labels import Labels
+from lmloom.data.findings import Findings
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message, Tool
 from lmloom.params.sources import FieldSettings, SourceSettings
 
@@ -44,17 +44,14 @@ class _Layout(NamedTuple):
 
 
 class Shapes:
-    """Reads the records of one source. `notes` counts what the user should be told about them."""
+    """Reads the records of one source."""
 
     def __init__(self, settings: SourceSettings) -> None:
-        self.notes: Counter[str] = Counter()
-        self.seen: set[str] = set()
-        """The optional fields, among those that params name, that some record has had."""
-        self.labels = Labels()
+        self.found = Findings()
         self._format, self._names = shape_of(settings), settings.fields
         self._declared = self._names.text or self._names.messages or self._names.prompt
         self._verdicts = _verdict_fields(settings.fields)
-        self._turns = TurnReader(settings.fields, self.notes)
+        self._turns = TurnReader(settings.fields, self.found.notes)
         self._layout = lru_cache(256)(self._layout_of)
 
     def content(self, value: Any) -> Content:
@@ -72,7 +69,7 @@ class Shapes:
                 raise
             if content is not None:
                 if note:
-                    self.notes[note] += 1
+                    self.found.notes[note] += 1
                 if isinstance(content, str):
                     return content
                 if has_extras:
@@ -161,7 +158,7 @@ class Shapes:
         if row[answer] is None or (prompt := self._question(question, row)) is None:
             return None
         if (question, answer) not in _USUAL_PAIRS:
-            self.notes[f"are read as a question in `{question}` and its answer in `{answer}`"] += 1
+            self.found.notes[f"are read as a question in `{question}` and its answer in `{answer}`"] += 1
         return Chat(prompt + self._answer(row[answer]))
 
     def _question(self, name: str, row: Fields) -> list[Message] | None:
@@ -210,7 +207,7 @@ class Shapes:
             prompt, turns = turns[:-1], turns[-1:]
         else:
             prompt = self._prompt_of_pair({**row, **given})
-        self.notes[_PREFERENCE_NOTE] += 1
+        self.found.notes[_PREFERENCE_NOTE] += 1
         return Chat(as_context(prompt) + turns, _tools(given))
 
     def _prompt_of_pair(self, row: Fields) -> list[Message]:
@@ -234,14 +231,14 @@ class Shapes:
                 continue
             verdict = truth(label)
             if name == "label" and not names.label:
-                self.labels.add(label, messages[-1]["content"] if messages else "")
+                self.found.add_label(label, messages[-1]["content"] if messages else "")
             elif verdict is None and not str(label).replace(".", "", 1).isdecimal():
                 raise BadRecord(f"`{name}` is neither a yes nor a no. Write true or false, or use a filter")
             if verdict is False:
                 raise Filtered(f'`{name}` marks the answer as bad (if it means something else, set `fields.label: ""`)')
             if verdict:  # The verdict says nothing of the earlier answers.
                 messages = as_context(messages[:-1]) + messages[-1:]
-        self.seen.update(name for name in (names.label, names.system) if name and has_field(row, name))
+        self.found.seen.update(name for name in (names.label, names.system) if name and has_field(row, name))
         system = lookup(row, names.system) if names.system else row.get("system") or row.get("system_prompt")
         if isinstance(system, str) and system and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": system}, *messages]

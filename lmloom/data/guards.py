@@ -1,46 +1,44 @@
 """Cuts the few texts of an `evaluate_only` source into enough passages for the gate to compare two models on."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
-from lmloom.data.convert import Converted
+from lmloom.base.events import Events
 from lmloom.data.records import Record, Row, stored
 from lmloom.data.split import Placement
-from lmloom.data.spool import Batch, read_spool
+from lmloom.data.spool import Part
+from lmloom.data.tally import Tally
 
-ENOUGH_RECORDS = 10
+_ENOUGH_RECORDS = 10
 _PASSAGES = 16  # More than enough, since the gate leaves out those that repeat or that a model has seen.
 _SHORTEST_TO_CUT = 60
 # The end of a paragraph, a line, a sentence or a word. Chinese has no spaces.
 _ENDS = [re.compile(end) for end in (r"\n\s*\n", r"\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\s", r"[^\x00-\u2e7f]")]
 
 
-def cut_finer(parts: list[Converted]) -> Converted | None:
-    """Returns one part that holds the passages of all `parts`, or None if none of their records can be cut."""
-    records = [record for part in parts for record in read_spool(part.spool)]
-    passages = _passages([record.text or "" for record in records])
-    if all(len(each) == 1 for each in passages):
-        return None
-    rows: list[Row] = []
-    ids = {}
-    for record, texts in zip(records, passages, strict=True):
-        for number, text in enumerate(texts, 1):
-            if record.id != record.hash:
-                ids[len(rows)] = record.id if len(texts) == 1 else f"{record.id}#{number}"
-            rows.append(_row(record, text))
-    first = parts[0]
-    size, hashes, _ = Batch(rows, ids).write(first.spool, first.source, is_grouped=bool(records[0].group))
-    return replace(first, size=size, hashes=hashes, placements=np.full(len(rows), Placement.GIVEN_TEST, np.uint8))
+def cut_finer(tally: Tally, events: Events) -> list[Part]:
+    """Returns the parts that passages have replaced. A train record that copies one of their texts must still go."""
+    if not tally.settings.evaluate_only or tally.figures()["kept"] >= _ENOUGH_RECORDS:
+        return []
+    whole = tally.parts
+    records = [Record(**row) for part in whole for row in part.read().to_pylist()]
+    rows = list(chain.from_iterable(map(_rows, records, _passages([record.text or "" for record in records]))))
+    if len(rows) == len(records):
+        return []
+    placements = np.full(len(rows), Placement.GIVEN_TEST, np.uint8)
+    tally.parts = [Part.write(tally.name, whole[0].path, rows, placements, is_grouped=bool(records[0].group))]
+    events.info(f"{tally.key}: its records are too few to judge by, so they are cut into {len(rows)} passages.")
+    return whole
 
 
-def _row(record: Record, text: str) -> Row:
-    key = bytes.fromhex(record.group or record.hash)
-    if text:
-        return *stored(text)[:4], key
-    messages, tools = (each.encode() if each else None for each in (record.messages, record.tools))
-    return None, messages, tools, bytes.fromhex(record.hash), key
+def _rows(record: Record, passages: list[str]) -> Iterator[Row]:
+    key, own_id = bytes.fromhex(record.group or record.hash), record.id if record.id != record.hash else ""
+    for number, text in enumerate(passages, 1):
+        identity = f"{own_id}#{number}" if own_id and len(passages) > 1 else own_id
+        yield stored(text or record.chat())._replace(key=key, id=identity)
 
 
 def _passages(texts: list[str]) -> list[list[str]]:

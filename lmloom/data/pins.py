@@ -10,8 +10,12 @@ from lmloom.stored.pins import FilePin
 
 def pin_file(path: Path, workspace: Workspace, *, hashed: bool = True) -> FilePin:
     size = path.stat().st_size
-    shown = path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path
-    return {"path": shown.as_posix(), "size": size, "sha256": hash_file(path, size) if hashed else None}
+    return {"path": in_project(path, workspace), "size": size, "sha256": hash_file(path, size) if hashed else None}
+
+
+def in_project(path: Path, workspace: Workspace) -> str:
+    """Spells a path relative to the project, if it lies there."""
+    return (path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path).as_posix()
 
 
 def pin_named(key: str, path: str, workspace: Workspace) -> FilePin:
@@ -24,7 +28,7 @@ def pin_named(key: str, path: str, workspace: Workspace) -> FilePin:
 
 
 def unchanged(file: FilePin, workspace: Workspace, *, may_grow: bool = False) -> Path:
-    """The file's path, if the bytes that were pinned are still there."""
+    """Returns the file's path, if the bytes that were pinned are still there."""
     path = workspace.resolve(file["path"])
     size = file["size"] if may_grow else None
     if not path.is_file() or (file["sha256"] and hash_file(path, size) != file["sha256"]):

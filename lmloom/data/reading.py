@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+from lmloom.base.parallel import batches
 from lmloom.base.workspace import Workspace
 from lmloom.params.sources import SourceSettings
 
@@ -15,7 +17,7 @@ FILE_ARGUMENT = "FILE.argument"
 
 
 def source_key(name: str, setting: str = "") -> str:
-    """What a message calls a source or a setting of it: `sources.notes.path`, or the command's own argument."""
+    """Returns what a message calls a source or a setting of it: `sources.notes.path`, or the command's own argument."""
     if name == FILE_ARGUMENT:
         return "FILE" if setting in ("", "path") else f"--set {setting}"
     return f"sources.{name}.{setting}".rstrip(".")
@@ -41,44 +43,27 @@ class PinnedData(NamedTuple):
     pin: Any
 
 
-class Chunk(Protocol):
+@dataclass(frozen=True)
+class Chunk:
     """Records that a worker process takes together. Where a chunk ends depends on the data alone."""
 
-    @property
-    def size(self) -> int: ...
-
-    def items(self) -> Iterable[Item]: ...
-
-    def locate(self, number: int, value: Any) -> str: ...
-
-
-@dataclass(frozen=True)
-class Placed:
     place: str
+    size: int
+    content: Any
+    """The items. A subclass holds them in a form that the worker parses, and numbers them from `first`."""
+    first: int = 1
+    limit: int = 0
 
-    def locate(self, number: int, value: Any) -> str:
+    def items(self) -> Iterable[Item]:
+        return self.content
+
+    def locate(self, number: int) -> str:
         return f"{self.place}:{number}"
 
 
-@dataclass(frozen=True)
-class Values(Placed):
-    """Records that had to be parsed in order to find where they end."""
-
-    values: list[Item]
-    size: int
-
-    def items(self) -> list[Item]:
-        return self.values
-
-
 def in_chunks(place: str, sized_items: Iterable[tuple[Item, int]]) -> Iterator[Chunk]:
-    items: list[Item] = []
-    total = 0
-    for item, size in sized_items:
-        items.append(item)
-        total += size + 32  # Or a chunk of tiny records would be a great many objects.
-        if total >= CHUNK_BYTES:
-            yield Values(place, items, total)
-            items, total = [], 0
-    if items:
-        yield Values(place, items, total)
+    """Groups records that had to be parsed in order to find where they end."""
+    padded = ((item, size + 32) for item, size in sized_items)  # Or tiny records would make a great many objects.
+    for batch in batches(padded, itemgetter(1), CHUNK_BYTES):
+        items, sizes = zip(*batch, strict=True)
+        yield Chunk(place, sum(sizes), items)

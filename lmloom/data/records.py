@@ -61,10 +61,22 @@ class Record(NamedTuple):
     group: str | None = None
     """The hash of its `fields.group`, since the value can be a customer's name."""
 
+    def chat(self) -> Chat:
+        return Chat(orjson.loads(self.messages or "[]"), orjson.loads(self.tools or "null"))
+
 
 SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
-Row = tuple[bytes | None, bytes | None, bytes | None, bytes, bytes]
-"""The columns `text`, `messages`, `tools` and `hash`, and the key that decides the split if there is no id."""
+
+
+class Row(NamedTuple):
+    """A record on its way to being stored. `key` decides its split, and `id` is empty unless it has its own."""
+
+    text: bytes | None
+    messages: bytes | None
+    tools: bytes | None
+    digest: bytes
+    key: bytes
+    id: str = ""
 
 
 def stored(content: Content) -> Row:
@@ -77,13 +89,13 @@ def stored(content: Content) -> Row:
         if isinstance(content, str):
             text = content.encode()
             digest = sha256(b"text\0" + text).digest()[:16]
-            return text, None, None, digest, digest
+            return Row(text, None, None, digest, digest)
         messages = orjson.dumps(content.messages, default=str)
         key = sha256(b"chat\0" + messages).digest()[:16]
         if not content.tools:
-            return None, messages, None, key, key
+            return Row(None, messages, None, key, key)
         tools = orjson.dumps(content.tools, default=str)
-        return None, messages, tools, sha256(key + tools).digest()[:16], key
+        return Row(None, messages, tools, sha256(key + tools).digest()[:16], key)
     except (UnicodeEncodeError, orjson.JSONEncodeError) as error:
         if re.search("[\ud800-\udfff]", json.dumps(content, ensure_ascii=False, skipkeys=True, default=str)):
             raise not_utf8() from None
@@ -99,7 +111,7 @@ def too_large(limit: int) -> BadRecord:
 
 
 def string_array(values: Sequence[str | bytes | None]) -> pa.Array:
-    """Not by `pa.array`, which would have every worker import pandas."""
+    """Builds an Arrow array of strings. `pa.array` would have every worker import pandas."""
     if not any(values):
         return pa.nulls(len(values), pa.string())
     builder = StringBuilder()

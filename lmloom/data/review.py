@@ -8,14 +8,13 @@ from typing import cast
 from lmloom.base.errors import NoRecords, UserError
 from lmloom.base.events import Events
 from lmloom.base.workspace import SPLITS
-from lmloom.data.reading import source_key
 from lmloom.data.tally import Tally
 from lmloom.stored.metrics import IngestMetrics
 
 
 def review(tally: Tally, rejected_file: Path, events: Events) -> None:
     """Reports on one source."""
-    key = source_key(tally.name)
+    key, found = tally.key, tally.found
     if tally.rejected:
         message = tally.rejections() + events.listed_in(rejected_file)
         if tally.rejected == tally.read:
@@ -29,13 +28,13 @@ def review(tally: Tally, rejected_file: Path, events: Events) -> None:
             events.refuse(doubt, public=f"{key}: its records do not fit its `fields` or `filters`.")
         else:
             events.warn(f"If all records are like the first {tally.read:,}, a run will stop: {doubt}")
-    for note, number in tally.notes.items():
+    for note, number in found.notes.items():
         events.info(f"{key}: {number:,} records {note}.")
-    for reason, number in () if any(tally.doubts()) else tally.filtered.items():
+    for reason, number in () if any(tally.doubts()) else found.filtered.items():
         say = events.info if tally.parts else events.warn
         say(f"{key}: left out {number:,} of {tally.read:,} records: {reason}.")
-    if tally.secrets:
-        kinds = ", ".join(f"{kind}: {number:,}" for kind, number in sorted(tally.secrets.items()))
+    if found.secrets:
+        kinds = ", ".join(f"{kind}: {number:,}" for kind, number in sorted(found.secrets.items()))
         events.info(f"{key}: replaced secrets ({kinds}). The source itself still holds them.")
     if not tally.read:
         is_mongo = tally.settings.mongo
@@ -49,7 +48,7 @@ def metrics_of(tallies: dict[str, Tally], events: Events) -> IngestMetrics:
     totals = {figure: sum(each[figure] for each in sources.values()) for figure in next(iter(sources.values()))}
     if not totals["train"]:
         if not totals["kept"]:
-            reasons = sum((tally.filtered for tally in tallies.values()), Counter[str]()).most_common(1)
+            reasons = sum((tally.found.filtered for tally in tallies.values()), Counter[str]()).most_common(1)
             fix = f"Check what left out most: {reasons[0][0]}" if reasons else "Check each source's path or query"
         elif totals["duplicate"]:
             fix = "Give train records that are not in the test or validation data"

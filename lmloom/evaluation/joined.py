@@ -27,7 +27,7 @@ def joined_text(reading: Reading, pinned: dict[str, list[FilePin]]) -> str:
                 if not isinstance(text, str):
                     cause = value if isinstance(value, BadRecord) else "it has no text"
                     raise UserError(
-                        f"--protocol joined: {chunk.locate(number, value)}: {cause}. Correct it, name the field with "
+                        f"--protocol joined: {chunk.locate(number)}: {cause}. Correct it, name the field with "
                         "--set fields.text=NAME, or use the default protocol."
                     )
                 rows.append(text)
@@ -47,7 +47,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Each with its newline. Blank ones count here, and a source drops those."""
     try:
         with path.open("rb") as file:
-            content = streams.open_text(file, path.name, encoding).read()
+            content = streams.decode(streams.decompress(file), path.name, encoding).read()
         content.encode()  # A bad byte was read as a lone surrogate.
         return io.StringIO(content)
     except UnicodeError:

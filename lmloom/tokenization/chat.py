@@ -7,8 +7,8 @@ An answer runs from the template's header through the next token that ends one. 
 import re
 from typing import Any, NamedTuple
 
+from lmloom.data.fields import with_leaves
 from lmloom.data.records import BadRecord, Message, Tool
-from lmloom.tokenization.omissions import omissions
 from lmloom.tokenization.probe import any_of, probe, shared_start
 from lmloom.tokenization.templates import Renderer
 
@@ -37,7 +37,7 @@ class ChatTemplate:
     """A template with what probing found out about it. `added` maps each added token to whether it is special."""
 
     def __init__(self, render: Renderer, added: dict[str, bool], eos: str) -> None:
-        self._render, self._eos = render, eos
+        self.renderer, self._eos = render, eos
         special = [token for token, is_special in added.items() if is_special]
         # Some tokenizers do not call their turn markers special.
         text = probe(render, special, eos).text
@@ -49,14 +49,14 @@ class ChatTemplate:
         self._misleading = any_of([*self.markers, self.probed.header.rstrip()])
 
     def render(self, messages: list[Message], tools: list[Tool] | None, *, for_reply: bool = False) -> Rendered:
-        text = structure = self._render(messages, tools, for_reply=for_reply)
+        text = structure = self.renderer(messages, tools, for_reply=for_reply)
         # Text that spells a header or a marker would mislead the search. So search a twin rendering of
         # the same length, in which such text is defaced.
         twin, twin_tools, markers = messages, tools, None
         if tools or any(len(each) > 2 or self._misleading.search(each["content"]) for each in messages):
-            twin, twin_tools = self._defaced([messages, tools])
+            twin, twin_tools = with_leaves([messages, tools], self._defaced)
         if (twin, twin_tools) != (messages, tools):
-            structure = self._render(twin, twin_tools, for_reply=for_reply)
+            structure = self.renderer(twin, twin_tools, for_reply=for_reply)
             if len(structure) != len(text):
                 raise BadRecord("its text spells a token that the chat template acts on")
             markers = [match.span() for match in self._marker.finditer(structure + self.probed.cue * for_reply)]
@@ -81,14 +81,11 @@ class ChatTemplate:
                 text += stop
                 end = len(text)
             elif end is None:
-                so_far = shared_start(self._render(twin[: at + 1], twin_tools), structure)
+                so_far = shared_start(self.renderer(twin[: at + 1], twin_tools), structure)
                 end = max(len(so_far), start if calls else self._position_of_mark(twin, twin_tools, at)[0])
             is_whole = all(call["function"]["name"] in text[start:end] for call in calls)
             answers.append(Answer(turn, start, end, is_whole and start < end))
         return Rendered(text, answers, markers)
-
-    def omissions(self, messages: list[Message], tools: list[Tool] | None, rendered: Rendered) -> list[str]:
-        return omissions(self._render, messages, tools, rendered.text)
 
     def _end(self, structure: str, start: int, limit: int, has_calls: bool) -> int | None:
         """Finds an answer's end. An answer can have several parts, each with the header, as when it has reasoning."""
@@ -102,24 +99,20 @@ class ChatTemplate:
     def _start_by_mark(self, messages: list[Message], tools: list[Tool] | None, at: int) -> int:
         """Finds an answer's start: where the rendering parts from the prompt for it. This costs two renderings."""
         position, after = self._position_of_mark(messages, tools, at - 1)
-        prompt = self._render(_marked(messages[:at], at - 1), tools, for_reply=True).partition(_MARK)[2]
+        prompt = self.renderer(_marked(messages[:at], at - 1), tools, for_reply=True).partition(_MARK)[2]
         return position + len(shared_start(prompt + self.probed.cue, after))
 
     def _position_of_mark(self, messages: list[Message], tools: list[Tool] | None, at: int) -> tuple[int, str]:
         """Returns the position at which this turn's words end, and the text after it."""
-        parts = self._render(_marked(messages, at), tools).split(_MARK) if at >= 0 else []
+        parts = self.renderer(_marked(messages, at), tools).split(_MARK) if at >= 0 else []
         if len(parts) != 2:
             raise BadRecord("the chat template does not show where one of its answers starts or ends")
         return len(parts[0]), parts[1]
 
-    def _defaced(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._misleading.sub(lambda match: re.sub(r"[^\s\"\\]", "~", match.group()), value)
-        if isinstance(value, list):
-            return [self._defaced(each) for each in value]
-        if isinstance(value, dict):
-            return {self._defaced(key): each if key == "role" else self._defaced(each) for key, each in value.items()}
-        return value
+    def _defaced(self, value: Any, name: str) -> Any:
+        if not isinstance(value, str) or name == "role":
+            return value
+        return self._misleading.sub(lambda match: re.sub(r"[^\s\"\\]", "~", match.group()), value)
 
 
 def _marked(messages: list[Message], at: int) -> list[Message]:

@@ -6,24 +6,27 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
+from itertools import compress, groupby
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import orjson
 from tokenizers import AddedToken, Tokenizer
 
 from lmloom.base.errors import UnusableTokenizer
+from lmloom.base.parallel import batches
 from lmloom.data.conversations import answer_text, is_trained, trained_turns
 from lmloom.data.records import BadRecord, Message, Record, Tool
 from lmloom.tokenization.chat import ChatTemplate, Rendered
-from lmloom.tokenization.omissions import PARTS
+from lmloom.tokenization.omissions import PARTS, omissions
 from lmloom.tokenization.templates import Renderer, built_in
+from lmloom.trainer.data.layout import AUTO_TEXT_LENGTH
 from lmloom.trainer.data.shards import PROMPT, TARGET, Shard, token_dtype
 
 _BATCH_CHARACTERS = 1 << 17  # An encoding takes about a hundred bytes for each token.
 _PRIVATE_CHARACTERS = 0xF0000
+_Batch = list[tuple[int, Record]]
+"""Records with their positions."""
 _Document = tuple[int, list[int], bytes | bytearray]
 """A record's position, its token ids and their mask."""
 
@@ -31,18 +34,14 @@ _Document = tuple[int, list[int], bytes | bytearray]
 @dataclass
 class Encoded:
     shard: Shard = field(init=False)
-    dropped: list[tuple[int, str]] = field(default_factory=list)
-    """The position of each dropped record, and the reason."""
-    too_long: int = 0
-    """How many of the dropped records were dropped for their length."""
+    dropped: list[tuple[int, str, str]] = field(default_factory=list)
+    """The position and the id of each dropped record, and the reason."""
     counts: Counter[str] = field(default_factory=Counter)
-    """`cut`, `lost_target_tokens` and `unknown_tokens`."""
+    """`cut`, `lost_target_tokens`, `unknown_tokens`, `too_long` records, and `dialogues` of several answers."""
     omitted: Counter[str] = field(default_factory=Counter)
     """How many conversations were dropped because the template leaves out each kind of content."""
-    has_dialogues: bool = False
-    """Whether a conversation has several answers."""
-    longest_text: int = 0
-    longest_chat: int = 0
+    longest: int = 0
+    """The row length that these records ask for. A long text asks for no more, since it continues in another row."""
 
 
 class Encoder:
@@ -96,65 +95,61 @@ class Encoder:
     def encode(self, records: Sequence[Record]) -> Encoded:
         """Encodes each record as one document, in order, or drops it with a reason."""
         tokens, mask, bounds, kept, result = array("I"), bytearray(), [0], [], Encoded()
-        for batch in _batches(records):
-            is_text = records[batch.start].text is not None
-            for at, ids, flags in (self._texts if is_text else self._chats)(records, batch, result):
-                tokens.fromlist(ids)
-                mask += flags
-                bounds.append(len(tokens))
-                kept.append(at)
+        for is_chat, run in groupby(enumerate(records), lambda pair: pair[1].text is None):
+            for batch in batches(run, lambda pair: len(pair[1].text or pair[1].messages or ""), _BATCH_CHARACTERS):
+                for at, ids, flags in (self._chats if is_chat else self._texts)(batch, result):
+                    tokens.fromlist(ids)
+                    mask += flags
+                    bounds.append(len(tokens))
+                    kept.append(at)
+                    result.longest = max(result.longest, len(ids) if is_chat else min(len(ids), AUTO_TEXT_LENGTH))
         ids_array = np.frombuffer(tokens, np.uint32).astype(token_dtype(self.vocab_size))
         result.shard = Shard(ids_array, np.frombuffer(mask, np.uint8), np.array(bounds), np.array(kept, np.int64))
         if self._unknown_id is not None:
             result.counts["unknown_tokens"] = int((ids_array == self._unknown_id).sum())
         return result
 
-    def _texts(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[_Document]:
-        encodings = self._literal.encode_batch_fast([records[at].text for at in batch], add_special_tokens=False)
-        for at, encoding in zip(batch, encodings, strict=True):
+    def _texts(self, batch: _Batch, result: Encoded) -> Iterator[_Document]:
+        encodings = self._literal.encode_batch_fast([record.text for _, record in batch], add_special_tokens=False)
+        for (at, record), encoding in zip(batch, encodings, strict=True):
             ids = self._start_ids + encoding.ids + self._end_ids
             if len(ids) < 2 or not len(encoding):
-                result.dropped.append((at, "it has no token to learn from"))
-                continue
-            result.longest_text = max(result.longest_text, len(ids))
-            yield at, ids, b"\0" + bytes([TARGET]) * (len(ids) - 1)  # Nothing predicts the first token.
-
-    def _chats(self, records: Sequence[Record], batch: range, result: Encoded) -> Iterator[_Document]:
-        chats: list[tuple[int, list[Message], Rendered]] = []
-        for at in batch:
-            messages, tools = orjson.loads(records[at].messages or ""), orjson.loads(records[at].tools or "null")
-            try:
-                rendered = self._rendered(messages, tools, result)
-            except BadRecord as error:
-                result.dropped.append((at, str(error)))
-                result.counts["lost_target_tokens"] += sum(map(self._length, trained_turns(messages, self.turns)))
+                result.dropped.append((at, record.id, "it has no token to learn from"))
             else:
-                result.has_dialogues |= len(rendered.answers) > 1
-                chats.append((at, messages, rendered))
-        encodings = self._marked.encode_batch([chat.text for _, _, chat in chats], add_special_tokens=False)
-        for (at, messages, chat), encoding in zip(chats, encodings, strict=True):
+                yield at, ids, b"\0" + bytes([TARGET]) * (len(ids) - 1)  # Nothing predicts the first token.
+
+    def _chats(self, batch: _Batch, result: Encoded) -> Iterator[_Document]:
+        chats: list[tuple[int, str, list[Message], Rendered]] = []
+        for at, record in batch:
+            messages, tools = record.chat()
+            trained = trained_turns(messages, self.turns)
+            try:
+                chats.append((at, record.id, trained, self._rendered(messages, tools, result)))
+            except BadRecord as error:
+                result.dropped.append((at, record.id, str(error)))
+                result.counts["lost_target_tokens"] += sum(map(self._length, trained))
+        encodings = self._marked.encode_batch([chat.text for *_, chat in chats], add_special_tokens=False)
+        for (at, identity, trained, chat), encoding in zip(chats, encodings, strict=True):
+            result.counts["dialogues"] += len(chat.answers) > 1
             ids, offsets = (encoding.ids, encoding.offsets) if chat.markers is None else self._around_markers(chat)
             try:
-                mask = self._mask(chat, trained_turns(messages, self.turns), offsets, result)
-            except BadRecord as error:
-                result.dropped.append((at, str(error)))
-            else:
-                result.longest_chat = max(result.longest_chat, len(mask))
+                mask = self._mask(chat, trained, offsets, result.counts)
                 yield at, ids[: len(mask)], mask
+            except BadRecord as error:
+                result.dropped.append((at, identity, str(error)))
 
     def _rendered(self, messages: list[Message], tools: list[Tool] | None, result: Encoded) -> Rendered:
         template = self.chat(bool(tools))
         rendered = template.render(messages, tools)
         if self._may_omit is not None:
-            omitted = template.omissions(messages, tools, rendered)
+            omitted = omissions(template.renderer, messages, tools, rendered.text)
             if needed := [kind for kind in omitted if PARTS.get(kind) not in self._may_omit]:
                 result.omitted.update(needed)
                 raise BadRecord(f"the chat template leaves out {', '.join(needed)}")
         return rendered
 
-    def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], result: Encoded) -> bytearray:
+    def _mask(self, chat: Rendered, trained: list[Message], offsets: list[Any], counts: Counter[str]) -> bytearray:
         """Returns the loss mask, cut to the limit. It goes by offsets, since pieces encoded apart merge otherwise."""
-        counts = result.counts
         mask, spans = bytearray([PROMPT if self.with_prompts else 0]) * len(offsets), []
         for turn, start, end, is_whole in chat.answers:
             first = bisect_right(offsets, start, key=itemgetter(1))
@@ -179,7 +174,7 @@ class Encoder:
         end = max((last for _, last in spans if last <= limit), default=limit)
         counts["lost_target_tokens"] += mask.count(TARGET, end)
         if spans[0][0] >= limit:
-            result.too_long += 1
+            counts["too_long"] += 1
             raise BadRecord(f"its first answer starts after model.max_length, which is {limit}")
         counts["cut"] += end < spans[-1][1]
         return mask[:end]
@@ -248,15 +243,3 @@ class Encoder:
 def adds_bos(tokenizer: Any) -> bool:
     encoding = tokenizer.backend_tokenizer.encode("a")  # A saved tokenizer may pad it on the left.
     return list(compress(encoding.ids, encoding.attention_mask))[:1] == [tokenizer.bos_token_id]
-
-
-def _batches(records: Sequence[Record]) -> Iterator[range]:
-    """Cuts the records into batches that hold only texts or only conversations."""
-    start = size = 0
-    for at, record in enumerate(records):
-        if size >= _BATCH_CHARACTERS or (record.text is None) != (records[start].text is None):
-            yield range(start, at)
-            start, size = at, 0
-        size += len(record.text or record.messages or "")
-    if records:
-        yield range(start, len(records))

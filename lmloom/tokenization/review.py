@@ -14,7 +14,7 @@ _UNKNOWN_SHARE = 0.01
 
 def review_losses(totals: Totals, settings: TokenizeSettings, encoder: Encoder, folder: Path, events: Events) -> None:
     """Reports the conversations that were cut, and the records that were dropped."""
-    train, dropped = totals.counts["train"], sum(counts["dropped"] for counts in totals.counts.values())
+    train, dropped = totals.counts["train"], totals.in_all("dropped")
     example = f" The first dropped is {totals.first_drop}.{events.listed_in(folder / DROPPED)}" if dropped else ""
     fix = _fix(totals, settings)
     if not train["documents"]:
@@ -32,9 +32,9 @@ def review_losses(totals: Totals, settings: TokenizeSettings, encoder: Encoder, 
 
 
 def _fix(totals: Totals, settings: TokenizeSettings) -> str:
-    """Sentences that name each cause of the losses, with its cure."""
+    """Names each cause of the losses, with its cure."""
     fixes = []
-    if totals.counts["train"]["cut"] or totals.too_long:
+    if totals.counts["train"]["cut"] or totals.in_all("too_long"):
         fixes.append("Raise model.max_length.")
     if totals.omitted:
         kinds = ", ".join(f"{kind} ({count:,} conversations)" for kind, count in totals.omitted.most_common())
@@ -51,7 +51,7 @@ def _fix(totals: Totals, settings: TokenizeSettings) -> str:
 def review_tokenizer(totals: Totals, settings: TokenizeSettings, encoder: Encoder, events: Events) -> None:
     """Reports a template that ends no answer, and a vocabulary that lacks the data's characters."""
     # With no weight on prompts, EOS is all that such a model learns to write after an answer.
-    if totals.has_dialogues and settings.prompt_weight and not encoder.chat().probed.stop:
+    if totals.in_all("dialogues") and settings.prompt_weight and not encoder.chat().probed.stop:
         events.refuse(
             "tokenize.template: no token ends an answer in this template, so with tokenize.prompt_weight the model "
             "would learn to write the next turn too. Write {{ eos_token }} after each answer, or use `chatml`."

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ def _names_own_code(folder: Path) -> bool:
 
 def tokenizer_from_files(path: Path, merges: Path | None) -> Any:
     """Loads a `tokenizer.json`, GPT-2's `vocab.json` with its merges, or BERT's `vocab.txt`, as the content shows."""
-    with _reading(path):
+    try:
         text = path.read_text(encoding="utf-8-sig")
         if not text.lstrip().startswith("{"):
             backend = _word_pieces(text.removesuffix("\n").split("\n"))
@@ -82,17 +82,6 @@ def tokenizer_from_files(path: Path, merges: Path | None) -> Any:
             lines = merges.read_text(encoding="utf-8-sig").split("\n")
             pairs: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
             backend = _byte_level(models.BPE(vocab, pairs))
-    known = backend.get_vocab()
-    names = {role: next((each for each in usual if each in known), None) for role, usual in _USUAL_NAMES.items()}
-    tokenizer = _wrapped(backend, **names)
-    _set_bos(tokenizer, adds_bos(tokenizer) or names["bos_token"] == "[CLS]")
-    return tokenizer
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
     except (UserError, OSError):
         raise
     except Exception as error:  # tokenizers raises plain ones.
@@ -100,6 +89,11 @@ def _reading(path: Path) -> Iterator[None]:
             f"tokenize.tokenizer: {path} does not load: {first_line(error)} Give a tokenizer.json, a vocab.json with "
             "its merges, a vocab.txt, or a folder."
         ) from None
+    known = backend.get_vocab()
+    names = {role: next((each for each in usual if each in known), None) for role, usual in _USUAL_NAMES.items()}
+    tokenizer = _wrapped(backend, **names)
+    _set_bos(tokenizer, adds_bos(tokenizer) or names["bos_token"] == "[CLS]")
+    return tokenizer
 
 
 def _byte_level(model: Any) -> Any:
@@ -129,12 +123,8 @@ def train_tokenizer(records: Iterable[Record], settings: TokenizeSettings) -> An
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    texts = (
-        text
-        for record in records
-        for text in ([record.text] if record.messages is None else map(answer_text, json.loads(record.messages)))
-    )
-    backend.train_from_iterator(texts, trainer)
+    texts = ([record.text] if record.text else map(answer_text, record.chat().messages) for record in records)
+    backend.train_from_iterator(chain.from_iterable(texts), trainer)
     return _wrapped(backend, eos_token=eos)
 
 

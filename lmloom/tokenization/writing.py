@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -12,12 +13,10 @@ from typing import IO, Any
 from lmloom.base import atomic
 from lmloom.base.errors import UnusableTokenizer, writing
 from lmloom.base.parallel import Workers, worker_count
-from lmloom.data.records import record_files, row_groups
+from lmloom.data.records import read_file, record_files, row_groups
 from lmloom.params.schema import TokenizeSettings
-from lmloom.tokenization.encoder import Encoder
-from lmloom.tokenization.shard_worker import Piece, ShardWorker
+from lmloom.tokenization.encoder import Encoded, Encoder
 from lmloom.tokenization.tokenizer import load_tokenizer, origins, unchanged_files
-from lmloom.trainer.data.layout import AUTO_TEXT_LENGTH
 from lmloom.trainer.data.shards import BASE_FILES, TARGET, Shard
 
 DROPPED = "dropped.jsonl"
@@ -29,14 +28,16 @@ _FIGURES = ("documents", "tokens", "target_tokens", "cut", "dropped", "lost_targ
 @dataclass
 class Totals:
     shards: dict[str, list[dict[str, str]]] = field(default_factory=lambda: {split: [] for split in _SPLITS})
-    counts: dict[str, Counter[str]] = field(
-        default_factory=lambda: {split: Counter(dict.fromkeys(_FIGURES, 0)) for split in _SPLITS}
-    )
+    counts: dict[str, Counter[str]] = field(default_factory=lambda: {split: Counter() for split in _SPLITS})
     omitted: Counter[str] = field(default_factory=Counter)
     first_drop: str = ""
-    too_long: bool = False
-    has_dialogues: bool = False
     longest: int = 0
+
+    def figures(self, split: str) -> dict[str, int]:
+        return {name: self.counts[split][name] for name in _FIGURES}
+
+    def in_all(self, name: str) -> int:
+        return sum(counts[name] for counts in self.counts.values())
 
 
 def write_shards(records: Path, encoder: Encoder, settings: TokenizeSettings, folder: Path) -> Totals:
@@ -45,11 +46,18 @@ def write_shards(records: Path, encoder: Encoder, settings: TokenizeSettings, fo
     count = worker_count(settings.workers, len(tasks) < _FEW_TASKS)
     folder.mkdir()
     with (
-        Workers(ShardWorker(encoder, settings.prompt_weight > 0), count) as workers,
+        Workers(partial(_encode, encoder, settings.prompt_weight > 0), count) as workers,
         writing(folder / DROPPED),
         (folder / DROPPED).open("w", encoding="utf-8") as listing,
     ):
         return _save(groups, workers.map(tasks), folder, listing)
+
+
+def _encode(encoder: Encoder, with_prompts: bool, task: tuple[Path, int]) -> Encoded:
+    """Encodes one row group, in a worker."""
+    # The validation loss is of the answers alone, so that runs with different prompt weights compare.
+    encoder.with_prompts = with_prompts and task[0].parent.name == "train"
+    return encoder.encode(read_file(*task))
 
 
 def write_tokenizer(tokenizer: Any, base: Path | None, folder: Path, *, is_the_bases: bool, has_grown: bool) -> None:
@@ -67,25 +75,22 @@ def write_tokenizer(tokenizer: Any, base: Path | None, folder: Path, *, is_the_b
     atomic.write_text(folder / "origins.json", json.dumps(changed))
 
 
-def _save(groups: dict[Path, int], results: Iterator[Piece], folder: Path, listing: IO[str]) -> Totals:
+def _save(groups: dict[Path, int], results: Iterator[Encoded], folder: Path, listing: IO[str]) -> Totals:
     totals = Totals()
     for path, count in groups.items():
-        split, pieces = path.parent.name, list(islice(results, count))
+        split, source, pieces = path.parent.name, path.stem.rpartition("-")[0], list(islice(results, count))
         counts = totals.counts[split]
-        for encoded, _, source, dropped_ids in pieces:
-            counts.update(encoded.counts)
-            counts["dropped"] += len(dropped_ids)
+        for encoded in pieces:
+            counts.update(encoded.counts, dropped=len(encoded.dropped))
             totals.omitted += encoded.omitted
-            totals.too_long |= encoded.too_long > 0
-            totals.has_dialogues |= encoded.has_dialogues
-            totals.longest = max(totals.longest, encoded.longest_chat, min(encoded.longest_text, AUTO_TEXT_LENGTH))
-            for identity, (_, reason) in zip(dropped_ids, encoded.dropped, strict=True):
+            totals.longest = max(totals.longest, encoded.longest)
+            for _, identity, reason in sorted(encoded.dropped):
                 totals.first_drop = totals.first_drop or f"{identity} of sources.{source}: {reason}"
                 listing.write(json.dumps({"source": source, "split": split, "id": identity, "reason": reason}) + "\n")
-        if any(len(piece.encoded.shard.records) for piece in pieces):
-            shard = Shard.joined([(piece.encoded.shard, piece.records) for piece in pieces])
+        if any(len(each.shard.records) for each in pieces):
+            shard = Shard.joined([(each.shard, len(each.shard.records) + len(each.dropped)) for each in pieces])
             shard.save(folder / split / path.stem)
-            totals.shards[split].append({"name": path.stem, "source": pieces[0].source})
+            totals.shards[split].append({"name": path.stem, "source": source})
             targets = int((shard.mask == TARGET).sum())
             counts.update(documents=len(shard.records), tokens=len(shard.tokens), target_tokens=targets)
     return totals

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from lmloom.base.errors import UserError
 from lmloom.data.containers import jsons, read_container
 from lmloom.data.formats import Shapes
-from lmloom.data.reading import Reading
+from lmloom.data.reading import CHUNK_BYTES, Reading
 from lmloom.data.records import BadRecord, Chat
 from lmloom.params.sources import SourceSettings
 from lmloom.params.validate import validate
@@ -29,8 +29,9 @@ PAIRS = [("Who, me?", 'She said "go";\nthen left'), ("Caf\xe9?", "Oui"), ("42", 
 def read(data, name="data", limit=10**6, warn=pytest.fail, **settings):
     """The location and the value of each item."""
     reading = Reading("notes", validate(SourceSettings, {"path": name, **settings}), None, limit, warn)
-    chunks = read_container(io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, reading)
-    return [(chunk.locate(number, value), value) for chunk in chunks for number, value in chunk.items()]
+    file = io.BufferedReader(io.BytesIO(data if isinstance(data, bytes) else data.encode()), CHUNK_BYTES)
+    chunks = read_container(file, name, reading)
+    return [(chunk.locate(number), value) for chunk in chunks for number, value in chunk.items()]
 
 
 def values(*arguments, **settings):
@@ -258,9 +259,9 @@ def test_lines_are_records_when_asked():
 @pytest.mark.parametrize(
     ("data", "name", "message"),
     [
-        (gzip.compress(JSONL.encode(), mtime=0)[:-12], "data", "incomplete gzip file"),
-        (zstd(JSONL.encode() * 9)[:-5], "data", "incomplete zstd file"),
-        (parquet(ROWS[:1])[:-20], "data", "incomplete Parquet file"),
+        (gzip.compress(JSONL.encode(), mtime=0)[:-12], "data", "damaged or incomplete: Compressed file ended"),
+        (zstd(JSONL.encode() * 9)[:-5], "data", "damaged or incomplete: Truncated compressed"),
+        (parquet(ROWS[:1])[:-20], "data", "damaged or incomplete: .*Parquet"),
         (b"PK\x03\x04rest", "data.xlsx", "save the sheet as CSV"),
         (bytes(range(256)) * 4, "data", "binary file"),
         ("version https://git-lfs.github.com/spec/v1\n", "data.jsonl", "git lfs pull"),
@@ -270,9 +271,9 @@ def test_lines_are_records_when_asked():
         ("text,Text\na,b\n", "data.csv", "2 columns are named `text`"),
         ('[\n{"text": "a"},\n{"text": b} ' + " " * 20 + "\n]", "data.json", "data.json:3: not valid JSON"),
         (JSONL.encode("utf-16-le"), "data.jsonl", "without a byte-order mark.*`encoding`"),
-        (JSONL.encode("utf-16")[:-1], "data.jsonl", r"not valid utf-16.*sources\.notes\.encoding"),
+        (JSONL.encode("utf-16")[:-1], "data.jsonl", r"cannot be decoded: .utf-16.*sources\.notes\.encoding"),
         (JSONL, "data.csv", r"set sources\.notes\.format to `json`"),
-        ("Access denied", "data.parquet", "incomplete Parquet file"),
+        ("Access denied", "data.parquet", "damaged or incomplete: .*Parquet"),
         ('text,n\n"open,1\nfine,2\n"next",3\n', "data.csv", "data.csv:2: a quote is not closed.*`unquoted`"),
         ('text,n\n"' + "long\n" * 300_000, "data.csv", "data.csv:2: .*max_record_mb"),
         ('[\n{"text": "a"},\n', "data.json", "cut short"),

@@ -89,7 +89,7 @@ def test_an_input_and_a_system_prompt_beside_a_prompt_are_used_once(prompt):
 def test_a_field_that_looks_needed_and_is_not_read_is_named(row, unread):
     reader = shapes()
     reader.content(row)
-    assert f"without their `{unread}`" in " ".join(reader.notes)
+    assert f"without their `{unread}`" in " ".join(reader.found.notes)
 
 
 def test_tool_arguments_are_decoded_once():
@@ -116,7 +116,7 @@ def test_tool_arguments_are_decoded_once():
 def test_of_a_preference_pair_only_the_preferred_answer_is_kept_and_that_is_said(row):
     reader = shapes()
     assert reader.content(row) == Chat(HELLO)
-    assert "preferred answer" in next(iter(reader.notes))
+    assert "preferred answer" in next(iter(reader.found.notes))
 
 
 @pytest.mark.parametrize(

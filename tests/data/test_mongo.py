@@ -8,7 +8,7 @@ import pytest
 from bson import ObjectId
 
 from lmloom.base.errors import TransientError, UserError
-from lmloom.data.sources.mongo import dump
+from lmloom.data.sources.mongo import dump, selection
 from tests import samples
 from tests.servers import free_port, running_mongod
 
@@ -89,7 +89,6 @@ def test_edited_documents_keep_their_split_and_ingest_reads_only_the_snapshot(pr
         ("{uri}", {"pipeline": [{"$projekt": {}}]}, UserError, "Check `pipeline`"),
         ("{uri}", {"window": {"field": "rating", "days": 1}}, UserError, "must hold dates"),
         ("{uri}", {"watermark": "updated"}, UserError, "has a field `updated`"),
-        ("{uri}", {"group_by": "rating", "order_by": "At"}, UserError, "has a field `At`"),
         ("", {}, UserError, "MONGO_URI is not set"),
         ("mongodb://loom:s3cret-wrong@127.0.0.1:{port}", {}, UserError, "Check the user, password"),
         ("mongodb://loom:s3cret@x@127.0.0.1:{port}", {}, UserError, "percent-encoded"),
@@ -159,6 +158,8 @@ def test_one_message_documents_become_conversations(project, collection):
         "_id lost": "it has no `chat.id`",
         "_id 2": "one of its turns has no `at`, so their order is unknown",
     }
+    with pytest.raises(UserError, match="turns has no `At`"):
+        using(project, fields, collection="turns", query={"at": 0}, group_by="chat.id", order_by="At").stages("ingest")
 
 
 @pytest.mark.parametrize("field", ["at", "_id"])
@@ -171,7 +172,7 @@ def test_a_window_holds_the_last_days(project, collection, field):
 
 
 def test_a_window_takes_conversations_whole(project, collection, monkeypatch):
-    monkeypatch.setattr(dump, "BATCH_CONVERSATIONS", 2, raising=False)
+    monkeypatch.setattr(selection, "BATCH_CONVERSATIONS", 2)
     ages = {"old": (40, 39, 38, 37), "a": (40, 39, 2, 1), "b": (4, 3, 2, 1), "c": (40, 39, 38, 1)}
     turns = [
         {"chat": name, "at": datetime.now(UTC) - timedelta(days=age), **turn}
@@ -243,7 +244,7 @@ def interrupting(monkeypatch, after, interrupt):
             interrupt()
         return as_json(document)
 
-    monkeypatch.setattr(dump, "BATCH_DOCUMENTS", 10)
+    monkeypatch.setattr(selection, "BATCH_DOCUMENTS", 10)
     monkeypatch.setattr(dump, "_json", counted)
     return written
 

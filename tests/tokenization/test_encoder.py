@@ -184,7 +184,7 @@ def test_a_template_that_leaves_out_or_refuses_a_turn_is_noticed():
     assert Encoding(BRACKETS, may_omit=[])(system).result.omitted == {"system turns": 1}
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + CHATML
     result = Encoding(strict)(system).result
-    assert result.dropped == [(0, "the chat template refuses it: no system role")]
+    assert result.dropped == [(0, "id", "the chat template refuses it: no system role")]
     assert result.counts["lost_target_tokens"] == sum(Encoding(CHATML)(system).mask)
 
 

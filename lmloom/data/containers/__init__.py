@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import PurePosixPath
-from typing import Any, BinaryIO, TextIO
+from typing import Any
 
 from lmloom.base.errors import UserError, first_line
 from lmloom.data.containers import arrow, jsons, prose, streams, tables
 from lmloom.data.fields import lookup
 from lmloom.data.formats import FILE_FORMATS, TEXT_FORMATS, Shapes, shape_of
-from lmloom.data.reading import Chunk, Reading, in_chunks
+from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading, in_chunks
 from lmloom.data.records import BadRecord
 from lmloom.params.sources import SourceSettings
 
@@ -32,30 +32,32 @@ def suffix_of(path: str) -> str:
     return PurePosixPath(COMPRESSION_SUFFIX.sub("", path.lower())).suffix
 
 
-def read_container(file: BinaryIO, name: str, reading: Reading) -> Iterator[Chunk]:
-    """Yields the records of a file that can seek. `name` is how locations spell it."""
-    is_plain_parquet = arrow.MAGIC.match(file.read(8))
-    file.seek(0)
-    if is_plain_parquet:
-        yield from as_articles(arrow.read_parquet(file, name, reading.max_record_bytes), name, reading)
-        return
-    stream = streams.decompress(file, name)
-    if arrow.MAGIC.match(stream.peek()) or suffix_of(name) == ".parquet":
-        with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
-            shutil.copyfileobj(stream, copy)
-            yield from as_articles(arrow.read_parquet(copy, name, reading.max_record_bytes), name, reading)
-        return
-    text = streams.decode(stream, name, reading.settings.encoding)
-    head = list(islice(io.StringIO(stream.peek().decode(text.encoding, "replace"), newline=None), _HEAD_LINES))
+def read_container(file: io.BufferedReader, name: str, reading: Reading) -> Iterator[Chunk]:
+    """Yields the records of a file that can seek, and whose buffer holds its first lines. `name` is for locations."""
     try:
-        yield from _read_text(head, text, name, reading)
+        stream = streams.decompress(file)
+        if not (arrow.MAGIC.match(stream.peek()) or suffix_of(name) == ".parquet"):
+            yield from _read_text(stream, name, reading)
+            return
+        with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, where a decompressor cannot start.
+            if stream is not file:
+                shutil.copyfileobj(stream, copy)
+            chunks = arrow.read_parquet(file if stream is file else copy, name, reading.max_record_bytes)
+            yield from as_articles(chunks, name, reading)
     except UnicodeError as error:
         fix = f"Save it as UTF-8, or correct {reading.key('encoding')}."
-        raise UserError(f"{name} is not valid {text.encoding}: {first_line(error)} {fix}") from None
+        raise UserError(f"{name} cannot be decoded: {first_line(error)} {fix}") from None
+    except streams.DAMAGE as error:
+        if getattr(error, "errno", None):
+            raise
+        raise UserError(f"{name} is damaged or incomplete: {first_line(error)} Copy it again.") from None
 
 
-def _read_text(head: list[str], text: TextIO, name: str, reading: Reading) -> Iterator[Chunk]:
+def _read_text(stream: io.BufferedReader, name: str, reading: Reading) -> Iterator[Chunk]:
     settings, limit, suffix = reading.settings, reading.max_record_bytes, suffix_of(name)
+    text = streams.decode(stream, name, settings.encoding)
+    start = stream.peek()[:CHUNK_BYTES].decode(text.encoding, "replace")
+    head = list(islice(io.StringIO(start, newline=None), _HEAD_LINES))
     filled = [line.removesuffix("\n") for line in head if line.strip()][:20]
     if suffix in RECORD_SUFFIXES and filled and _WEB_PAGE.match(filled[0]):
         raise UserError.quoting_nothing(f"{name} is a web page, and not the data. Download the raw file.")

@@ -3,54 +3,35 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmloom.base.errors import UserError, first_line
-from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Placed
+from lmloom.data.reading import CHUNK_BYTES, Chunk, Item
 from lmloom.data.records import too_large
 
 MAGIC = re.compile(rb"PAR1[\x00-\x1f]")
 _FAULTS = (ValueError, OverflowError, RecursionError, pa.ArrowException)
 
 
-@dataclass(frozen=True)
-class ArrowRows(Placed):
-    first_row: int
-    rows: Any
-    limit: int
-
-    @property
-    def size(self) -> int:
-        return self.rows.nbytes
-
+class ArrowRows(Chunk):
     def items(self) -> Iterator[Item]:
-        names, columns = self.rows.column_names, [_values(column) for column in self.rows.columns]
-        may_be_large = self.size > self.limit
+        names, columns = self.content.column_names, [_values(column) for column in self.content.columns]
         for at, values in enumerate(zip(*columns, strict=True)):
-            if may_be_large and self.rows.slice(at, 1).nbytes > self.limit:
-                yield self.first_row + at, too_large(self.limit)
-            else:
-                yield self.first_row + at, dict(zip(names, values, strict=True))
+            is_large = self.size > self.limit and self.content.slice(at, 1).nbytes > self.limit
+            yield self.first + at, too_large(self.limit) if is_large else dict(zip(names, values, strict=True))
 
 
 def read_parquet(file: Any, name: str, limit: int) -> Iterator[Chunk]:
-    try:
-        parquet, first_row = pq.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False), 1
-        for number in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(number)
-            # A dictionary can make the stored size far smaller than the real one, hence the cap.
-            count = min(max(CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 4096)
-            for rows in parquet.iter_batches(count, [number], use_threads=False):
-                yield ArrowRows(name, first_row, rows, limit)
-                first_row += len(rows)
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise UserError(f"{name} is a damaged or incomplete Parquet file: {first_line(error)} Copy it again.") from None
+    parquet, first_row = pq.ParquetFile(file, buffer_size=CHUNK_BYTES, pre_buffer=False), 1
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        # A dictionary can make the stored size far smaller than the real one, hence the cap.
+        count = min(max(CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 4096)
+        for rows in parquet.iter_batches(count, [number], use_threads=False):
+            yield ArrowRows(name, rows.nbytes, rows, first_row, limit)
+            first_row += len(rows)
 
 
 def _values(column: Any) -> list[Any]:

@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, TextIO
 
 from lmloom.base.errors import UserError
 from lmloom.data.containers.streams import read_line
 from lmloom.data.fields import plain
-from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, Placed, in_chunks
+from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, in_chunks
 from lmloom.data.records import BadRecord, too_large
 
 _STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["']|\{\s*\w+\s*:\s*["'\[{]|\[\s*(\{\s*["'}]|"|\[\s*\{|\]\s*$))""")
@@ -22,13 +21,13 @@ _TOO_DEEP = "it is nested about 1,000 levels deep or more, or holds a number tha
 
 
 def looks_like_json(head: list[str]) -> bool:
-    """Near misses such as Python's dicts count too, since they must not pass for prose."""
+    """Whether these lines are JSON, or a near miss such as Python's dicts, which must not pass for prose."""
     objects = sum(line.startswith("{") and _is_whole_value(line) for line in head)
     return bool(_STARTS_AS_JSON.match("\n".join(head))) or 2 * objects >= max(len(head), 1)
 
 
 def read_json(head: list[str], text: TextIO, name: str, limit: int) -> Iterator[Chunk]:
-    """`head`, the first lines that are not blank, shows whether a value can span several lines."""
+    """Reads JSONL or a document. `head`, the first lines that are not blank, shows if a value spans lines."""
     head = [line for line in head if not line.startswith(_COMMENTS)]
     first = head[0].strip() if head else ""
     if first.startswith("["):
@@ -39,22 +38,13 @@ def read_json(head: list[str], text: TextIO, name: str, limit: int) -> Iterator[
     return in_chunks(name, _document(text, name, limit)) if is_document else json_lines(text, name, limit)
 
 
-@dataclass(frozen=True)
-class JsonLines(Placed):
+class JsonLines(Chunk):
     """Whole lines, which the worker parses."""
-
-    first_line: int
-    text: str
-    limit: int
-
-    @property
-    def size(self) -> int:
-        return len(self.text)
 
     def items(self) -> Iterator[Item]:
         # mongoexport's canonical mode wraps every number.
-        canonical, limit = '"_id"' in self.text[:4096] and '"$number' in self.text, self.limit
-        for number, line in enumerate(self.text.split("\n"), self.first_line):
+        canonical, limit = '"_id"' in self.content[:4096] and '"$number' in self.content, self.limit
+        for number, line in enumerate(self.content.split("\n"), self.first):
             if 4 * len(line) > limit and len(line.encode(errors="replace")) > limit:
                 yield number, too_large(limit)
             elif (line := line.strip(_PADDING)) and not line.startswith(_COMMENTS) and not line.isspace():
@@ -65,7 +55,7 @@ def json_lines(text: TextIO, name: str, limit: int, kind: type[JsonLines] = Json
     number = 1
     while block := text.read(CHUNK_BYTES):
         block += read_line(text, limit)
-        yield kind(name, number, block, limit)
+        yield kind(name, len(block), block, number, limit)
         number += block.count("\n", 0, -1) + 1
 
 

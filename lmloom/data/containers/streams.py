@@ -12,14 +12,16 @@ from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
 
-from lmloom.base.errors import UserError, first_line
+from lmloom.base.errors import UserError
 from lmloom.data.reading import CHUNK_BYTES
 
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[BinaryIO], Any]]] = {
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda file: pa.CompressedInputStream(file, "zstd")),
-    "bzip2": (rb"BZh\d1AY&SY", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowException)
+"""What the decompressors and the Parquet reader raise for a damaged file."""
+_COMPRESSIONS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
 }
 _BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -37,50 +39,23 @@ _UNREADABLE = {
 }
 
 
-def open_text(file: BinaryIO, name: str, encoding: str | None) -> TextIO:
-    """Opens a file that can seek as text, decompressed and decoded. Every line ends in \\n."""
-    return decode(decompress(file, name), name, encoding)
-
-
-def decompress(file: BinaryIO, name: str) -> io.BufferedReader:
-    """Returns the file's content. `peek` gives its first megabyte."""
-    start = file.read(16)
-    file.seek(0)
-    kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if re.match(magic, start)), "")
-    content = _Content(_COMPRESSIONS[kind][1](file) if kind else file, name, kind)
-    stream: io.BufferedReader = io.BufferedReader(content, CHUNK_BYTES)
-    start = stream.peek()
-    for magic, what in _UNREADABLE.items():
-        if re.match(magic, start):
-            raise UserError.quoting_nothing(f"{name} is {what}, or narrow `path` so that it leaves this file out.")
-    return stream
-
-
-class _Content(io.RawIOBase):
-    """Turns each decompressor's own errors into one that names the file."""
-
-    def __init__(self, stream: Any, name: str, compression: str) -> None:
-        self._stream, self._fault = stream, f"{name} is a damaged or incomplete {compression} file"
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self._stream.readinto(buffer)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
-            if getattr(error, "errno", None):
-                raise
-            raise UserError(f"{self._fault}: {first_line(error)} Copy it again.") from None
+def decompress(file: io.BufferedReader) -> io.BufferedReader:
+    """Returns a stream of the file's content, which is the file itself unless it is compressed."""
+    start = file.peek()
+    opener = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, start)), None)
+    return io.BufferedReader(opener(file), CHUNK_BYTES) if opener else file
 
 
 def decode(stream: io.BufferedReader, name: str, encoding: str | None) -> TextIO:
-    """Decodes by the byte-order mark, else by `encoding`, else as UTF-8.
+    """Decodes by the byte-order mark, else by `encoding`, else as UTF-8. Every line ends in \\n.
 
     A bad byte becomes a lone surrogate, so that it spoils only its own record. UTF-16 that is cut short raises
     UnicodeError when it is read.
     """
     start = stream.peek()[:4096]
+    for magic, what in _UNREADABLE.items():
+        if re.match(magic, start):
+            raise UserError.quoting_nothing(f"{name} is {what}, or narrow `path` so that it leaves this file out.")
     encoding = next((each for marks, each in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), encoding)
     if encoding is None and _NO_TEXT.search(start):
         raise UserError.quoting_nothing(

@@ -66,7 +66,7 @@ class PythonFilter:
         if shown and record == given:
             return
         for shapes in (self._sources, self._usual):  # The function may have added the label or a named field.
-            shapes.seen, shapes.labels = draft.shapes.seen, draft.shapes.labels
+            shapes.found.seen, shapes.found.labels = draft.shapes.found.seen, draft.shapes.found.labels
         draft.content = self._content_of(record, given, shown, draft)
         draft.row = record
         if draft.redacted:  # The function may have copied from a field that was not redacted.

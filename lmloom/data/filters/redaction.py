@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from lmloom.data.fields import with_leaves
 from lmloom.data.filters.draft import Draft
 from lmloom.data.records import Chat
 
@@ -41,12 +42,10 @@ def redact(kinds: list[str], draft: Draft) -> None:
 
 
 def redacted(value: Any, kinds: list[str]) -> Any:
-    if isinstance(value, list):
-        return [redacted(each, kinds) for each in value]
-    if isinstance(value, dict):
-        return {redacted(key, kinds): redacted(each, kinds) for key, each in value.items()}
-    if isinstance(value, str):
+    def replaced(leaf: Any, name: str) -> Any:
         for kind, pattern in _PATTERNS.items():  # Addresses first, since one can start with a phone number.
-            if kind in kinds and (kind != "email" or "@" in value):
-                value = pattern.sub(f"[{kind.upper()}]", value)
-    return value
+            if isinstance(leaf, str) and kind in kinds and (kind != "email" or "@" in leaf):
+                leaf = pattern.sub(f"[{kind.upper()}]", leaf)
+        return leaf
+
+    return with_leaves(value, replaced)

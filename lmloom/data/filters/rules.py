@@ -48,7 +48,7 @@ def rule(key: str, wanted: Any, field: str | None, *, in_turns: bool = False) ->
             raise Filtered(f"the filter {{{shown}}}")
 
     def test_field(draft: Draft) -> None:
-        name, seen = str(field), draft.shapes.seen
+        name, seen = str(field), draft.shapes.found.seen
         rows = [draft.row, *(draft.row.get("messages") or [])] if rules_out else [draft.row]
         values = [value for row in rows for value in _values(plain(lookup(row, name)))]
         if name not in seen and any(has_field(row, name) for row in rows):

@@ -3,14 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import orjson
 import pyarrow as pa
 
-from lmloom.data.records import string_array
+from lmloom.data.fields import with_leaves
+from lmloom.data.records import Chat, Row, stored, string_array
 from lmloom.data.secrets import catalog, patterns
 from lmloom.data.secrets.signs import rows_with_signs
+from lmloom.data.split import key_of
 
 _KINDS = {"[SECRET]": "keys", "[PRIVATE_KEY]": "private keys", "[PASSWORD]": "passwords", "[CARD]": "card numbers"}
 _SHAPED = "|".join([patterns.KEY_MARK, r"://[^\s/:@]*:[^\s/]+@", patterns.MANY_DIGITS])
@@ -18,16 +21,28 @@ _ANY_SIGN = f"{_SHAPED}|{patterns.LONG_WORD.replace(',}', '}')}"
 _OWN_SIGN = "|".join([_SHAPED, patterns.PREFIXED_KEY.removeprefix(r"\b"), patterns.NAMED_KEY])
 
 
-def suspects(column: Any, values: Sequence[Any]) -> set[int]:
-    """Returns the indices of the texts or JSON strings that may hold a secret. `column` is `values` in Arrow.
+def replace_secrets(rows: list[Row], id_field: str) -> Counter[str]:
+    """Changes the rows in place, and counts the secrets by kind. A record keeps its key, and so its split."""
+    counts: Counter[str] = Counter()
+    texts, messages, tools, *_, ids = zip(*rows, strict=True)
+    for at in _suspects(texts) | _suspects(messages) | _suspects(tools):
+        written = texts[at] or b"[%b,%b]" % (messages[at], tools[at] or b"null")
+        content = _scrubbed(written.decode() if texts[at] else orjson.loads(written), written, counts)
+        rows[at] = stored(content if texts[at] else Chat(*content))._replace(key=rows[at].key, id=ids[at])
+    for at in _suspects([each.encode() for each in ids]):
+        if _scrubbed(ids[at], ids[at].encode(), counts, id_field) != ids[at]:
+            rows[at] = rows[at]._replace(id=key_of(ids[at]).hex())
+    return counts
+
+
+def _suspects(values: Sequence[Any]) -> set[int]:
+    """Returns the indices of the texts or JSON strings that may hold a secret.
 
     Most records show no sign of one. RE2 and Kingfisher read the others all at once, and each distinct value only once.
     """
     import pyarrow.compute as pc
 
-    if column.null_count == len(column):
-        return set()
-    worded, shaped = ({at for at in rows if values[at]} for rows in rows_with_signs(column))
+    worded, shaped = rows_with_signs([each or b"" for each in values]) if any(values) else (set(), set())
     if not (texts := list(dict.fromkeys(values[at] for at in sorted(worded | shaped)))):
         return set()
     matches = pc.match_substring_regex(string_array(texts).view(pa.binary()), _OWN_SIGN)
@@ -37,7 +52,7 @@ def suspects(column: Any, values: Sequence[Any]) -> set[int]:
     return {at for at in worded | shaped if values[at] in found} if found else set()
 
 
-def scrubbed(value: Any, written: bytes, counts: Counter[str], name: str = "") -> Any:
+def _scrubbed(value: Any, written: bytes, counts: Counter[str], name: str = "") -> Any:
     """Returns a copy of a JSON value without its secrets, and adds those to `counts` by kind.
 
     Keys are looked for in `written`, the value as text, where a tool's argument stands beside its name.
@@ -45,14 +60,10 @@ def scrubbed(value: Any, written: bytes, counts: Counter[str], name: str = "") -
     text = catalog.as_source_code(written)
     keys = patterns.keys_in(text.decode())
     keys |= {key for _, key in catalog.keys_in([text], known=keys)}
-    return _walk(value, name, sorted(keys, key=lambda key: (-len(key), key)), counts)
+    return with_leaves(value, partial(_replaced, sorted(keys, key=lambda key: (-len(key), key)), counts), name)
 
 
-def _walk(value: Any, name: str, keys: list[str], counts: Counter[str]) -> Any:
-    if isinstance(value, list):
-        return [_walk(each, name, keys, counts) for each in value]
-    if isinstance(value, dict):
-        return {_walk(key, "", keys, counts): _walk(each, key, keys, counts) for key, each in value.items()}
+def _replaced(keys: list[str], counts: Counter[str], value: Any, name: str) -> Any:
     if type(value) not in (str, int):
         return value
     given = str(value)
@@ -68,7 +79,7 @@ def _walk(value: Any, name: str, keys: list[str], counts: Counter[str]) -> Any:
 
 def without_secrets(text: str) -> str:
     """Replaces the secrets in a file's name, an id or another place, and leaves the rest of it whole."""
-    return scrubbed(text, text.encode(errors="replace"), Counter()) if re.search(_ANY_SIGN, text) else text
+    return _scrubbed(text, text.encode(errors="replace"), Counter()) if re.search(_ANY_SIGN, text) else text
 
 
 @lru_cache(1024)

@@ -1,7 +1,5 @@
 """Finds the few records that can hold a secret, with NumPy over a whole column. A regex is several times slower."""
 
-from typing import Any
-
 import numpy as np
 
 from lmloom.data.secrets.patterns import may_be_key
@@ -10,20 +8,15 @@ _BLOCK = 1 << 17  # Larger arrays leave the processor's cache, and cost page fau
 _WORD = 16
 
 
-def rows_with_signs(column: Any) -> tuple[set[int], set[int]]:
-    """Returns the rows of a string array that hold a word like a key, and the rows with a sign of another secret."""
-    _, offsets, buffer = column.buffers()
-    ends, text = np.frombuffer(offsets, np.int32)[1:], np.frombuffer(buffer, np.uint8)
+def rows_with_signs(texts: list[bytes]) -> tuple[set[int], set[int]]:
+    """Returns the indices of the texts that hold a word like a key, and of those with a sign of another secret."""
+    joined = b"\n".join(texts)
+    ends, text = np.cumsum([len(each) + 1 for each in texts]), np.frombuffer(joined, np.uint8)
     blocks = [[at + each for each in _places(text[at : at + _BLOCK + _WORD - 1])] for at in range(0, len(text), _BLOCK)]
     words, others = map(np.concatenate, zip(*blocks, strict=True))
     starts, stops = words[np.diff(words, prepend=-2) > 1], words[np.diff(words, append=len(text) + 1) > 1] + _WORD
-    rows = np.searchsorted(ends, starts, "right"), np.searchsorted(ends, stops - 1, "right")
-    worded: set[int] = set()
-    for start, stop, first, last in zip(*(each.tolist() for each in (starts, stops, *rows)), strict=True):
-        if first != last:  # No gap lies between one row and the next.
-            worded.update(range(first, last + 1))
-        elif first not in worded and may_be_key(buffer[start:stop].to_pybytes().decode()):
-            worded.add(first)
+    places = zip(starts.tolist(), stops.tolist(), np.searchsorted(ends, starts, "right").tolist(), strict=True)
+    worded = {row for start, stop, row in places if may_be_key(joined[start:stop].decode())}
     return worded, set(np.searchsorted(ends, others, "right").tolist())
 
 

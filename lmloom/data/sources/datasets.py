@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean
@@ -43,26 +42,9 @@ def pin(reading: Reading) -> dict[str, str]:
 
 
 def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
-    import datasets
-
-    dataset, workspace = str(reading.settings.dataset), reading.workspace
-    datasets.disable_progress_bars()
+    dataset = str(reading.settings.dataset)
     with _explained(reading):
-        if "revision" in pinned:
-            loaded = _from_hub(dataset, pinned["revision"], reading)
-        elif pin(reading) != pinned:
-            raise changed(dataset)
-        elif (workspace.resolve(dataset) / "dataset_dict.json").exists():
-            loaded = datasets.load_from_disk(str(workspace.resolve(dataset)))
-        elif (workspace.resolve(dataset) / "state.json").exists():
-            loaded = {"train": datasets.load_from_disk(str(workspace.resolve(dataset)))}
-        else:
-            # `datasets` keys its cache of a folder by file times, and can serve stale rows. This key is the content.
-            cache = run_copies(workspace) / pinned["sha256"][:16]
-            loaded = datasets.load_dataset(
-                str(workspace.resolve(dataset)), reading.settings.subset, cache_dir=str(cache)
-            )
-
+        loaded = _load(dataset, pinned, reading)
     parts: dict[str, list[Iterator[Chunk]]] = {}
     for given, split in _splits(list(loaded), reading).items():
         place = f"{dataset}[{given}]"
@@ -70,29 +52,31 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
     return {split: chain(*chunks) for split, chunks in parts.items()}
 
 
-def _from_hub(dataset: str, revision: str, reading: Reading) -> Any:
-    """Loads into a cache for this revision alone, since `datasets` serves its newest copy when the Hub fails."""
+def _load(dataset: str, pinned: dict[str, str], reading: Reading) -> Any:
+    """Loads into a cache for this pin alone, since `datasets` serves its newest copy when the Hub fails."""
     import datasets
-    from huggingface_hub import get_token
+    from huggingface_hub import constants, get_token
 
-    subset = reading.settings.subset
-    cache = kept_copy(reading.workspace, "datasets", hash_value([dataset, subset, revision])[:16])
-    with _downloading_to(cache / "downloads"):
-        return datasets.load_dataset(
-            dataset, subset, revision=revision, streaming=bool(reading.sample), cache_dir=str(cache), token=get_token()
-        )
-
-
-@contextmanager
-def _downloading_to(folder: Path) -> Iterator[None]:
-    """`cache_dir` does not reach the downloads, which would stay in the machine's cache for anyone to read."""
-    from huggingface_hub import constants
-
-    usual, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(folder)
-    try:
-        yield
-    finally:
-        constants.HF_HUB_CACHE = usual
+    datasets.disable_progress_bars()
+    folder, subset = reading.workspace.resolve(dataset), reading.settings.subset
+    if revision := pinned.get("revision"):
+        cache = kept_copy(reading.workspace, "datasets", hash_value([dataset, subset, revision])[:16])
+        options = {"revision": revision, "streaming": bool(reading.sample), "token": get_token()}
+        # `cache_dir` does not reach the downloads, which would stay in the machine's cache for anyone to read.
+        usual, constants.HF_HUB_CACHE = constants.HF_HUB_CACHE, str(cache / "downloads")
+        try:
+            return datasets.load_dataset(dataset, subset, cache_dir=str(cache), **options)
+        finally:
+            constants.HF_HUB_CACHE = usual
+    if pin(reading) != pinned:
+        raise changed(dataset)
+    if (folder / "dataset_dict.json").exists():
+        return datasets.load_from_disk(str(folder))
+    if (folder / "state.json").exists():
+        return {"train": datasets.load_from_disk(str(folder))}
+    # `datasets` keys its cache of a folder by file times, and can serve stale rows. This key is the content.
+    cache = run_copies(reading.workspace) / pinned["sha256"][:16]
+    return datasets.load_dataset(str(folder), subset, cache_dir=str(cache))
 
 
 def _splits(offered: list[str], reading: Reading) -> dict[str, str]:
@@ -120,7 +104,8 @@ def _chunks(rows: Any, place: str, reading: Reading) -> Iterator[Chunk]:
     with _explained(reading):
         for table in rows.with_format("arrow").iter(_BATCH_ROWS):
             # A slice would be pickled with the whole buffer behind it.
-            yield ArrowRows(place, first_row, table.take(list(range(len(table)))), reading.max_record_bytes)
+            table = table.take(list(range(len(table))))
+            yield ArrowRows(place, table.nbytes, table, first_row, reading.max_record_bytes)
             first_row += len(table)
 
 

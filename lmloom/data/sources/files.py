@@ -5,16 +5,16 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.hashing import visible_files
 from lmloom.base.workspace import Workspace
 from lmloom.data.containers import read_container
-from lmloom.data.pins import pin_file, unchanged
+from lmloom.data.pins import in_project, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.folders import data_among, splits_of
 from lmloom.data.sources.outputs import without_outputs
@@ -25,41 +25,9 @@ from lmloom.stored.pins import FilePin
 
 def pin(reading: Reading) -> dict[str, list[FilePin]]:
     path, s3_files = reading.settings.path, S3Files(reading)
-    given: Any = path if isinstance(path, dict) else {"train": path}
-    pinned = {}
-    for split, patterns in given.items():
-        files: dict[str, FilePin] = {}
-        below: dict[str, str] = {}
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            for file in _data_files(pattern, s3_files, reading):
-                files[file["path"]] = file
-                if below.get(file["path"]) != "":
-                    below[file["path"]] = _below(pattern, file["path"], reading.workspace)
-        pinned[split] = list(files.values())
-    return pinned if isinstance(path, dict) else _by_name(pinned["train"], below, reading)
-
-
-def _data_files(pattern: str, s3_files: S3Files, reading: Reading) -> list[FilePin]:
-    found = s3_files.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
-    data = data_among(found)
-    if skipped := sorted({file["path"] for file in found} - {file["path"] for file in data}):
-        reading.info(f"{reading.key()}: skipped as no data: {_some(skipped)}. To read such a file, name it in `path`.")
-    if is_s3(pattern) or reading.sample:
-        return data
-    return [pin_file(reading.workspace.project / file["path"], reading.workspace) for file in data]
-
-
-def _below(pattern: str, path: str, workspace: Workspace) -> str:
-    """Returns the part of a file's path that the pattern leaves open: nothing, if the pattern names the file."""
-    if not is_s3(pattern):
-        if (literal := workspace.resolve(pattern)).exists():
-            return "/".join((workspace.project / path).parts[len(literal.parts) :])
-        pattern = _in_project(literal, workspace)
-    fixed = takewhile(lambda part: not re.search(r"[*?\[]", part), pattern.rstrip("/").split("/"))
-    return "" if path == pattern else "/".join(path.split("/")[len(list(fixed)) :])
-
-
-def _by_name(files: list[FilePin], below: dict[str, str], reading: Reading) -> dict[str, list[FilePin]]:
+    if isinstance(path, dict):
+        return {split: _data_files(patterns, s3_files, reading)[0] for split, patterns in path.items()}
+    files, below = _data_files(path or [], s3_files, reading)
     held_out = splits_of(list(filter(None, below.values())))
     pinned: dict[str, list[FilePin]] = {"train": []}
     for file in files:
@@ -67,6 +35,31 @@ def _by_name(files: list[FilePin], below: dict[str, str], reading: Reading) -> d
     for split, own in list(pinned.items())[1:]:
         reading.info(f"{reading.key()}: the {split} split is {_some([file['path'] for file in own])}.")
     return pinned
+
+
+def _data_files(patterns: str | list[str], s3_files: S3Files, reading: Reading) -> tuple[list[FilePin], dict[str, str]]:
+    """Pins each data file once. It also maps each path to the part of it that can name a split."""
+    workspace, files, below = reading.workspace, dict[str, FilePin](), dict[str, str]()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = s3_files.pin(pattern) if is_s3(pattern) else _find_local(pattern, reading)
+        data = {file["path"]: file for file in data_among(found)}
+        if skipped := _some(sorted({file["path"] for file in found} - data.keys())):
+            reading.info(f"{reading.key()}: skipped as no data: {skipped}. To read such a file, name it in `path`.")
+        for path, file in data.items():
+            files[path] = file if is_s3(path) or reading.sample else pin_file(workspace.project / path, workspace)
+            if below.get(path) != "":
+                below[path] = _below(pattern, path, workspace)
+    return list(files.values()), below
+
+
+def _below(pattern: str, path: str, workspace: Workspace) -> str:
+    """Returns the part of a file's path that the pattern leaves open: nothing, if the pattern names the file."""
+    if not is_s3(pattern):
+        if (literal := workspace.resolve(pattern)).exists():
+            return "/".join((workspace.project / path).parts[len(literal.parts) :])
+        pattern = in_project(literal, workspace)
+    fixed = takewhile(lambda part: not re.search(r"[*?\[]", part), pattern.rstrip("/").split("/"))
+    return "" if path == pattern else "/".join(path.split("/")[len(list(fixed)) :])
 
 
 def _some(paths: list[str]) -> str:
@@ -78,12 +71,11 @@ def read(reading: Reading, pinned: Any) -> dict[str, Iterable[Chunk]]:
 
     def chunks(files: list[FilePin]) -> Iterator[Chunk]:
         for file in files:
-            opened = s3_files.open(file) if is_s3(file["path"]) else _open_local(file, reading.workspace)
+            path = file["path"]
+            opened = nullcontext(partial(s3_files.fetch, file)) if is_s3(path) else _open_local(file, reading.workspace)
+            buffer = 8 * CHUNK_BYTES if is_s3(path) else CHUNK_BYTES
             with opened as fetch:
-                buffer = 8 * CHUNK_BYTES if is_s3(file["path"]) else io.DEFAULT_BUFFER_SIZE
-                yield from read_container(
-                    io.BufferedReader(_Pinned(fetch, file["size"]), buffer), file["path"], reading
-                )
+                yield from read_container(io.BufferedReader(_Pinned(fetch, file["size"]), buffer), path, reading)
 
     return {split: chunks(files) for split, files in pinned.items()}
 
@@ -134,12 +126,12 @@ def _find_local(pattern: str, reading: Reading) -> list[FilePin]:
     if workspace.project.is_relative_to(literal.resolve()):
         raise UserError(f"{key}: `{pattern}` holds the whole project. Name the folder or the files of your data.")
     # The project's own folder is no pattern, whatever characters its name holds.
-    relative = _in_project(literal, workspace)
+    relative = in_project(literal, workspace)
     wanted = glob.escape(relative) if literal.exists() else relative
     found = glob.glob(wanted, root_dir=workspace.project, recursive=True)  # noqa: PTH207
     matches = [workspace.project / each for each in sorted(found)]
     files = [path for match in matches for path in (visible_files(match) if match.is_dir() else [match])]
-    names = [_in_project(path, workspace) for path in dict.fromkeys(files)]
+    names = [in_project(path, workspace) for path in dict.fromkeys(files)]
     names = without_outputs(names, relative, lambda name: (workspace.project / name).exists(), reading)
     files = [workspace.project / name for name in names]
     if not files:
@@ -151,7 +143,3 @@ def _find_local(pattern: str, reading: Reading) -> list[FilePin]:
         if not path.is_file():
             raise UserError(f"{key}: {path} is a broken link, a pipe or a device. Give a regular file.")
     return [pin_file(path, workspace, hashed=False) for path in files]
-
-
-def _in_project(path: Path, workspace: Workspace) -> str:
-    return str(path.relative_to(workspace.project) if path.is_relative_to(workspace.project) else path)

@@ -1,8 +1,7 @@
 """Objects on S3 or on a server like it, pinned by their ETags."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -32,56 +31,42 @@ class S3Files:
         if not re.fullmatch(r"[\w.-]+", bucket):
             raise UserError(f"{self._key}: expected s3://BUCKET/PATH, with no password or wildcard in BUCKET.")
         with s3.reaching_s3(self._key, pattern, "s3"):
-            if "/" in path and not pattern.endswith("/") and (alone := self._object(path)):
-                found = {path: alone}
-            else:
-                found = self._matching(path)
+            with suppress(FileNotFoundError):
+                if "/" in path and not pattern.endswith("/") and (info := self._files.info(path))["type"] == "file":
+                    return [{"path": s3.SCHEME + path, "size": info["size"], "etag": info["ETag"]}]
+            found = self._matching(path)
         if not found:
             raise UserError(f"{self._key}: no object matches `{pattern}`. Correct the path.")
-        return [
-            {"path": s3.SCHEME + name, "size": info["size"], "etag": info["ETag"]}
-            for name, info in sorted(found.items())
-        ]
+        return found
 
-    def _object(self, path: str) -> Any:
-        try:
-            info = self._files.info(path)
-        except FileNotFoundError:
-            return None
-        return info if info["type"] == "file" else None
-
-    def _matching(self, path: str) -> dict[str, Any]:
+    def _matching(self, path: str) -> list[FilePin]:
         """Returns the objects that the glob matches, and those in a folder that it matches, unless they are hidden."""
         from fsspec.utils import glob_translate
 
         bucket, _, pattern = path.partition("/")
         fixed = re.split(r"[*?\[]", pattern)[0]
         matches = re.compile(glob_translate(pattern or "*")).match
-        found, existing = {}, set[str]()
+        found, existing = dict[str, FilePin](), set[str]()
         for entry in s3.listing(self._files, bucket, fixed):
             parts = entry["Key"].split("/")
             hidden = any(not part or part.startswith(".") for part in parts[fixed.count("/") :])
             along = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
             existing.update(f"{bucket}/{each}" for each in along)
             if not hidden and any(map(matches, along)):
-                found[f"{bucket}/{entry['Key']}"] = {"size": entry["Size"], "ETag": entry["ETag"]}
-        return {name: found[name] for name in without_outputs(list(found), path, existing.__contains__, self._reading)}
+                name = f"{bucket}/{entry['Key']}"
+                found[name] = {"path": s3.SCHEME + name, "size": entry["Size"], "etag": entry["ETag"]}
+        return [found[name] for name in without_outputs(sorted(found), path, existing.__contains__, self._reading)]
 
-    @contextmanager
-    def open(self, file: FilePin) -> Iterator[Callable[[int, int], bytes]]:
-        """Yields a function of a length and an offset. Every request insists on the pinned ETag."""
-
-        def fetch(length: int, offset: int) -> bytes:
-            while True:
-                try:
-                    with s3.reaching_s3(self._key, file["path"], "s3"):
-                        data = self._range(file, f"bytes={offset}-{offset + length - 1}")
-                    self._reconnection.progress()
-                    return data
-                except TransientError as error:
-                    self._reconnection.wait(error)
-
-        yield fetch
+    def fetch(self, file: FilePin, length: int, offset: int) -> bytes:
+        """Reads a part of the object. Every request insists on the pinned ETag."""
+        while True:
+            try:
+                with s3.reaching_s3(self._key, file["path"], "s3"):
+                    data = self._range(file, f"bytes={offset}-{offset + length - 1}")
+                self._reconnection.progress()
+                return data
+            except TransientError as error:
+                self._reconnection.wait(error)
 
     def _range(self, file: FilePin, wanted: str) -> bytes:
         bucket, _, key = file["path"].removeprefix(s3.SCHEME).partition("/")

@@ -5,10 +5,9 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
@@ -23,9 +22,8 @@ from lmloom.data.pins import changed
 from lmloom.data.reading import Chunk, Item, Reading
 from lmloom.data.records import BadRecord
 from lmloom.data.sources.mongo.connection import connect, explained
-from lmloom.data.sources.mongo.dump import Dump
-from lmloom.data.sources.mongo.selection import match_of, watermark_state
-from lmloom.params.sources import MongoSettings
+from lmloom.data.sources.mongo.dump import write_dump
+from lmloom.data.sources.mongo.selection import Selection
 
 _KEPT_VERSION = 1
 _ID = '{"_id":'
@@ -49,17 +47,21 @@ def pin(reading: Reading) -> dict[str, DumpPin]:
                 hint = did_you_mean(name, known) if known else "It has none at all: check `database`."
                 raise UserError(f"{key}: `{mongo.database}` has no collection `{name}`. {hint}")
         for name in names:
-            dump = Dump(key, mongo, database[name], reconnection, is_plain=known[name]["type"] == "collection")
-            pinned[name] = _pin_collection(key, mongo, database[name], dump, reading)
+            is_plain = known[name]["type"] == "collection"
+            pinned[name] = _pin_collection(Selection(key, mongo, database[name], is_plain), reconnection, reading)
     return pinned
 
 
-def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump, reading: Reading) -> DumpPin:
-    path, match = _dump_path(reading, collection.name), match_of(key, mongo, collection)
+def _pin_collection(selection: Selection, reconnection: Reconnection, reading: Reading) -> DumpPin:
+    def dumped(path: Path) -> DumpPin:
+        return {"records": write_dump(path, selection, reconnection, reading.sample), "sha256": hash_file(path)}
+
+    mongo, collection = selection.mongo, selection.collection
+    path = _dump_path(reading, collection.name)
     # Probed before reading, so that a write made meanwhile shows at the next snapshot.
-    state = watermark_state(key, mongo, collection, match)
+    state = selection.watermark_state()
     if state is None or reading.sample:
-        return {"records": dump.write(path, match, reading.sample), "sha256": hash_file(path)}
+        return dumped(path)
 
     # Kept in the project's state, since each scheduled run has a new workspace.
     servers = sorted(collection.database.client.topology_description.server_descriptions())
@@ -68,9 +70,7 @@ def _pin_collection(key: str, mongo: MongoSettings, collection: Any, dump: Dump,
         note = atomic.read_json(kept / "state.json", _KEPT_VERSION) if (kept / "dump.jsonl").exists() else {}
         if note.get("state") != state or hash_file(kept / "dump.jsonl") != note["pin"]["sha256"]:
             with atomic.building(kept) as folder:
-                count = dump.write(folder / "dump.jsonl", match, None)
-                pinned = {"records": count, "sha256": hash_file(folder / "dump.jsonl")}
-                note = {"format_version": _KEPT_VERSION, "state": state, "pin": pinned}
+                note = {"format_version": _KEPT_VERSION, "state": state, "pin": dumped(folder / "dump.jsonl")}
                 atomic.write_json(folder / "state.json", note)
         (kept / "dump.jsonl").chmod(0o600)
         path.unlink(missing_ok=True)
@@ -96,7 +96,6 @@ def read(reading: Reading, pinned: dict[str, DumpPin]) -> dict[str, Iterable[Chu
     return {"train": chunks()}
 
 
-@dataclass(frozen=True)
 class _Documents(JsonLines):
     def items(self) -> Iterator[Item]:
         for number, value in super().items():
@@ -104,9 +103,9 @@ class _Documents(JsonLines):
                 value = BadRecord(value["$rejected"])
             yield number, value
 
-    def locate(self, number: int, value: Any) -> str:
+    def locate(self, number: int) -> str:
         """Names the document by the `_id` at its line's start, since the whole line may be too long to parse."""
-        start = self._lines[number - self.first_line][:2000]
+        start = self._lines[number - self.first][:2000]
         if start.startswith(_ID):
             with suppress(ValueError, BadRecord):
                 return f"{self.place}_id {key_text(json.JSONDecoder().raw_decode(start, len(_ID))[0])}"
@@ -114,7 +113,7 @@ class _Documents(JsonLines):
 
     @cached_property
     def _lines(self) -> list[str]:
-        return self.text.split("\n")
+        return self.content.split("\n")
 
 
 def _dump_path(reading: Reading, collection: str) -> Path:

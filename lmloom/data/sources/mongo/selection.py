@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Generator, Iterator
 from datetime import UTC, datetime, time, timedelta
 from typing import Any
 
@@ -11,6 +12,8 @@ from bson.errors import BSONError
 from lmloom.base.errors import UserError, first_line
 from lmloom.params.sources import MongoSettings, WindowSettings
 
+BATCH_DOCUMENTS = 2000
+BATCH_CONVERSATIONS = 20_000  # Their keys go into one query, which may have 16 MB.
 _JOIN = re.compile(r'"\$(lookup|graphLookup|unionWith)":')
 
 
@@ -21,14 +24,58 @@ def value_at(document: Any, path: str) -> Any:
     return document
 
 
-def match_of(key: str, mongo: MongoSettings, collection: Any) -> dict[str, Any]:
-    query = from_extended_json(f"{key}.query", mongo.query)
-    if mongo.window is None:
-        return query
-    return {"$and": [query, _window(key, mongo.window, collection)]}
+class Selection:
+    """`is_plain` says that the collection is neither a view nor a time series, so that its `_id`s are unique."""
+
+    def __init__(self, key: str, mongo: MongoSettings, collection: Any, is_plain: bool) -> None:
+        self.key, self.mongo, self.collection = key, mongo, collection
+        self.is_by_id = is_plain and not mongo.pipeline and not mongo.group_by
+        self._query = _from_extended_json(f"{key}.query", mongo.query)
+        self._pipeline = _from_extended_json(f"{key}.pipeline", mongo.pipeline)
+        self._match = {"$and": [self._query, _window(key, mongo.window, collection)]} if mongo.window else self._query
+
+    def documents(self, last_id: list[Any], limit: int | None) -> Generator[Any, None, None]:
+        """Yields the result. One that `is_by_id` starts after the id in `last_id`, if that list has one."""
+        if self.is_by_id:
+            # A plain `$gt` would stop where the type of `_id` changes. `$expr` compares as the sort does.
+            after = [{"$expr": {"$gt": ["$_id", {"$literal": last}]}} for last in last_id]
+            options = {"allow_disk_use": True, "batch_size": BATCH_DOCUMENTS, "limit": limit or 0}
+            with self.collection.find({"$and": [self._match, *after]}, sort=[("_id", 1)], **options) as cursor:
+                yield from cursor
+        elif self.mongo.group_by:
+            yield from self._turns(self.mongo.group_by)
+        else:
+            yield from self._aggregate(self._match, *([{"$limit": limit}] if limit else []))
+
+    def _aggregate(self, match: dict[str, Any], *after: dict[str, Any]) -> Iterator[Any]:
+        stages = [*([{"$match": match}] if match else []), *self._pipeline, *after]
+        with self.collection.aggregate(stages, allowDiskUse=True, batchSize=BATCH_DOCUMENTS) as cursor:
+            yield from cursor
+
+    def _turns(self, group_by: str) -> Iterator[Any]:
+        """Yields the turns in order, by conversation. A conversation with any turn in the window is read whole."""
+        order = {"$sort": dict.fromkeys([group_by, self.mongo.order_by, "_id"], 1)}
+        if not self.mongo.window:
+            yield from self._aggregate(self._match, order)
+            return
+        groups = self._aggregate(self._match, {"$group": {"_id": f"${group_by}"}}, {"$sort": {"_id": 1}})
+        keys = [group["_id"] for group in groups if group["_id"] is not None]
+        yield from self._aggregate(self._match, {"$match": {group_by: None}}, order)  # To be rejected.
+        for at in range(0, len(keys), BATCH_CONVERSATIONS):
+            wanted = {group_by: {"$in": keys[at : at + BATCH_CONVERSATIONS]}}
+            yield from self._aggregate(self._query, {"$match": wanted}, order)
+
+    def watermark_state(self) -> list[Any] | None:
+        """Returns figures that change when the result does, or None if only reading the result can tell."""
+        if not (field := self.mongo.watermark):
+            return None
+        state = _probe(self.key, field, self.collection, self._match)
+        if self.mongo.window and self.mongo.group_by:  # A conversation's start can lie before the window.
+            state += _probe(self.key, field, self.collection, self._query)
+        return None if _JOIN.search(json.dumps(self.mongo.pipeline)) else state
 
 
-def from_extended_json(key: str, value: Any) -> Any:
+def _from_extended_json(key: str, value: Any) -> Any:
     """Converts Extended JSON to BSON's types. A date that is a bare day, or has no time zone, is in UTC."""
 
     def convert(pairs: dict[str, Any]) -> Any:
@@ -59,16 +106,6 @@ def _window(key: str, window: WindowSettings, collection: Any) -> dict[str, Any]
         )
     oldest_id = ObjectId.from_datetime(max(start, datetime(1970, 1, 1, tzinfo=UTC)))
     return {"$or": [{window.field: {"$gte": start}}, {window.field: {"$gte": oldest_id}}]}
-
-
-def watermark_state(key: str, mongo: MongoSettings, collection: Any, match: dict[str, Any]) -> list[Any] | None:
-    """Returns figures that change when the result does, or None if only reading the result can tell."""
-    if not mongo.watermark:
-        return None
-    state = _probe(key, mongo.watermark, collection, match)
-    if mongo.window and mongo.group_by:  # A conversation's start can lie before the window.
-        state += _probe(key, mongo.watermark, collection, from_extended_json(f"{key}.query", mongo.query))
-    return None if _JOIN.search(json.dumps(mongo.pipeline)) else state
 
 
 def _probe(key: str, field: str, collection: Any, match: dict[str, Any]) -> list[Any]:
