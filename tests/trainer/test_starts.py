@@ -175,7 +175,7 @@ def test_lora_exports_the_adapter_the_merged_model_or_both(project):
         ({"train.no_decay": ["layernorm"]}, "no weight's name holds `layernorm`"),
         ({"train.resume_from": "nowhere"}, "does not exist"),
         ({"model": {"base": None, "scratch": "tiny", "weights": "own.pt"}}, "name the one that they were trained with"),
-        ({"train.samples.prompts": ["wool " * 40]}, "a row holds 32"),
+        ({"train.samples.prompts": ["wool " * 40]}, r"prompts\.0 is 42 tokens long, and the model reads 32"),
         ({"train.betas": [0.9]}, "two numbers"),
     ],
 )
