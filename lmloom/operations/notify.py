@@ -16,7 +16,7 @@ from urllib.request import urlopen
 from lmloom.base.errors import UserError
 from lmloom.base.secrets import read_secret, redact
 from lmloom.base.workspace import Workspace
-from lmloom.params.load import load, parse
+from lmloom.params.load import parse
 from lmloom.params.operations import Notice, NotifySettings, StageSettings
 from lmloom.params.schema import NAME, Params
 from lmloom.params.validate import validate
@@ -47,13 +47,12 @@ class Audience:
 
     @classmethod
     def at(cls, project: Path) -> "Audience":
-        """Reads the project's audience even if params.yaml has a mistake, which is news that someone needs."""
-        with suppress(UserError):
-            return cls.of(load(project / "params.yaml")[0])
+        """Reads only `name` and `notify`, since a mistake elsewhere in params.yaml is news that someone needs."""
         name, settings = project.name, NotifySettings()
         with suppress(UserError, OSError, ValueError, AttributeError):
             raw = parse((project / "params.yaml").read_text(encoding="utf-8-sig"), "")
-            name = raw["name"] if NAME.fullmatch(str(raw.get("name", ""))) else name
+            given = str(raw.get("name") or Params.name)
+            name = given if NAME.fullmatch(given) else name
             settings = validate(NotifySettings, raw.get("notify") or {})
         return cls(name, settings)
 

@@ -67,3 +67,15 @@ def test_two_threads_reach_their_own_buckets_at_once(teams, tmp_path, monkeypatc
         list(threads.map(ingest, teams))
     assert {tuple(path.split("/")[1:3]) for path in asked} == {("red", "bucket-red"), ("blue", "bucket-blue")}
     assert seen_elsewhere == [None, None]
+
+
+def test_a_registry_reaches_the_server_in_its_projects_variables(project, tmp_path, monkeypatch):
+    asked = []
+    with serving(lambda path, _body: (403, asked.append(path) or b"")) as port:
+        variables = {"ENDPOINT_URL": f"http://127.0.0.1:{port}/own", "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "x"}
+        (project.root / ".env").write_text("".join(f"AWS_{key}={value}\n" for key, value in variables.items()))
+        (tmp_path / "aws-config").write_text(f"[default]\nendpoint_url = http://127.0.0.1:{port}/other\n")
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
+        with pytest.raises(lmloom.UserError, match="S3 refused"):
+            lmloom.Registry(project.root, "s3://models/team").versions()
+    assert {path.split("/")[1] for path in asked} == {"own"}
