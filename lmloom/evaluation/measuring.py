@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
-from lmloom.base.errors import LmloomError, UserError
+from lmloom.base.errors import LmloomError, OutOfMemory, UserError
 from lmloom.base.events import Events
 from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import Workspace
@@ -73,7 +73,10 @@ def measure(
             each.folder = None if each.is_done() else each.folder() if callable(each.folder) else each.folder
         except each.tolerated as error:
             each.folder, each.error = None, error
-    subjects = run_on_ranks(partial(_on_rank, subjects, method, settings.batch_size), settings.workers, events, log)
+    try:
+        subjects = run_on_ranks(partial(_on_rank, subjects, method, settings.batch_size), settings.workers, events, log)
+    except OutOfMemory as error:
+        raise UserError(f"{error} In `evaluate`, lower the batch size or the length, or use precision bf16.") from None
     for each in subjects.values():
         if each.identity and each.folder and not each.error:
             atomic.write_json(_samples_file(each, workspace), each.samples)

@@ -10,28 +10,21 @@ A `best-` folder is a checkpoint without the optimizer's state. It can be export
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.hashing import visible_files
-from lmloom.stored.pins import Architecture, ModelPin
+from lmloom.stored.pins import StartPins
 from lmloom.stored.rules import VERSION_1, Rules
 
 FORMAT_VERSION = 2
 INDEX, PROGRESS, VOCABULARY = "checkpoint.json", "progress.json", "vocabulary"
 
 
-class Origin(TypedDict):
+class Origin(StartPins):
     """What a run's first model and its data order were made from."""
 
-    base: ModelPin | None
-    adapter: str | None
-    """The hash of the base's adapter, if the run goes on training it."""
-    architecture: Architecture | None
-    seed: int
-    model: dict[str, Any]
-    """The `model` settings that shape the result."""
     tokens: str
     global_batch_size: int
     packing: bool

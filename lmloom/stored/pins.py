@@ -67,6 +67,18 @@ class StateDictPin(_Inside):
 ModelPin = HubPin | VersionPin | CheckpointPin | FolderPin | TokenizerPin | StateDictPin
 
 
+class StartPins(TypedDict):
+    """What a run's model is before its first step."""
+
+    base: ModelPin | None
+    adapter: str | None
+    """The hash of the base's adapter, if the run goes on training it."""
+    architecture: Architecture | None
+    seed: int
+    model: dict[str, Any]
+    """The `model` settings that shape the result."""
+
+
 class TokenizerPins(TypedDict):
     """What the `tokenize` section names."""
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, cast
 
 from lmloom.base import atomic
 from lmloom.base.workspace import Workspace
-from lmloom.stored.pins import Architecture, ModelPin, ProductionPin, SourcePin, TokenizerPins
+from lmloom.stored.pins import ModelPin, ProductionPin, SourcePin, StartPins, TokenizerPins
 from lmloom.stored.rules import VERSION_1
 from lmloom.stored.stages import STAGE_VERSIONS
 
@@ -40,13 +40,7 @@ class TokenizePins(TypedDict):
     files: TokenizerPins
 
 
-class TrainPins(TypedDict):
-    base: ModelPin | None
-    adapter: str | None
-    """The hash of the base's adapter, if this run continues it."""
-    architecture: Architecture | None
-    seed: int
-    model: Settings
+class TrainPins(StartPins):
     train: Settings
     scheduler: Settings | None
     resume_from: ModelPin | None
