@@ -77,3 +77,12 @@ def test_a_child_ends_when_its_supervisor_is_killed(tmp_path):
         orphan = psutil.Process(int(supervisor.stdout.readline()))
         supervisor.kill()
     assert wait_until(lambda: not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE, 60)
+
+
+def test_a_file_appears_whole_or_not_at_all(tmp_path):
+    atomic.write_text(path := tmp_path / "production.json", "old")
+    with pytest.raises(RuntimeError), atomic.replacing(path) as aside:
+        aside.write_text("half of the n")
+        assert path.read_text() == "old"
+        raise RuntimeError
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
