@@ -120,13 +120,12 @@ def _prompt_ids(settings: SampleSettings, tokens: Tokens) -> list[list[int]]:
     if not settings.prompts:
         return []
     from lmloom.tokenization.encoder import Encoder
-    from lmloom.tokenization.prompts import prompt_ids
     from lmloom.tokenization.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(tokens.tokenizer_folder)
     encoder, as_chat = Encoder(tokenizer), bool(tokenizer.chat_template) and not settings.raw
     return [
-        prompt_ids(encoder, prompt, f"train.samples.prompts.{number}", as_chat=as_chat, limit=tokens.max_length)
+        encoder.prompt_ids(prompt, f"train.samples.prompts.{number}", as_chat=as_chat, limit=tokens.max_length)
         for number, prompt in enumerate(settings.prompts)
     ]
 

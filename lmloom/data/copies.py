@@ -7,18 +7,18 @@ from lmloom.base.workspace import Workspace
 
 
 def run_copies(workspace: Workspace) -> Path:
-    """The folder for the copies that only this run's ingest needs."""
+    """Returns the folder for the copies that only this run's ingest needs."""
     return private_folder(run_copies_in(workspace))
 
 
 def kept_copy(workspace: Workspace, kind: str, name: str) -> Path:
-    """The place for a copy that spares later runs a download."""
+    """Returns the place for a copy that spares later runs a download."""
     private_folder(workspace.state / kind)
     return workspace.cached(kind, name)
 
 
 def remove_run_copies(workspace: Workspace) -> None:
-    """Safe once ingest has ended. If it runs again, it reads the source anew and checks that against the pin."""
+    """Removes the copies after ingest. A later ingest reads the source anew, and checks it against the pin."""
     atomic.remove(run_copies_in(workspace))
 
 

@@ -25,22 +25,18 @@ def reaching_hub(key: str, repository: str) -> Iterator[None]:
         )
     try:
         yield
-    except errors.HFValidationError:
-        raise UserError(f"{key}: `{repository}` is neither a folder nor a Hub id. Check the path.") from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ConnectionError, httpx.HTTPError) as error:
+    except (errors.HFValidationError, errors.LocalEntryNotFoundError, ConnectionError, httpx.HTTPError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-        if isinstance(cause, errors.GatedRepoError):
-            raise UserError(
-                f"{key}: `{repository}` is gated. Accept its terms on the Hub, and set HF_TOKEN in .env."
-            ) from None
-        if isinstance(cause, errors.RevisionNotFoundError):
-            raise UserError(f"{key}: `{repository}` has no such revision. Check `revision`.") from None
-        if isinstance(cause, errors.RemoteEntryNotFoundError):
-            raise UserError(
-                f"{key}: `{repository}` on the Hub is not a whole transformers model. Name one that is."
-            ) from None
-        if status in (401, 403, 404):
+        explanations = {
+            errors.HFValidationError: "is neither a folder nor a Hub id. Check the path.",
+            errors.GatedRepoError: "is gated. Accept its terms on the Hub, and set HF_TOKEN in .env.",
+            errors.RevisionNotFoundError: "has no such revision. Check `revision`.",
+            errors.RemoteEntryNotFoundError: "on the Hub is not a whole transformers model. Name one that is.",
+        }
+        for known, explanation in explanations.items():
+            if isinstance(cause, known):
+                raise UserError(f"{key}: `{repository}` {explanation}") from None
+        if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403, 404):
             raise UserError(
                 f"{key}: there is no folder `{repository}`, and the Hub does not offer it (HTTP {status}). "
                 f"Check the spelling or, if it is private, set HF_TOKEN in .env. {_OFFLINE_EXAMPLE}"

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.lib import StringBuilder
 
-from lmloom.base.errors import UserError
+from lmloom.base.atomic import require_format
 
 FORMAT_VERSION = 2
 _VERSION_KEY = b"lmloom_format_version"
@@ -137,15 +137,10 @@ def has_conversations(path: Path) -> bool:
 def read_file(path: Path, row_group: int | None = None) -> list[Record]:
     with pq.ParquetFile(path) as file:
         table = file.read(use_threads=False) if row_group is None else file.read_row_group(row_group, use_threads=False)
-    version = int(table.schema.metadata[_VERSION_KEY])
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer lmloom. Upgrade lmloom.")
-    if version == 1:
-        table = table.append_column("group", pa.nulls(len(table), pa.string()))
-    return list(map(Record._make, zip(*(table[name].to_pylist() for name in Record._fields), strict=True)))
+    require_format(int(table.schema.metadata[_VERSION_KEY]), FORMAT_VERSION, path)
+    columns = (column.to_pylist() for column in table.columns)  # The first format ends before `group`.
+    return list(map(Record, *columns))
 
 
 def read_split(folder: Path) -> Iterator[Record]:
-    for path in record_files(folder):
-        for group in range(row_groups(path)):
-            yield from read_file(path, group)
+    return (record for path in record_files(folder) for record in read_file(path))

@@ -25,7 +25,7 @@ class Part:
         """Writes uncompressed Arrow, so that each record is compressed only once. A group is stored as its key."""
         *contents, digests, keys, own_ids = zip(*rows, strict=True)
         hashes = [digest.hex().encode() for digest in digests]
-        ids = [own or each for own, each in zip(own_ids, hashes, strict=True)]
+        ids = [own or each for own, each in zip(own_ids, hashes, strict=True)] if any(own_ids) else hashes
         groups = [key.hex() for key in keys] if is_grouped else [None] * len(rows)
         columns = (ids, hashes, [source.encode()] * len(rows), *contents, groups)
         batch = pa.RecordBatch.from_arrays(list(map(string_array, columns)), schema=SCHEMA)

@@ -43,7 +43,6 @@ def prompts_for(settings: SampleSettings, test_records: Path) -> list[Prompt]:
 def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, seed: int = 0) -> Iterator[Sample | UserError]:
     """Yields what the model writes for each prompt, or why it cannot read that prompt."""
     from lmloom.tokenization.encoder import Encoder
-    from lmloom.tokenization.prompts import prompt_ids
     from lmloom.tokenization.tokenizer import load_tokenizer
     from lmloom.trainer.inference.sample import sampling
 
@@ -58,7 +57,7 @@ def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, seed: in
             # A base without a template gets a record's question as `plain`, as it does when it is scored.
             as_chat = prompt.as_chat and (prompt.is_record or bool(tokenizer.chat_template))
             try:
-                ids = prompt_ids(encoder, prompt.text, "PROMPT", as_chat=as_chat, limit=limit)
+                ids = encoder.prompt_ids(prompt.text, "PROMPT", as_chat=as_chat, limit=limit)
             except UserError as error:
                 yield error
                 continue

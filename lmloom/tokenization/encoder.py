@@ -11,9 +11,9 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
-from lmloom.base.errors import UnusableTokenizer
+from lmloom.base.errors import UnusableTokenizer, UserError
 from lmloom.base.parallel import batches
 from lmloom.data.conversations import answer_text, is_trained, trained_turns
 from lmloom.data.records import BadRecord, Message, Record, Tool
@@ -131,7 +131,7 @@ class Encoder:
         encodings = self._marked.encode_batch([chat.text for *_, chat in chats], add_special_tokens=False)
         for (at, identity, trained, chat), encoding in zip(chats, encodings, strict=True):
             result.counts["dialogues"] += len(chat.answers) > 1
-            ids, offsets = (encoding.ids, encoding.offsets) if chat.markers is None else self._around_markers(chat)
+            ids, offsets = self._with_offsets(chat, encoding)
             try:
                 mask = self._mask(chat, trained, offsets, result.counts)
                 yield at, ids[: len(mask)], mask
@@ -183,26 +183,38 @@ class Encoder:
         """Estimates the tokens of an answer that was never rendered."""
         return len(self._marked.encode(answer_text(turn), add_special_tokens=False)) + 1
 
-    def _around_markers(self, chat: Rendered) -> tuple[list[int], list[Any]]:
-        """Encodes a rendering so that only the markers that the template itself wrote become special tokens."""
+    def _with_offsets(self, chat: Rendered, encoding: Encoding) -> tuple[list[int], list[Any]]:
+        """Returns the ids and offsets, in which only the markers that the template itself wrote are special tokens."""
+        if chat.markers is None:
+            return encoding.ids, encoding.offsets
         backend, stand_ins, real_ids = self._disguised
         text = list(chat.text)
         for at, character in enumerate(text):
             if ord(character) >= _PRIVATE_CHARACTERS and ord(character) - _PRIVATE_CHARACTERS < len(stand_ins):
                 text[at] = "\ufffd"
-        for start, end in chat.markers or ():
+        for start, end in chat.markers:
             text[start:end] = stand_ins[chat.text[start:end]]
         encoding = backend.encode("".join(text), add_special_tokens=False)
         return [real_ids.get(each, each) for each in encoding.ids], encoding.offsets
 
-    def prompt_ids(self, prompt: str, *, as_chat: bool) -> list[int]:
-        """Encodes a prompt as the model saw prompts in training."""
-        if not as_chat:
-            return [*self._start_ids, *self._literal.encode(prompt, add_special_tokens=False).ids]
-        chat = self.chat().render([{"role": "user", "content": prompt}], None, for_reply=True)
-        if chat.markers is None:
-            return self._marked.encode(chat.text, add_special_tokens=False).ids
-        return self._around_markers(chat)[0]
+    def prompt_ids(self, prompt: str, key: str, *, as_chat: bool, limit: int) -> list[int]:
+        """Encodes a prompt as training did, in fewer than `limit` tokens. `key` names the prompt in errors."""
+        try:
+            prompt.encode()
+            chat = self.chat().render([{"role": "user", "content": prompt}], None, for_reply=True) if as_chat else None
+        except UnicodeEncodeError:
+            raise UserError(f"{key} is not UTF-8. Set your terminal to UTF-8, or type the text again.") from None
+        except BadRecord as error:
+            raise UserError(f"{key}: {str(error).rstrip('.')}. Change it, or continue it as text with `raw`.") from None
+        if chat is None:
+            ids = self._start_ids + self._literal.encode(prompt, add_special_tokens=False).ids
+        else:
+            ids = self._with_offsets(chat, self._marked.encode(chat.text, add_special_tokens=False))[0]
+        if not (prompt.strip() and ids):
+            raise UserError(f"{key} is empty. Give a question, or some text to continue.")
+        if len(ids) >= limit:
+            raise UserError(f"{key} is {len(ids):,} tokens long, and the model reads {limit:,} at once. Shorten it.")
+        return ids
 
     def _new_backend(self, *, literal: bool) -> Tokenizer:
         """Copies the tokenizer without its saved truncation and padding, or a post-processor that trims offsets."""

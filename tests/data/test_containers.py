@@ -119,10 +119,10 @@ def test_a_bad_line_spoils_no_other_even_if_it_is_the_first():
 @pytest.mark.parametrize("size", [200, 3_000_000])
 @pytest.mark.parametrize(
     ("layout", "settings"),
-    [('{{"text": "{}"}}\n', {}), ("{}\n", {"format": "lines"}), ('"{}",1\n', {}), (" = T = \n \n {}\n \n", {})],
+    [('{{"text": "{}"}}\n', {}), ("{}\n", {"format": "lines"}), (" = T = \n \n {}\n \n", {})],
 )
 def test_a_record_over_the_limit_is_rejected_and_the_next_is_read(layout, settings, size):
-    data = "text,n\n" * layout.endswith("1\n") + "".join(map(layout.format, ["first", "x" * size, "last"]))
+    data = "".join(map(layout.format, ["first", "x" * size, "last"]))
     first, large, last = values(data, limit=100, **settings)
     assert "first" in str(first)
     assert "ingest.max_record_mb" in str(large)
@@ -160,7 +160,7 @@ def test_a_table_gives_back_every_cell(rows, separator, newline):
 
 
 def test_a_bad_row_spoils_no_other():
-    items = read('text,n\n"stray" quote,1\nfine,2\ntoo,many,3\n"two\nlines",4\nshort\n', "data.csv")
+    items = read('text,n\nshort\nfine,2\ntoo,many,3\n"two\nlines",4\nshort\n', "data.csv")
     assert [location[-1] for location, value in items if isinstance(value, BadRecord)] == ["2", "4", "7"]
     assert [value["text"] for _, value in items if isinstance(value, dict)] == ["fine", "two\nlines"]
 
@@ -275,6 +275,8 @@ def test_lines_are_records_when_asked():
         (JSONL, "data.csv", r"set sources\.notes\.format to `json`"),
         ("Access denied", "data.parquet", "damaged or incomplete: .*Parquet"),
         ('text,n\n"open,1\nfine,2\n"next",3\n', "data.csv", "data.csv:2: a quote is not closed.*`unquoted`"),
+        ('text,n\nfine,1\n"stray" quote,2\n', "data.csv", "data.csv:3: a quote is not closed.*`unquoted`"),
+        ("text,n\nfine,1\n" + "x" * 3_000_000, "data.csv", "data.csv:3: .*max_record_mb"),
         ('text,n\n"' + "long\n" * 300_000, "data.csv", "data.csv:2: .*max_record_mb"),
         ('[\n{"text": "a"},\n', "data.json", "cut short"),
         ('[\n{"text": "a"},\n{"text": "b', "data.json", "data.json:3: .*cut short"),

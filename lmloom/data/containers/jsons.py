@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from lmloom.base.errors import UserError
-from lmloom.data.containers.streams import read_line
 from lmloom.data.fields import plain
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, in_chunks
 from lmloom.data.records import BadRecord, too_large
@@ -54,7 +53,9 @@ class JsonLines(Chunk):
 def json_lines(text: TextIO, name: str, limit: int, kind: type[JsonLines] = JsonLines) -> Iterator[Chunk]:
     number = 1
     while block := text.read(CHUNK_BYTES):
-        block += read_line(text, limit)
+        block += (rest := text.readline(limit + 1))
+        while rest and not rest.endswith("\n"):  # Of a line over the limit, only enough is kept to show that.
+            rest = text.readline(CHUNK_BYTES)
         yield kind(name, len(block), block, number, limit)
         number += block.count("\n", 0, -1) + 1
 

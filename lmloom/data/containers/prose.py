@@ -96,7 +96,7 @@ def _short_lines(numbered: Iterable[Line], limit: int) -> Iterator[Line]:
 
 
 def _past_key(text: str, at: int) -> int:
-    """Where to cut in place of `at`. The halves of an API key would not be found as secrets."""
+    """Returns where to cut in place of `at`. The halves of an API key would not be found as secrets."""
     rest = _REST_OF_WORD.match(text, at)
     return rest.end() if rest and looks_random(text[max(at - 12, 0) : rest.end()][-40:]) else at
 

@@ -66,14 +66,6 @@ def decode(stream: io.BufferedReader, name: str, encoding: str | None) -> TextIO
     return io.TextIOWrapper(stream, encoding or "utf-8", "surrogatepass" if is_wide else "surrogateescape")
 
 
-def read_line(text: TextIO, limit: int) -> str:
-    """Reads to the end of the line. Of a line over `limit` characters, it keeps only enough to show that."""
-    line = part = text.readline(limit + 1)
-    while part and not part.endswith("\n"):
-        part = text.readline(CHUNK_BYTES)
-    return line
-
-
 def numbered_lines(text: TextIO, limit: int) -> Iterator[tuple[int, str]]:
     """Yields each line with its number. A line of over `limit` characters comes in parts with one number."""
     number = 1

@@ -4,14 +4,14 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple, TextIO
 
 from lmloom.base.errors import UserError
-from lmloom.data.containers.streams import read_line
 from lmloom.data.fields import folded, listed
 from lmloom.data.formats import NAME_THE_FIELDS, Shapes
-from lmloom.data.reading import Item, Reading
-from lmloom.data.records import BadRecord, too_large
+from lmloom.data.reading import CHUNK_BYTES, Item, Reading
+from lmloom.data.records import BadRecord
 from lmloom.data.secrets import masked
 
 _SEPARATORS = ",\t;|"
@@ -19,7 +19,6 @@ _NO_SEPARATOR = "\x1f"
 _COLUMN_NAME = re.compile(r"[\w.$#()/-][\w .$#()/%-]{0,39}")
 _MARKDOWN_RULE = re.compile(r"[\s:|]*--[\s:|-]*")
 _HEADER_LINES = 20
-_STRAY_QUOTE = "a quote is not closed at its cell's end"
 
 
 class Header(NamedTuple):
@@ -31,7 +30,7 @@ class Header(NamedTuple):
 
 
 def _possible_headers(head: list[str]) -> Iterator[Header]:
-    csv.field_size_limit(2**31 - 1)  # `_rows` holds a whole row to ingest.max_record_mb.
+    csv.field_size_limit(CHUNK_BYTES)  # The whole head. The limit is the process's, and another table may have set it.
     for number, line in enumerate(head[:_HEADER_LINES], 1):
         for separator in [each for each in _SEPARATORS if each in line] or [_NO_SEPARATOR]:
             columns = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
@@ -40,7 +39,7 @@ def _possible_headers(head: list[str]) -> Iterator[Header]:
 
 
 def looks_like_table(head: list[str], shapes: Shapes) -> bool:
-    """Prose can have the word "text" between two commas, so the rows below a header must have its width."""
+    """Whether a header stands above rows of its width. The word "text" between two commas can be prose."""
     for header in _possible_headers(head):
         names, below = list(filter(None, header.columns)), head[header.line :]
         is_known = shapes.fits(names) and (len(header.columns) > 1 or (header.line == 1 and names[0].islower()))
@@ -69,53 +68,38 @@ def find_header(head: list[str], name: str, reading: Reading) -> Header:
 
 
 def read_table(header: Header, text: TextIO, name: str, reading: Reading) -> Iterator[tuple[Item, int]]:
-    """Yields each row as a record. An empty cell is null."""
-    columns = header.columns
+    """Yields each row as a record. An empty cell is null. A stray quote stops the run, since it may hide rows."""
+    columns, limit = header.columns, reading.max_record_bytes
     width = max(at for at, column in enumerate(columns, 1) if column)
-    for (number, cells), size in _rows(header, text, name, reading):
-        if isinstance(cells, BadRecord):
-            yield (number, cells), size
-        elif len(cells) < width or any(map(str.strip, cells[len(columns) :])):
-            fix = "Put quotes round a cell that holds the separator or a line break"
-            yield (number, BadRecord(f"it has {len(cells)} cells, and the header has {len(columns)}. {fix}")), size
-        elif [cell.strip().lstrip("\ufeff") for cell in cells] != columns:  # Joined files repeat their header.
-            yield (number, {column: cell or None for column, cell in zip(columns, cells, strict=False) if column}), size
-
-
-def _rows(header: Header, text: TextIO, name: str, reading: Reading) -> Iterator[tuple[Item, int]]:
-    """Yields the cells of each row below the header.
-
-    A fault within one line rejects that line. One across lines stops the run, since rows may lie among them.
-    """
-    limit, last, size = reading.max_record_bytes, header.line, 0
-    fix = f"Write each quote inside a cell twice or, if no cell is quoted, set {reading.key('format')} to `unquoted`"
-
-    def next_line() -> str:
-        nonlocal last, size
-        line = read_line(text, limit)
-        last, size = last + bool(line), size + len(line)
-        if size > limit:
-            raise csv.Error
-        return line
-
-    for _ in range(header.line):
-        read_line(text, limit)
+    csv.field_size_limit(limit)
     reader = csv.reader(
-        iter(next_line, ""),
+        islice(_lines(text, limit), header.line, None),
         delimiter=header.separator,
         skipinitialspace=header.padded,
         quoting=csv.QUOTE_NONE if reading.settings.format == "unquoted" else csv.QUOTE_MINIMAL,
         strict=True,
     )
-    while True:
-        first, size = last + 1, 0
-        try:
-            if (cells := next(reader, None)) is None:
-                return
-            if any(map(str.strip, cells)):
-                yield (first, cells), size
-        except csv.Error:
-            if last > first:
-                doubt = ", or the row is over ingest.max_record_mb" if size > limit else ""
-                raise UserError.quoting_nothing(f"{name}:{first}: {_STRAY_QUOTE}{doubt}. {fix}.") from None
-            yield (first, too_large(limit) if size > limit else BadRecord(f"{_STRAY_QUOTE}. {fix}")), 0
+    number = header.line + 1
+    try:
+        for cells in reader:
+            size, stripped = sum(map(len, cells)), [cell.strip().lstrip("\ufeff") for cell in cells]
+            if size > limit:
+                raise csv.Error
+            if any(stripped) and (len(cells) < width or any(stripped[len(columns) :])):
+                fix = "Put quotes round a cell that holds the separator or a line break"
+                yield (number, BadRecord(f"it has {len(cells)} cells, and the header has {len(columns)}. {fix}")), size
+            elif any(stripped) and stripped != columns:  # Joined files repeat their header.
+                yield (number, {key: cell or None for key, cell in zip(columns, cells, strict=False) if key}), size
+            number = header.line + reader.line_num + 1
+    except csv.Error:
+        raise UserError.quoting_nothing(
+            f"{name}:{number}: a quote is not closed at its cell's end, or the row is over ingest.max_record_mb. Write "
+            f"each quote inside a cell twice or, if no cell is quoted, set {reading.key('format')} to `unquoted`."
+        ) from None
+
+
+def _lines(text: TextIO, limit: int) -> Iterator[str]:
+    while line := text.readline(limit + 1):
+        if len(line) > limit:
+            raise csv.Error
+        yield line

@@ -1,9 +1,10 @@
 """A record on its way through the filters."""
 
+from functools import cached_property
 from typing import Any
 
 from lmloom.data.formats import Shapes
-from lmloom.data.records import BadRecord, Content
+from lmloom.data.records import Content
 
 
 class Draft:
@@ -15,20 +16,8 @@ class Draft:
         self.original: Content | None = None
         """The content before any filter, which decides the split. None if only a filter could make sense of it."""
         self.redacted: list[str] = []
-        self._content: Content | None = None
 
-    @property
+    @cached_property
     def content(self) -> Content:
-        if self._content is None:
-            self._content = self.original = self.shapes.content(self.row)
-        return self._content
-
-    @content.setter
-    def content(self, content: Content) -> None:
-        self._content = content
-
-    def readable_content(self) -> Content | None:
-        try:
-            return self.content
-        except BadRecord:
-            return None
+        self.original = self.shapes.content(self.row)
+        return self.original

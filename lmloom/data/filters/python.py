@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.data.fields import plain
@@ -47,7 +46,7 @@ class PythonFilter:
         return module
 
     def __call__(self, draft: Draft) -> None:
-        shown = _as_fields(draft.readable_content())
+        shown = _content_fields(draft)
         given = plain({**draft.row, **shown})
         record = plain(given)  # A deep copy.
         try:
@@ -97,8 +96,10 @@ class PythonFilter:
         return f"{self._path.name}{f':{line}' if line else ''}: {type(error).__name__}: {cause}"
 
 
-def _as_fields(content: Content | None) -> dict[str, Any]:
-    if content is None:
+def _content_fields(draft: Draft) -> Fields:
+    try:
+        content = draft.content
+    except BadRecord:  # The function may know how to read it.
         return {}
     return {"text": content} if isinstance(content, str) else {"messages": content.messages, "tools": content.tools}
 

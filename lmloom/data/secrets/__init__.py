@@ -29,7 +29,7 @@ def replace_secrets(rows: list[Row], id_field: str) -> Counter[str]:
         written = texts[at] or b"[%b,%b]" % (messages[at], tools[at] or b"null")
         content = _scrubbed(written.decode() if texts[at] else orjson.loads(written), written, counts)
         rows[at] = stored(content if texts[at] else Chat(*content))._replace(key=rows[at].key, id=ids[at])
-    for at in _suspects([each.encode() for each in ids]):
+    for at in _suspects(list(map(str.encode, ids))):
         if _scrubbed(ids[at], ids[at].encode(), counts, id_field) != ids[at]:
             rows[at] = rows[at]._replace(id=key_of(ids[at]).hex())
     return counts
