@@ -92,7 +92,7 @@ def pipeline(
 
 
 def _run(run: CheckedRun, entry: run_state.RunState, until: str, *, is_trial: bool) -> Any:
-    workspace, log, tell = run.workspace, ui.RunLog(run.workspace), listener.get()
+    workspace, log, tell = run.workspace, ui.PrefectLog(run.workspace), listener.get()
     events = workspace.events("retrain" if entry.series else "run")
 
     def handle(event: Event) -> None:

@@ -11,7 +11,7 @@ from lmloom.base.events import Event, Events, following
 from lmloom.catalog.production import pin_production_again
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.privacy import public_errors
-from lmloom.flows.ui import RunLog
+from lmloom.flows.ui import PrefectLog
 from lmloom.flows.workspace import CheckedRun
 from lmloom.operations.notify import Notifier
 from lmloom.operations.own_files import require_own
@@ -76,7 +76,7 @@ class Stages:
 
     def _attempt(self, events: Events, minutes: float | None) -> bool:
         """False if the stage was cached."""
-        workspace, stage, log = self._workspace, events.stage, RunLog(self._workspace)
+        workspace, stage, log = self._workspace, events.stage, PrefectLog(self._workspace)
 
         def handle(event: Event) -> None:
             if event["stage"] != stage:

@@ -27,7 +27,7 @@ def link(flow_run: str, workspace: Workspace) -> str:
     return f"{address.rstrip('/')}/runs/flow-run/{flow_run}" if address else workspace.artifacts.as_uri()
 
 
-class RunLog:
+class PrefectLog:
     """Copies events to the log of the task or flow run that made it, and progress to an artifact."""
 
     def __init__(self, workspace: Workspace) -> None:

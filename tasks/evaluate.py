@@ -13,7 +13,7 @@ from lmloom.catalog.versions import require_loadable
 from lmloom.evaluation import samples
 from lmloom.evaluation.figures import figures_of, summarize
 from lmloom.evaluation.measuring import Subject, measure
-from lmloom.evaluation.scores import Scores
+from lmloom.evaluation.scores import ScoreTables
 from lmloom.evaluation.scoring import Method
 from lmloom.registry.versions import Damaged
 from lmloom.stored.metrics import EvaluateMetrics, ModelFigures
@@ -37,7 +37,7 @@ def run(given: EvaluateInput) -> EvaluateMetrics:
     errors = {name: str(each.error) for name, each in found.items() if each.error}
     if "base" in errors:  # It may lack a tokenizer or a usable template, and have been given others.
         events.warn(f"The base is not scored, so a first version will wait for a person: {errors['base']}")
-    scores = Scores(
+    scores = ScoreTables(
         **{name: each[0] for name, each in tables.items()},
         **{f"{name}_earlier": each[1] for name, each in tables.items() if each[1:]},
         production_identity=pins["production"]["identity"] if pins["production"] else None,

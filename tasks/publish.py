@@ -16,7 +16,7 @@ from lmloom.evaluation import ancestry, report
 from lmloom.evaluation.card import card
 from lmloom.evaluation.judging import Judge
 from lmloom.evaluation.measuring import remember
-from lmloom.evaluation.scores import Scores
+from lmloom.evaluation.scores import ScoreTables
 from lmloom.evaluation.verdict import verdict_on
 from lmloom.registry import hub, pointer
 from lmloom.registry.versions import identity_of
@@ -35,7 +35,7 @@ def run(given: PublishInput) -> PublishMetrics:
     identity = identity_of({name: checksum for name, (_, checksum) in files.items()})
     number, lineage = versions.reserve(identity), lineage_of(given.pins, workspace)
     scores, seen = (
-        Scores.read(workspace.artifacts / "scores"),
+        ScoreTables.read(workspace.artifacts / "scores"),
         ancestry.Ancestry(workspace, versions.store, lineage["base"]),
     )
     remember(identity, scores.model, workspace)  # The model may be tomorrow's baseline.

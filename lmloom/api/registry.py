@@ -22,7 +22,7 @@ from lmloom.params.sources import S3Settings
 from lmloom.registry import hub, pointer
 from lmloom.registry.versions import Damaged, Versions
 from lmloom.storage import open_store
-from lmloom.stored.registry import Index, Manifest, Pointer
+from lmloom.stored.registry import Manifest, Pointer, RegistryIndex
 
 Version = int | str | None
 _log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Registry:
         """Keeps a version from being deleted, or takes that pin off."""
         versions, number = self.find(version) if pinned else self._find_even_if_gone(version)
 
-        def change(index: Index) -> None:
+        def change(index: RegistryIndex) -> None:
             if pinned and number in index["deleted"]:
                 raise UserError(f"Version {number} of `{versions.name}` has just been deleted. Choose another.")
             index["pinned"] = sorted(set(index["pinned"]) - {number} | ({number} if pinned else set()))

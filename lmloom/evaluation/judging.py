@@ -11,7 +11,7 @@ from lmloom.evaluation import continuity, gate, guards
 from lmloom.evaluation.ancestry import Ancestry, trained_by
 from lmloom.evaluation.comparison import paired, with_loss
 from lmloom.evaluation.figures import figures_of, summarize
-from lmloom.evaluation.scores import Scores
+from lmloom.evaluation.scores import ScoreTables
 from lmloom.params.schema import PublishSettings
 from lmloom.registry import pointer
 from lmloom.registry.versions import Damaged, Versions
@@ -38,7 +38,7 @@ class Judge:
     """Of one new model."""
 
     versions: Versions
-    scores: Scores
+    scores: ScoreTables
     lineage: Lineage
     ancestry: Ancestry
     settings: PublishSettings

@@ -25,7 +25,7 @@ class Prompt(NamedTuple):
     is_record: bool = False
 
 
-class Sample(NamedTuple):
+class Generation(NamedTuple):
     text: str
     is_reply: bool
     """Otherwise it continues the prompt."""
@@ -40,7 +40,9 @@ def prompts_for(settings: SampleSettings, test_records: Path) -> list[Prompt]:
     return list(islice(filter(None, chain.from_iterable(zip_longest(*by_file))), _COUNT))
 
 
-def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, seed: int = 0) -> Iterator[Sample | UserError]:
+def draw(
+    folder: Path, prompts: list[Prompt], settings: SampleSettings, seed: int = 0
+) -> Iterator[Generation | UserError]:
     """Yields what the model writes for each prompt, or why it cannot read that prompt."""
     from lmloom.tokenization.encoder import Encoder
     from lmloom.tokenization.tokenizer import load_tokenizer
@@ -65,7 +67,7 @@ def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, seed: in
             count = min(settings.max_new_tokens, limit - len(ids))
             new = sample(ids, count, settings.temperature, seed, top_k=settings.top_k, top_p=settings.top_p)
             # Decoded alone, a continuation would lose its first space under some tokenizers.
-            yield Sample(decode(new) if as_chat else decode(ids + new)[len(decode(ids)) :], as_chat)
+            yield Generation(decode(new) if as_chat else decode(ids + new)[len(decode(ids)) :], as_chat)
 
 
 def save(folder: Path, prompts: list[Prompt], by_model: dict[str, list[str | None]]) -> None:

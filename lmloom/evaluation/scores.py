@@ -35,7 +35,7 @@ _NOTE = "production.json"
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreTables:
     """All that publish compares."""
 
     model: pa.Table
@@ -58,7 +58,7 @@ class Scores:
             atomic.write_json(folder / _NOTE, {"format_version": FORMAT_VERSION, **note})
 
     @classmethod
-    def read(cls, folder: Path) -> "Scores":
+    def read(cls, folder: Path) -> "ScoreTables":
         tables = {name: read_table(path) for name in _TABLES if (path := folder / f"{name}.parquet").exists()}
         note = atomic.read_json(folder / _NOTE, FORMAT_VERSION) if (folder / _NOTE).exists() else {}
         return cls(**tables, production_identity=note.get("identity"), production_fault=note.get("fault"))

@@ -9,7 +9,7 @@ from lmloom.catalog.versions import copy_checksums, versions_named
 from lmloom.registry import pointer
 from lmloom.registry.versions import Damaged, Versions, every_version
 from lmloom.storage.store import Store
-from lmloom.stored.registry import Index
+from lmloom.stored.registry import RegistryIndex
 
 Key = tuple[str, int]
 """A model's name and a version's number."""
@@ -81,7 +81,7 @@ def require_unneeded(versions: Versions, number: int, *, force: bool) -> None:
 def delete(versions: Versions, number: int) -> None:
     """Deletes a version, or what is left of a version whose deletion was cut short."""
 
-    def mark(index: Index) -> None:
+    def mark(index: RegistryIndex) -> None:
         _require_unprotected(versions, number, index)
         index["deleted"] = sorted({*index["deleted"], number})
 
@@ -131,7 +131,7 @@ def _protected(versions: Versions, count: int) -> set[int]:
     return {*versions.index()["pinned"], *[each for each in latest if each in stored][:count], *targets[: count - 1]}
 
 
-def _require_unprotected(versions: Versions, number: int, index: Index) -> None:
+def _require_unprotected(versions: Versions, number: int, index: RegistryIndex) -> None:
     label = f"Version {number} of `{versions.name}`"
     if pointer.version_of(pointer.of_index(versions, index)) == number:
         raise UserError(f"{label} is in production. Promote another, or roll back, first.")

@@ -16,9 +16,9 @@ from lmloom.stored.registry import (
     MANIFEST_VERSION,
     POINTER_VERSION,
     VERDICT_VERSION,
-    Index,
     Manifest,
     Pointer,
+    RegistryIndex,
 )
 
 _FIELDS = ("numbers", "deleted", "pinned", "uploaded")
@@ -26,12 +26,12 @@ _GAP = 100
 """How many numbers are passed over when nothing says which were given to versions that have been deleted."""
 
 
-def read(store: Store, name: str) -> Index:
+def read(store: Store, name: str) -> RegistryIndex:
     """Returns the index. It writes nothing, so that a registry which can only be read opens too."""
     return _load(store, name)[0]
 
 
-def change(store: Store, name: str, edit: Callable[[Index], object]) -> Index:
+def change(store: Store, name: str, edit: Callable[[RegistryIndex], object]) -> RegistryIndex:
     """Applies `edit`, which works in place and may be called several times. Both files are whole afterwards."""
     while True:
         index, stored, tag = _load(store, name)
@@ -67,7 +67,7 @@ def once_promoted(store: Store, name: str) -> Iterator[Manifest]:
             yield manifest
 
 
-def _load(store: Store, name: str) -> tuple[Index, Index | None, str | None]:
+def _load(store: Store, name: str) -> tuple[RegistryIndex, RegistryIndex | None, str | None]:
     """The index in today's format, what `index.json` itself holds, and that file's tag."""
     while True:
         stored, tag = _stored(store, name, "index.json")
@@ -103,9 +103,9 @@ def _manifests(store: Store, name: str) -> dict[int, Manifest | None]:
     return {each: store.read_json(file, MANIFEST_VERSION, *fields)[0] for each, file in files.items()}
 
 
-def _stored(store: Store, name: str, file: str) -> tuple[Index | None, str | None]:
+def _stored(store: Store, name: str, file: str) -> tuple[RegistryIndex | None, str | None]:
     return store.read_json(f"{name}/{file}", INDEX_VERSION, *_FIELDS)
 
 
-def _revision(index: Index | None) -> int:
+def _revision(index: RegistryIndex | None) -> int:
     return index.get("revision", 0) if index else -1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lmloom.base.errors import UserError
 from lmloom.registry import index
 from lmloom.registry.versions import Versions, now
-from lmloom.stored.registry import POINTER_VERSION, Index, Manifest, Pointer, Promotion
+from lmloom.stored.registry import POINTER_VERSION, Manifest, Pointer, Promotion, RegistryIndex
 
 # What moved the pointer: a run, or a person.
 PUBLISH, PROMOTE, ROLLBACK = "publish", "promote", "rollback"
@@ -63,7 +63,7 @@ def fault(versions: Versions) -> str | None:
 def publish(versions: Versions, version: int, reason: str, seen: Pointer | None, check: Check) -> bool:
     """Moves the pointer only if it is still the one that the decision was made against. Raises `Damaged`."""
 
-    def is_due(known: Index) -> bool:
+    def is_due(known: RegistryIndex) -> bool:
         return of_index(versions, known) == seen and version_of(seen) != version
 
     return _move(versions, PUBLISH, version, reason, is_due, check) == version
@@ -125,15 +125,15 @@ def _goes_back(before: Promotion, entry: Promotion) -> bool:
 
 
 def _move(
-    versions: Versions, action: str, version: int, reason: str, is_due: Callable[[Index], bool], check: Check
+    versions: Versions, action: str, version: int, reason: str, is_due: Callable[[RegistryIndex], bool], check: Check
 ) -> int | None:
     """Returns the version that is in production afterwards."""
 
-    def require_kept(known: Index) -> None:
+    def require_kept(known: RegistryIndex) -> None:
         if version in known["deleted"]:
             raise UserError(f"Version {version} of `{versions.name}` has been deleted. Choose another.")
 
-    def change(known: Index) -> None:
+    def change(known: RegistryIndex) -> None:
         if not is_due(known):
             return
         require_kept(known)
@@ -168,7 +168,7 @@ def _entry(manifest: Manifest, action: str, time: str, reason: str) -> Promotion
     )
 
 
-def of_index(versions: Versions, known: Index) -> Pointer | None:
+def of_index(versions: Versions, known: RegistryIndex) -> Pointer | None:
     """Returns the pointer that follows from an index. Raises `Lost`."""
     if known["is_history_lost"]:
         raise Lost(

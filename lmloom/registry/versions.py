@@ -21,7 +21,7 @@ from lmloom.params.schema import Params
 from lmloom.registry import index
 from lmloom.storage import open_store
 from lmloom.storage.store import Store
-from lmloom.stored.registry import MANIFEST, MANIFEST_VERSION, VERDICT_VERSION, Description, Index, Manifest
+from lmloom.stored.registry import MANIFEST, MANIFEST_VERSION, VERDICT_VERSION, Description, Manifest, RegistryIndex
 from lmloom.stored.stages import MODEL_FILES
 from lmloom.stored.verdicts import Verdict
 
@@ -58,10 +58,10 @@ class Versions:
         """Returns the version's folder, if the store is on this machine."""
         return self.store.path(self._folder(version))
 
-    def index(self) -> Index:
+    def index(self) -> RegistryIndex:
         return index.read(self.store, self.name)
 
-    def change_index(self, change: Callable[[Index], object]) -> Index:
+    def change_index(self, change: Callable[[RegistryIndex], object]) -> RegistryIndex:
         """Applies `change`, which works in place and may be called several times."""
         return index.change(self.store, self.name, change)
 
@@ -93,7 +93,7 @@ class Versions:
     def reserve(self, identity: str) -> int:
         """Returns the number for this model. The same files get the same number, and no other files ever get it."""
 
-        def claim(known: Index) -> None:
+        def claim(known: RegistryIndex) -> None:
             if known["numbers"].get(identity) in (None, *known["deleted"]):
                 stored = (number for number, _ in self._files())  # An index from a backup knows fewer.
                 highest = max([*known["numbers"].values(), *known["deleted"], *stored], default=0)

@@ -68,7 +68,7 @@ class Pointer(TypedDict):
     history: list[Promotion]
 
 
-class Index(TypedDict):
+class RegistryIndex(TypedDict):
     format_version: int
     revision: int
     numbers: dict[str, int]
