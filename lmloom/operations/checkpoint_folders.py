@@ -12,7 +12,7 @@ from lmloom.base.events import Events
 from lmloom.base.locks import locked, tried
 from lmloom.base.workspace import Workspace
 from lmloom.operations.references import References
-from lmloom.stored.checkpoints import INDEX, PROGRESS, VOCABULARY, Checkpoint
+from lmloom.stored.checkpoints import INDEX, PROGRESS, VOCABULARY, Checkpoint, weights_only
 
 _RUN_ID, _FINISHED, _NEEDED, _OWNER, _DISCARDED = "run-id", "finished", "needed", "workspace", "discarded"
 
@@ -76,7 +76,7 @@ def listed(workspace: Workspace) -> list[Checkpoint]:
 def discard(folder: Path) -> None:
     """Removes a run's checkpoints, and no file that a user has put there."""
     (folder / _DISCARDED).touch()  # It keeps a half-removed run from being resumed or forgotten.
-    for step in folder.glob("step-*"):
+    for step in (*folder.glob("step-*"), *weights_only(folder)):
         if not step.is_symlink():
             _remove_step(step)
     for path in (*folder.glob(".*"), *(folder / name for name in ("stop", _RUN_ID, _OWNER, _FINISHED, _DISCARDED))):

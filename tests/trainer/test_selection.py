@@ -40,6 +40,7 @@ def test_the_best_step_is_exported_where_the_last_is_clearly_worse(overfitting, 
     assert project.stages("train").metrics("train")["exported_step"] == metrics["steps"]
     project.set({"train.max_steps": int(best["step"])})
     assert project.stages("train").weights() == weights, "as a run that ends at that step"
+    assert not kept.parent.exists(), "an old run's best weights go with its checkpoints"
 
 
 def test_a_run_that_goes_on_from_a_checkpoint_exports_the_best_of_its_own_steps(overfitting):
