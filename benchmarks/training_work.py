@@ -21,7 +21,7 @@ from lmloom.trainer.data.order import order_of
 from lmloom.trainer.data.packing import cut
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.launch import devices
-from lmloom.trainer.model.costs import Costs, Shape
+from lmloom.trainer.model.costs import Costs
 from lmloom.trainer.settings import LoraSettings, ModelSettings, TrainSettings
 
 HERE = Path(__file__).resolve().parent
@@ -111,8 +111,8 @@ class Work:
     @cached_property
     def costs(self) -> Costs:
         model = ModelSettings(base=str(self.model), lora=LoraSettings() if self.lora else None)
-        shape = Shape.of(AutoConfig.from_pretrained(self.model), model)
-        return Costs(shape, model, TrainSettings(global_batch_size=self.rows), self.length, 1)
+        train = TrainSettings(global_batch_size=self.rows)
+        return Costs(AutoConfig.from_pretrained(self.model), model, train, 1, self.length, self.length)
 
     def flops(self) -> float:
         """What a real token needs: no padding, no recomputation, and attention only to its own document."""

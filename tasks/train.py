@@ -5,7 +5,6 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from lmloom.base import remote_code
 from lmloom.base.errors import UserError
 from lmloom.base.events import Events
 from lmloom.base.hashing import hash_folder, hash_value
@@ -69,7 +68,6 @@ def job_of(given: TrainInput) -> tuple[Job, str]:
         mixture=train.mixture,
     )
     start = start_of(origin, Rules(**pins["rules"]), given.catalog)
-    start.model.trust_remote_code = remote_code.is_trusted()
     # Neither the code nor a default is part of the key: a checkpoint outlives an upgrade.
     chosen = {"train": _ALWAYS_IN_KEY | train.shaping_weights()}
     key = hash_value([{**origin, **chosen}, pins["scheduler"], pins["resume_from"]])[:16]
@@ -96,7 +94,7 @@ def _recorded_rules(job: Job, checkpoints: Path) -> Rules:
     if own := latest(checkpoints, lambda warning: None):
         return own.rules
     if job.resume_from:  # This is a new run, but with that run's rows and model.
-        theirs = Checkpoint.named(job.resume_from, "train.resume_from").rules
+        theirs = job.resume_from.rules
         return replace(job.start.rules, narrow_rows=theirs.narrow_rows, keep_stored_head=theirs.keep_stored_head)
     return job.start.rules
 
@@ -105,7 +103,7 @@ def _without_defaults(model: Settings) -> Settings:
     return shaping(validate(ModelSettings, model))
 
 
-def _to_resume(pinned: ModelPin, origin: Origin, catalog: Catalog) -> Path:
+def _to_resume(pinned: ModelPin, origin: Origin, catalog: Catalog) -> Checkpoint:
     checkpoint = Checkpoint.named(catalog.locate(pinned, "train.resume_from"), "train.resume_from")
     recorded = checkpoint.index["origin"] | {"model": _without_defaults(checkpoint.index["origin"]["model"])}
     if differing := [name for name, value in recorded.items() if origin.get(name) != value]:
@@ -113,7 +111,7 @@ def _to_resume(pinned: ModelPin, origin: Origin, catalog: Catalog) -> Path:
             f"train.resume_from: that checkpoint's run differs from this one in: {', '.join(differing)}. Restore "
             "that, or name the checkpoint as model.base to start from its weights alone."
         )
-    return checkpoint.folder
+    return checkpoint
 
 
 def _prompt_ids(settings: SampleSettings, tokens: Tokens) -> list[list[int]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base.events import Events
-from lmloom.stored.checkpoints import Origin
+from lmloom.stored.checkpoints import Checkpoint, Origin
 from lmloom.stored.pins import ModelPin
 from lmloom.stored.rules import Rules
 from lmloom.trainer.settings import ModelSettings, TrainSettings
@@ -43,7 +43,7 @@ class Job:
     checkpoints: Path
     events: Events
     objective: str = "sft"
-    resume_from: Path | None = None
+    resume_from: Checkpoint | None = None
     prompt_ids: list[list[int]] = field(default_factory=list)
     deepspeed: dict[str, Any] = field(default_factory=dict)
     """What the user's DeepSpeed JSON says beyond `train`."""
@@ -51,5 +51,6 @@ class Job:
     """Its `scheduler` section."""
 
     @property
-    def ranks_log(self) -> Path:
-        return self.output / "logs" / "ranks.log"
+    def first_step(self) -> int:
+        """Earlier steps belong to the run that `resume_from` is from."""
+        return self.resume_from.step if self.resume_from else 0

@@ -13,7 +13,7 @@ from lmloom.stored import checkpoints
 from lmloom.stored.checkpoints import History
 from lmloom.stored.metrics import TrainMetrics
 from lmloom.trainer.checkpoint.saver import Saver
-from lmloom.trainer.checkpoint.selection import candidates, named_checkpoint, to_export
+from lmloom.trainer.checkpoint.selection import candidates, is_out_of_patience, to_export
 from lmloom.trainer.data.batches import StepBatches
 from lmloom.trainer.data.loader import Loader
 from lmloom.trainer.data.shards import Tokens
@@ -24,11 +24,11 @@ from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.launch.world import World
 from lmloom.trainer.logging.run_log import RunLog
 from lmloom.trainer.model.building import config_of
-from lmloom.trainer.model.costs import Costs, Shape
+from lmloom.trainer.model.costs import Costs
 from lmloom.trainer.model.preparing import prepare
 from lmloom.trainer.objectives import OBJECTIVES
 from lmloom.trainer.optimizer import schedule
-from lmloom.trainer.validation import Validator, is_out_of_patience
+from lmloom.trainer.validation import Validator
 
 _LAST_WRITE_SECONDS = 5
 
@@ -44,7 +44,7 @@ def train(job: Job) -> TrainMetrics | None:
             run.saver.wait(_LAST_WRITE_SECONDS)
         raise
     heartbeat.beat(heartbeat.WRITING)
-    run.log.close()
+    run.log.trackers.finish()
     run.world.barrier()  # The other ranks leave now, and the first to leave with an error ends them all.
     if not is_finished:
         run.job.events.info(f"Saved step {run.history.step:,}. Run again to resume.")
@@ -60,7 +60,7 @@ class _Run:
         self.log = RunLog(job, self.objective.FIGURES, is_main=world.is_main)
         self.job = job = replace(job, events=self.log.events)
         self.tokens = tokens = Tokens.open(job.tokens)
-        resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, job.events.warn) or named_checkpoint(job))
+        resumed = world.from_main(lambda: checkpoints.latest(job.checkpoints, job.events.warn) or job.resume_from)
         self.strategy, paths = prepare(job, world, resumed)
         self.history = resumed.history() if resumed else History()
         self.resumed_from = self.history.step
@@ -85,10 +85,9 @@ class _Run:
     def train(self) -> bool:
         """Returns True at the end, or False once it is asked to stop. Either way its last step is being saved."""
         job, history, saver, validation = self.job, self.history, self.saver, self.job.train.validation
-        since = named.step if (named := named_checkpoint(job)) else 0
         if history.step == 0:
             self._validate_and_sample()
-        is_finished = history.step == self.total_steps or is_out_of_patience(history.validations, validation, since)
+        is_finished = history.step == self.total_steps or is_out_of_patience(job, history)
         steps, stop = self.loader.steps(history.step + 1, self.micro_batch_size), 0.0
         while not (is_finished or stop):
             started = time.monotonic()
@@ -97,7 +96,7 @@ class _Run:
             self.log.step(history, self.total_steps)
             has_validated = self._validate_and_sample()
             is_finished = history.step == self.total_steps
-            if has_validated and not is_finished and is_out_of_patience(history.validations, validation, since):
+            if has_validated and not is_finished and is_out_of_patience(job, history):
                 job.events.info(f"Stopping early: {validation.patience} validations brought no improvement.")
                 is_finished = True
 
@@ -107,7 +106,7 @@ class _Run:
             due, stop = self.world.sum(is_due, heartbeat.stop_requested.is_set())
             is_best = has_validated and candidates(job, history)[:1] == [history.step]
             if is_finished or stop or due or (is_best and validation.keeps_best):
-                self.log.checkpoint()
+                self.log.trackers.send("flush")  # A resumed run will not send the steps so far again.
                 saver.save(history)
             elif is_best:
                 saver.save(history, with_optimizer=False)
@@ -176,8 +175,8 @@ class _Run:
 
     def _choose_micro_batch_size(self) -> int:
         start, tokens, settings = self.job.start, self.tokens, self.strategy.settings  # In those, `auto` is settled.
-        shape, width = Shape.of(config_of(start, tokens), start.model), self.loader.order.row_length
-        size = Costs(shape, start.model, settings, tokens.max_length, self.world.size, width).micro_batch_size
+        lengths = tokens.max_length, self.loader.order.row_length
+        size = Costs(config_of(start, tokens), start.model, settings, self.world.size, *lengths).micro_batch_size
         self.job.events.emit(MICRO_BATCH_EVENT, size=size)
         return size
 
@@ -187,8 +186,7 @@ class _Run:
         chosen = to_export(job, history)
         self.strategy.release()
         export(job.start, chosen, job.output, job.events.info)
-        at = {each["step"]: each for each in history.validations}
-        first, validation = at.get(0), at.get(chosen.step)
+        first, validation = history.validated.get(0), history.validated.get(chosen.step)
         if first and validation and validation["loss"] > first["loss"]:
             job.events.warn(
                 f"The validation loss has risen from {first['loss']:.4f} before training to {validation['loss']:.4f}. "

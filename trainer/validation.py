@@ -1,4 +1,4 @@
-"""Loss and token accuracy on the validation split, and when they say to stop."""
+"""Loss and token accuracy on the validation split."""
 
 import math
 
@@ -36,23 +36,21 @@ class Validator:
     def measure(self, strategy: Strategy, step: int, micro_batch_size: int) -> Validation:
         """Every rank calls this, and measures its share of the rows."""
         world = strategy.world
-        local = torch.zeros(3, dtype=torch.float64, device=world.device)
-        local_parts = torch.zeros(2, _PARTS, dtype=torch.float64)
+        local = torch.zeros(3, _PARTS, dtype=torch.float64)
         mine = np.arange(world.rank, len(self.rows), world.size)
         batches = local_batches(self._shards, self.rows, world.rank, world.size, micro_batch_size, flat=self._flat)
         for number, (batch, _) in enumerate(batches):
             losses, hits = strategy.run(batch.to(world.device))
-            local += torch.stack([losses, hits, torch.ones_like(losses)]).double().sum(1)
             parts = self._parts_of(mine[number * micro_batch_size :][:micro_batch_size])
-            local_parts.index_add_(1, parts, torch.stack([losses, torch.ones_like(losses)]).double().cpu())
+            local.index_add_(1, parts, torch.stack([losses, hits, torch.ones_like(losses)]).double().cpu())
             heartbeat.beat()
-        loss, hits, targets = world.sum(*local)
-        sums, counts = (world.sum(*each) for each in local_parts)
+        sums, right, counts = (world.sum(*each) for each in local)
+        loss = sum(sums) / sum(counts)
         return {
             "step": step,
-            "loss": loss / targets,
-            "perplexity": math.exp(min(loss / targets, 700)),
-            "token_accuracy": hits / targets,
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "token_accuracy": sum(right) / sum(counts),
             "parts": [total / count for total, count in zip(sums, counts, strict=True) if count],
         }
 
@@ -60,13 +58,3 @@ class Validator:
         """The part that each target of these rows belongs to."""
         targets = [np.empty(0, np.int64), *(np.arange(*self._bounds[row : row + 2]) for row in rows)]
         return torch.from_numpy(np.concatenate(targets) * _PARTS // self._bounds[-1])
-
-
-def is_out_of_patience(validations: list[Validation], settings: ValidationSettings, since: int) -> bool:
-    """Whether early stopping is due. Only validations after the step `since` use up its patience."""
-    best, waited = math.inf, 0
-    for each in validations:
-        if each["step"]:  # The first steps often make a model worse than it started.
-            is_better = each["loss"] < best - settings.min_delta
-            best, waited = (each["loss"], 0) if is_better else (best, waited + (each["step"] > since))
-    return settings.patience is not None and waited >= settings.patience

@@ -12,9 +12,8 @@ from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Start
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model.building import config_of
-from lmloom.trainer.model.costs import Costs, Shape, matmul_speed
+from lmloom.trainer.model.costs import Costs, matmul_speed
 from lmloom.trainer.model.loading import DTYPES
-from lmloom.trainer.strategies.strategy import resolve_precision
 
 _MEASURING_SECONDS = 0.5
 
@@ -32,7 +31,7 @@ def estimate(setup: Setup, data: Tokenized, warn: Callable[[str], None]) -> str:
     with devices.free_device() as device:
         if not device.startswith(costs.device):
             return f"{memory}. The GPUs are busy, so their speed was not measured"
-        peak = matmul_speed(device, DTYPES[resolve_precision(costs.train.precision)], _MEASURING_SECONDS)
+        peak = matmul_speed(device, DTYPES[costs.precision], _MEASURING_SECONDS)
 
     train, counts = costs.train, data.tokens["train"]
     speed = costs.tokens_per_second(peak, counts["target_tokens"] / counts["tokens"])
@@ -62,7 +61,7 @@ def _costs(setup: Setup) -> Costs:
     if train.strategy == "auto":
         train = strategies.settled(train, params.model, config, ranks)[0]
     width = layout_of(tokens, narrow=params.model.max_length == "auto").width
-    return Costs(Shape.of(config, params.model), params.model, train, tokens.max_length, ranks, width)
+    return Costs(config, params.model, train, ranks, tokens.max_length, width)
 
 
 def _duration(seconds: float) -> str:

@@ -33,7 +33,7 @@ def whole(folder: Path, catalog: Catalog) -> Path:
         return folder
 
     def make(target: Path) -> None:
-        from lmloom.trainer.export.whole_model import merge
+        from lmloom.trainer.export.writing import merge
 
         merge(_earlier_base(adapters.read_note(folder)["base"], folder, catalog), folder, target / "model")
 

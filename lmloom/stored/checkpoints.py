@@ -73,9 +73,9 @@ class History:
     def step(self) -> int:
         return len(self.steps)
 
-    def ranking(self) -> list[int]:
-        """The validated steps, from the lowest loss to the highest."""
-        return [each["step"] for each in sorted(self.validations, key=lambda each: each["loss"]) if each["step"]]
+    @property
+    def validated(self) -> dict[int, Validation]:
+        return {each["step"]: each for each in self.validations}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tests import samples
 @pytest.mark.parametrize("adapter", [None, LoraSettings()])
 def test_the_flops_are_what_pytorch_counts_in_the_models_own_step(family, adapter):
     model = samples.model(family)
-    shape = Shape.of(model.config, ModelSettings(base="any", lora=adapter))
+    shape = Shape(model.config, ModelSettings(base="any", lora=adapter))
     model.set_attn_implementation("eager")  # Which attends to the whole row.
     if adapter:
         lora.add(model, adapter, [])
@@ -42,5 +42,6 @@ def test_the_automatic_micro_batch_is_as_large_as_helps_and_fits(memory, model, 
     monkeypatch.setattr(devices, "memory", lambda: memory)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     settings = ModelSettings(base="any", **model)
-    shape = Shape.of(AutoConfig.for_model("gpt2"), settings)
-    assert Costs(shape, settings, TrainSettings(**train), 512, 1).micro_batch_size == expected
+    assert (
+        Costs(AutoConfig.for_model("gpt2"), settings, TrainSettings(**train), 1, 512, 512).micro_batch_size == expected
+    )

@@ -135,7 +135,7 @@ def test_the_fused_adapter_has_pefts_loss_and_gradients(family, dropout):
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
     wrapped, forms = tuned(reference).train(), layers.quicker_forms(reference.train(), plain_weights=True)
-    layers.install(reference, {name: form for name, form in forms.items() if "lora_dropout" in name})  # Same draws.
+    layers.install({each: form for each, form in forms.items() if isinstance(each, torch.nn.Dropout)})  # Same draws.
     for model in (wrapped.model, reference):
         model.get_input_embeddings().register_forward_hook(lambda *_: torch.manual_seed(0) and None)
     with torch.profiler.profile() as profile:
@@ -153,7 +153,7 @@ def test_a_fused_adapter_that_is_disabled_gives_the_bases_logits(family):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
-    layers.install(model, layers.quicker_forms(model.eval(), plain_weights=True))
+    layers.install(layers.quicker_forms(model.eval(), plain_weights=True))
     with adapter.disable_adapter():
         torch.testing.assert_close(model(ids).logits, base)
     assert (model(ids).logits - base).abs().max() > 0.01

@@ -10,7 +10,7 @@ from peft import PeftModel
 from torch._inductor import config as inductor
 from transformers import AutoModelForCausalLM
 
-from lmloom.stored.checkpoints import folder_of
+from lmloom.stored.checkpoints import Checkpoint, folder_of
 from tests import samples
 from tests.projects import Project
 from tests.trainer.ranks import on_ranks, train_and_record, variant
@@ -107,7 +107,7 @@ def trained(request, tmp_path_factory):
         for family, lora, run in cases:
             results[family, lora, run], job = variant(projects[family, lora], str(run), STRATEGIES[run.strategy])
             checkpoint = run.after and folder_of(jobs[family, lora, run.after].checkpoints, run.step)
-            jobs[family, lora, run] = replace(job, resume_from=checkpoint)
+            jobs[family, lora, run] = replace(job, resume_from=checkpoint and Checkpoint.whole(checkpoint))
         if cases:
             counts = on_ranks(launch[0].processes, [(train_and_count_graphs, jobs[case]) for case in cases])
             graphs.update(zip(cases, counts, strict=True))

@@ -5,18 +5,21 @@ import shutil
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from lmloom.base import atomic
+from lmloom.base.errors import failed_write
 from lmloom.stored import checkpoints
 from lmloom.stored.checkpoints import Checkpoint, CheckpointIndex, History
 from lmloom.trainer.checkpoint.selection import candidates
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.model.loading import explaining
+from lmloom.trainer.optimizer import MOMENTS
 from lmloom.trainer.strategies import State, Strategy
 
 
@@ -39,8 +42,7 @@ class Saver:
 
     def __init__(self, job: Job, strategy: Strategy) -> None:
         self._job, self._strategy, self._world = job, strategy, strategy.world
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._writing: Future[None] | None = None
         self._is_borrowing, self._is_written = False, threading.Event()
         self._saved_at = time.monotonic()
         if self._world.is_main:
@@ -57,8 +59,13 @@ class Saver:
         self.wait()
         self._is_borrowing = self._strategy.has_plain_weights and self._world.device.type == "cpu"
         self._is_written.clear()
-        share: State = defaultdict(dict, self._strategy.counters() if self._world.is_main else {})
-        entries = [(part, name) for part, name in self._strategy.entries() if with_optimizer or part == "weight"]
+        counters = self._strategy.counters()
+        share: State = defaultdict(dict, counters if self._world.is_main else {})
+        entries = [  # A weight that was never updated has no moments.
+            (part, name)
+            for name, updates in counters["updates"].items()
+            for part in ("weight", *(MOMENTS if with_optimizer and updates else ()))
+        ]
         for number, (part, name) in enumerate(entries):
             whole = self._strategy.gather(part, name)
             if number % self._world.size == self._world.rank:
@@ -66,8 +73,7 @@ class Saver:
             heartbeat.beat()
         so_far = History(*map(list, vars(history).values()))
         folder = checkpoints.folder_of(self._job.checkpoints, history.step, with_optimizer=with_optimizer)
-        self._thread = threading.Thread(target=self._write, args=(folder, dict(share), so_far), daemon=True)
-        self._thread.start()
+        self._writing = ThreadPoolExecutor(1).submit(self._write, folder, dict(share), so_far)
         if with_optimizer:
             self._saved_at = time.monotonic()
 
@@ -80,15 +86,14 @@ class Saver:
 
     def check(self) -> None:
         """Raises the writing thread's error, such as a full disk."""
-        if self._error:
-            raise self._error
+        if self._writing and self._writing.done():
+            self._writing.result()
 
     def wait(self, seconds: float | None = None) -> None:
-        if self._thread:
+        if self._writing:
             heartbeat.beat(heartbeat.WRITING)
-            self._thread.join(seconds)
+            self._writing.result(seconds)
             heartbeat.beat()
-        self.check()
 
     def _write(self, folder: Path, share: State, history: History) -> None:
         partial, name = atomic.aside(folder), f"state-{self._world.rank}.pt"
@@ -103,30 +108,31 @@ class Saver:
             share.clear()
             if self._world.is_main:
                 self._commit(folder, history)
-        except BaseException as error:
+        except Exception as error:
             # What is freed here lets a full disk still take the message.
             for path in (partial / f".{name}", partial / name):
                 path.unlink(missing_ok=True)
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            if isinstance(cause, OSError):
-                cause.filename = str(folder)
-            self._error = cause
+            cause = failed_write(error) or error.__context__ or error  # torch raises its own error over the disk's.
+            if isinstance(cause, OSError) and cause.errno:
+                raise OSError(cause.errno, cause.strerror, str(folder)) from error
+            raise
+        finally:
             self._is_written.set()
 
     def _commit(self, folder: Path, history: History) -> None:
         job, partial = self._job, atomic.aside(folder)
         shards = shutil.ignore_patterns("train", "validation", "dropped.jsonl")
-        shutil.copytree(job.tokens, partial / checkpoints.VOCABULARY, ignore=shards, copy_function=_copy)
+        shutil.copytree(job.tokens, partial / checkpoints.VOCABULARY, ignore=shards, copy_function=shutil.copyfile)
         atomic.write_json(partial / checkpoints.PROGRESS, vars(history))
         while len(list(partial.glob("state-*.pt"))) < self._world.size:
             time.sleep(0.01)
-        validation = next((each["loss"] for each in history.validations if each["step"] == history.step), None)
+        validation = history.validated.get(history.step)
         index: CheckpointIndex = {
             "format_version": checkpoints.FORMAT_VERSION,
             "name": job.name,
             "step": history.step,
             "loss": history.steps[-1]["loss"],
-            "validation_loss": validation,
+            "validation_loss": validation and validation["loss"],
             "origin": job.origin,
             "rules": asdict(job.start.rules),
             "sizes": checkpoints.sizes(partial),
@@ -149,11 +155,3 @@ class Saver:
         for old in (*checkpoints.weights_only(run), *([] if keep == "all" else whole[keep:])):
             if old not in best:
                 atomic.remove(old)
-
-
-def _copy(source: str, target: str) -> None:
-    """`copytree` would gather an OSError into a list of strings, and so hide a full disk."""
-    try:
-        shutil.copyfile(source, target)
-    except OSError as error:
-        raise RuntimeError from error

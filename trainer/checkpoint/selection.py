@@ -1,4 +1,4 @@
-"""Which step of a run is exported, and so which step's weights must be kept until its end."""
+"""When a run stops early, which step is exported, and so which step's weights must be kept until its end."""
 
 import math
 from statistics import fmean, stdev
@@ -12,30 +12,33 @@ _NEGLIGIBLE_RISE, _PLAIN_RISE = 0.01, 0.1
 _STANDARD_ERRORS = 2
 
 
-def named_checkpoint(job: Job) -> Checkpoint | None:
-    return Checkpoint.named(job.resume_from, "train.resume_from") if job.resume_from else None
+def is_out_of_patience(job: Job, history: History) -> bool:
+    """Whether early stopping is due. Only this run's own validations use up its patience."""
+    settings, best, waited = job.train.validation, math.inf, 0
+    for each in history.validations:
+        if each["step"]:  # The first steps often make a model worse than it started.
+            is_better = each["loss"] < best - settings.min_delta
+            best, waited = (each["loss"], 0) if is_better else (best, waited + (each["step"] > job.first_step))
+    return settings.patience is not None and waited >= settings.patience
 
 
 def candidates(job: Job, history: History) -> list[int]:
     """The steps that may be exported in place of the last, the best first. Step 0 is never among them."""
+    ranking = [each["step"] for each in sorted(history.validations, key=lambda each: each["loss"]) if each["step"]]
     if not job.start.rules.undo_overfitting:
-        return history.ranking() if job.train.validation.keeps_best else []
-    if job.train.validation.keep_best is False:
-        return []
-    first = named.step if (named := named_checkpoint(job)) else 0  # Earlier steps belong to another run.
-    return [step for step in history.ranking() if step >= first]
+        return ranking if job.train.validation.keeps_best else []
+    return [] if job.train.validation.keep_best is False else [step for step in ranking if step >= job.first_step]
 
 
 def to_export(job: Job, history: History) -> Checkpoint:
     """Chooses the best checkpoint that is still there, and says so if it is not the last."""
     wanted = candidates(job, history)
-    if wanted and not job.train.validation.keeps_best:
-        at = {each["step"]: each for each in history.validations}
-        last = history.validations[-1]
-        wanted = wanted if is_clearly_worse(last, at[wanted[0]]) else []
+    keeps_best = job.train.validation.keeps_best
+    if wanted and not (keeps_best or is_clearly_worse(history.validations[-1], history.validated[wanted[0]])):
+        wanted = []
     wanted.append(history.step)
     folders = [*checkpoints.weights_only(job.checkpoints), *checkpoints.newest_first(job.checkpoints)]
-    kept = {each.step: each for each in (named_checkpoint(job), *map(Checkpoint.whole, folders)) if each}
+    kept = {each.step: each for each in (job.resume_from, *map(Checkpoint.whole, folders)) if each}
     chosen = next(step for step in wanted if step in kept)
     if chosen != wanted[0]:
         job.events.warn(f"Step {wanted[0]:,} had the lowest validation loss, but its checkpoint is gone.")

@@ -31,7 +31,7 @@ def tune(
     forms = layers.quicker_forms(model, plain_weights=plain_weights)
     paths, are_forms_right = once(lambda: _probe(model.eval(), max_length, forms))
     if are_forms_right:
-        layers.install(model, forms)
+        layers.install(forms)
     else:
         log("The quicker forms of this model's layers give another result, so it keeps its own.")
     if paths.auxiliary:
@@ -62,7 +62,7 @@ def probe_documents(model: Any, length: int = _PROBE_LENGTH) -> Tensor:
 
 
 @torch.no_grad()
-def _probe(model: Any, max_length: int, forms: dict[str, layers.Forward]) -> tuple[FastPaths, bool]:
+def _probe(model: Any, max_length: int, forms: dict[nn.Module, layers.Forward]) -> tuple[FastPaths, bool]:
     documents = probe_documents(model)
     with _in_fp32(model), _with_adapters_at_work(model):
         own = model(input_ids=documents, use_cache=False)
@@ -79,7 +79,7 @@ def _probe(model: Any, max_length: int, forms: dict[str, layers.Forward]) -> tup
             return torch.allclose(losses, alone, rtol=2e-5, atol=2e-5)
 
         paths = FastPaths(auxiliary=torch.is_tensor(getattr(own, "aux_loss", None)))
-        with layers.installed(model, forms):
+        with layers.install(forms):
             are_forms_right = agrees(paths, 2)
         if not paths.auxiliary and _has_plain_head(model) and agrees(replace(paths, chunked=True), 2):
             paths = replace(paths, chunked=True)

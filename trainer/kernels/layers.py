@@ -1,7 +1,7 @@
 """Quicker forms of common layers. Each keeps its weights and their names, and the export is made without them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,31 +19,25 @@ from lmloom.trainer.model import lora
 Forward = Callable[..., Tensor]
 
 
-def quicker_forms(model: Any, *, plain_weights: bool) -> dict[str, Forward]:
-    """A `forward` for each module that has a quicker one, by the module's name.
+def quicker_forms(model: Any, *, plain_weights: bool) -> dict[nn.Module, Forward]:
+    """A `forward` for each module that has a quicker one.
 
     Without `plain_weights`, a weight is there only while its own module runs, and its gradient must be dense.
     """
-    forms = {name: _form_of(module, plain_weights) for name, module in model.named_modules()}
+    forms = {module: form for module in model.modules() if (form := _form_of(module, plain_weights))}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if plain_weights and type(embedding) is nn.Embedding and embedding.weight is getattr(head, "weight", None):
-        name = next(name for name, module in model.named_modules() if module is embedding)
-        forms[name] = partial(_sparse_lookup, embedding)
-    return {name: form for name, form in forms.items() if form}
+        forms[embedding] = partial(_sparse_lookup, embedding)
+    return forms
 
 
-def install(model: nn.Module, forms: dict[str, Forward]) -> None:
-    for name, form in forms.items():
-        model.get_submodule(name).forward = form
-
-
-@contextmanager
-def installed(model: nn.Module, forms: dict[str, Forward]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for name in forms:
-            undo.callback(delattr, model.get_submodule(name), "forward")
-        install(model, forms)
-        yield
+def install(forms: dict[nn.Module, Forward]) -> ExitStack:
+    """Gives the modules these forms: for good, or under `with` for the block."""
+    undo = ExitStack()
+    for module, form in forms.items():
+        module.forward = form
+        undo.callback(delattr, module, "forward")
+    return undo
 
 
 def _form_of(module: Any, plain_weights: bool) -> Forward | None:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from lmloom.base.errors import UserError
@@ -18,7 +19,6 @@ KEEPING_ALLOCATOR = ":".join(
     f"glibc.malloc.{each}"
     for each in ("mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 )
-WAITING = "Another run has the GPUs. Waiting for them."
 _GPU_LOCKS = Path("/tmp")  # Not TMPDIR, which differs between users and between a scheduler's jobs.
 
 
@@ -94,10 +94,7 @@ def reserved(visible: dict[str, str], count: int, if_busy: Callable[[], None]) -
     has_waited = False
     while True:
         with ExitStack() as held:
-            taken: list[str] = []
-            for uuid, name in visible.items():
-                if len(taken) < count and _try_lock(_GPU_LOCKS / f"lmloom-gpu-{uuid}.lock", held):
-                    taken.append(name)
+            taken = list(islice((name for uuid, name in visible.items() if _try_lock(uuid, held)), count))
             if len(taken) == count or not visible:
                 yield taken
                 return
@@ -110,18 +107,12 @@ def reserved(visible: dict[str, str], count: int, if_busy: Callable[[], None]) -
 @contextmanager
 def free_device() -> Iterator[str]:
     """Reserves a GPU for the block and yields torch's name for it. It never waits: `cpu` if none is free."""
-
-    def give_up() -> None:
-        raise BlockingIOError
-
     with ExitStack() as held:
-        names, taken = {uuid: f"cuda:{index}" for index, uuid in enumerate(gpus())}, list[str]()
-        with suppress(BlockingIOError):
-            taken = held.enter_context(reserved(names, 1, give_up))
-        yield taken[0] if taken else "cpu"
+        yield next((f"cuda:{index}" for index, uuid in enumerate(gpus()) if _try_lock(uuid, held)), "cpu")
 
 
-def _try_lock(path: Path, held: ExitStack) -> bool:
+def _try_lock(uuid: str, held: ExitStack) -> bool:
+    path = _GPU_LOCKS / f"lmloom-gpu-{uuid}.lock"
     with suppress(FileExistsError):  # Another user's file can be locked, but not opened with O_CREAT.
         path.touch(exist_ok=False)
         path.chmod(0o644)

@@ -9,23 +9,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError, UserError
 from lmloom.base.events import Events
 from lmloom.trainer.launch.channel import Message, listening
-from lmloom.trainer.launch.supervisor import LOOPBACK, Attempt, supervise
-from lmloom.trainer.launch.workload import T, Workload
+from lmloom.trainer.launch.supervisor import LOOPBACK, supervise
+from lmloom.trainer.launch.workload import Attempt, T, Workload
 
 _OFFER = ".attempt.pickle"  # Where `join` finds the attempt, and later the error that ended it.
 _RETRIED = (TransientError, OutOfMemory)
 
 
 def launch(workload: Workload[T], events: Events) -> T:
-    if workload.nodes == 1:
-        with listening(LOOPBACK) as (address, receive):
-            return supervise(Attempt(workload, events.stage, address), events, receive)
-    host, port = _rendezvous(workload.rendezvous)
+    host, port = _rendezvous(workload.rendezvous) if workload.nodes > 1 else (LOOPBACK, 0)
     with listening(host) as (address, receive):
         attempt = Attempt(workload, events.stage, address, port)
+        if workload.nodes == 1:
+            return supervise(attempt, events, receive)
         _offer(attempt)
         events.info(f"Waiting at {host}:{port} for `lmloom join` on {workload.nodes - 1} more of the machines.")
         try:
@@ -64,10 +64,9 @@ def _rendezvous(setting: str | None) -> tuple[str, int]:
 
 
 def _offer(attempt: Attempt) -> None:
-    aside = attempt.workload.folder / f"{_OFFER}.partial"
-    aside.touch(0o600)  # It holds the channel's key.
-    aside.write_bytes(pickle.dumps(attempt))
-    aside.replace(aside.with_name(_OFFER))
+    with atomic.replacing(attempt.workload.folder / _OFFER) as aside:
+        aside.touch(0o600)  # It holds the channel's key.
+        aside.write_bytes(pickle.dumps(attempt))
 
 
 def _offered(output: Path) -> Attempt | None:

@@ -2,23 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal
 
-from lmloom.base import remote_code
 from lmloom.base.events import Events
 from lmloom.trainer.launch import devices, local
 from lmloom.trainer.launch.workload import T, Workload
 
-
-class Launcher(Protocol):
-    def __call__(self, workload: Workload[T], events: Events) -> T:
-        """Reserves devices, runs the work on every rank, and passes rank 0's events on.
-
-        It returns rank 0's result or raises the first rank's error. A stall or a kill is a TransientError.
-        """
-
-
-LAUNCHERS: dict[str, Launcher] = {"local": local.launch}
+# A launcher reserves devices, runs the work on every rank, and passes rank 0's events on. It returns rank 0's result
+# or raises the first rank's error. A stall or a kill is a TransientError.
+LAUNCHERS: dict[str, Callable[[Workload[Any], Events], Any]] = {"local": local.launch}
 
 
 def run(workload: Workload[T], events: Events) -> T:
@@ -33,5 +25,4 @@ def run_on_ranks(work: Callable[[Events], T], processes: int | Literal["auto"], 
     """
     gpus = len(devices.gpus())
     count = max(gpus, 1) if processes == "auto" else min(processes, gpus or processes)
-    trusted = remote_code.is_trusted()
-    return run(Workload(work=work, processes=count, folder=Path.cwd(), log=log, trusts_remote_code=trusted), events)
+    return run(Workload(work=work, processes=count, folder=Path.cwd(), log=log), events)

@@ -7,7 +7,6 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,13 @@ from lmloom.base.events import Events
 from lmloom.base.parallel import cores
 from lmloom.base.processes import python_module, supervised
 from lmloom.trainer.launch import devices, heartbeat, worker
-from lmloom.trainer.launch.channel import Address, Receive, Result
-from lmloom.trainer.launch.workload import Workload
+from lmloom.trainer.launch.channel import Receive, Result
+from lmloom.trainer.launch.workload import Attempt
 
 LOOPBACK = "127.0.0.1"
+_WAITING = "Another run has the GPUs. Waiting for them."
 _JOIN_SECONDS = 900
 _LAST_WORDS_SECONDS = 8  # After one rank's error, for the others to finish a checkpoint that they are writing.
-
-
-@dataclass(frozen=True)
-class Attempt:
-    workload: Workload[Any]
-    stage: str
-    address: Address
-    """Of the first machine's channel. It tells a retry from the attempt before it."""
-    port: int = 0
-    """Of torchrun's rendezvous on that host. 0 is any free one, so that runs can overlap."""
-    error: LmloomError | None = None
 
 
 def supervise(attempt: Attempt, events: Events, receive: Receive, *, leads: bool = True) -> Any:
@@ -61,12 +50,11 @@ def supervise(attempt: Attempt, events: Events, receive: Receive, *, leads: bool
             time.sleep(0.1)
 
     with (
-        devices.reserved(devices.gpus(), workload.processes, lambda: events.info(devices.WAITING)) as gpus,
+        devices.reserved(devices.gpus(), workload.processes, lambda: events.info(_WAITING)) as gpus,
         tempfile.TemporaryDirectory(prefix="lmloom-job-") as name,
     ):
         folder, kills = Path(name), devices.oom_kills()
-        (folder / worker.REPORT_FILE).write_bytes(pickle.dumps((attempt.stage, attempt.address, workload.log)))
-        (folder / worker.WORKLOAD_FILE).write_bytes(pickle.dumps(workload))
+        (folder / worker.ATTEMPT_FILE).write_bytes(pickle.dumps(attempt))
         monitor = heartbeat.Monitor(folder, workload.stall_minutes)
         command, environment = _command(attempt, folder, leads), _environment(workload.processes, gpus)
         with supervised(command, workload.folder, workload.log, environment, grace=0) as process:

@@ -14,6 +14,7 @@ from lmloom.trainer.launch import devices, heartbeat, ranks
 from lmloom.trainer.launch.workload import Workload
 from lmloom.trainer.settings import TrainSettings
 
+_LOG = "logs/ranks.log"
 _LESS_MEMORY = "model.lora, `fsdp` on more devices, or DeepSpeed's offload."
 
 
@@ -36,7 +37,7 @@ def launch(job: Job) -> TrainMetrics:
     """Trains and exports the model, and returns the run's figures."""
     check_installed(job.train)
     job.checkpoints.mkdir(parents=True, exist_ok=True)
-    job.ranks_log.unlink(missing_ok=True)
+    (job.output / _LOG).unlink(missing_ok=True)
     sizes: list[int] = []  # The ranks choose the micro-batch, since only they know their memory and strategy.
 
     def hear(event: Any) -> None:
@@ -60,8 +61,7 @@ def _workload(job: Job) -> Workload[Any]:
         work=partial(_train, replace(job, events=Events("", print))),  # The caller's events may not pickle.
         processes=devices.processes_per_node(job.train),
         folder=job.output,
-        log=job.ranks_log,
-        trusts_remote_code=job.start.model.trust_remote_code,
+        log=job.output / _LOG,
         nodes=job.train.nodes,
         rendezvous=job.train.rendezvous,
         stall_minutes=job.train.stall_minutes,

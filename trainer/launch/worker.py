@@ -16,8 +16,7 @@ from lmloom.base.secrets import redact
 from lmloom.trainer.launch import devices, heartbeat
 from lmloom.trainer.launch.channel import Result
 
-# In the launcher's private temporary folder. They are apart, so that work which fails to load can be reported.
-REPORT_FILE, WORKLOAD_FILE = "report.pickle", "workload.pickle"
+ATTEMPT_FILE = "attempt.pickle"  # In the launcher's private temporary folder.
 
 
 def main(folder: Path) -> None:
@@ -26,9 +25,9 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: heartbeat.stop_requested.set())
     rank, status = int(os.environ["RANK"]), 1
     heartbeat.start(folder, rank)
-    stage, launcher, log = pickle.loads((folder / REPORT_FILE).read_bytes())
+    attempt = pickle.loads((folder / ATTEMPT_FILE).read_bytes())
+    workload, stage, launcher = attempt.workload, attempt.stage, attempt.address
     try:
-        workload = pickle.loads((folder / WORKLOAD_FILE).read_bytes())
         with trusting(workload.trusts_remote_code):
             result = workload.work(Events(stage, launcher.send if rank == 0 else lambda event: None))
         if rank == 0:
@@ -37,7 +36,7 @@ def main(folder: Path) -> None:
     except Exception as error:
         with suppress(OSError):
             print(f"Rank {rank}: {redact(traceback.format_exc())}", file=sys.stderr)
-        launcher.send(error if isinstance(error, LmloomError) else _explain(error, f"{stage}: rank {rank}", log))
+        launcher.send(_explain(error, f"{stage}: rank {rank}", workload.log))
     finally:
         with suppress(OSError):
             sys.stdout.flush()
@@ -47,6 +46,8 @@ def main(folder: Path) -> None:
 
 
 def _explain(error: Exception, place: str, log: Path) -> LmloomError:
+    if isinstance(error, LmloomError):
+        return error
     if devices.is_out_of_memory(error):
         return OutOfMemory(f"{place} ran out of memory.")
     if devices.is_lost_link(error):

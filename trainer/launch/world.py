@@ -55,7 +55,4 @@ class World:
 
     def from_main(self, decide: Callable[[], T]) -> T:
         """Rank 0 calls `decide`, and every rank gets its answer."""
-        answer: list[Any] = [decide() if self.is_main else None]
-        if self.size > 1:
-            distributed.broadcast_object_list(answer)
-        return answer[0]
+        return self.gather(decide() if self.is_main else None)[0]  # type: ignore[return-value]

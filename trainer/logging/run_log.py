@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -27,20 +27,19 @@ class RunLog:
 
     def __init__(self, job: Job, figures: dict[str, str], *, is_main: bool) -> None:
         self._job, self._figures, self._is_main = job, figures, is_main
-        self._trackers: Trackers | None = None
         self._shown_at = 0.0
         self.events = Events(job.events.stage, self._record)
 
     def start_trackers(self, resumed_from: int) -> None:
         job = self._job
-        if self._is_main:
-            config = {"seed": job.start.seed, "model": asdict(job.start.model), "train": asdict(job.train)}
-            run = TrackedRun(job.name, job.run_id, job.train, job.output, config, resumed_from)
-            self._trackers = Trackers(run, self.events)
+        config = {"seed": job.start.seed, "model": asdict(job.start.model), "train": asdict(job.train)}
+        settings = job.train if self._is_main else replace(job.train, trackers=[])
+        run = TrackedRun(job.name, job.run_id, settings, job.output, config, resumed_from)
+        self.trackers = Trackers(run, self.events)
 
     def step(self, history: History, total: int) -> None:
         step, figures = history.step, history.steps[-1]
-        self._send("log", {name: value for name, value in figures.items() if name != "step"}, step)
+        self.trackers.send("log", {name: value for name, value in figures.items() if name != "step"}, step)
         own = "".join(f"{name.replace('_', ' ')} {figures[name]:{form}}  " for name, form in self._figures.items())
         self._write(
             f"step {step}/{total}  loss {figures['loss']:.4f}  {own}"
@@ -53,14 +52,14 @@ class RunLog:
 
     def validation(self, figures: Validation) -> None:
         tracked = {f"validation_{name}": value for name, value in figures.items() if name in _VALIDATION_FIGURES}
-        self._send("log", tracked, figures["step"])
+        self.trackers.send("log", tracked, figures["step"])
         self.events.info(
             f"step {figures['step']:,}: validation loss {figures['loss']:.4f}, perplexity "
             f"{figures['perplexity']:,.6g}, token accuracy {figures['token_accuracy']:.1%}"
         )
 
     def samples(self, history: History) -> None:
-        self._send("samples", list(history.samples), history.step)
+        self.trackers.send("samples", list(history.samples), history.step)
         for each in history.samples:
             if each["step"] == history.step:
                 # The model may write what it was trained on, and an `info` event reaches Prefect's server.
@@ -68,14 +67,6 @@ class RunLog:
         if self._is_main:
             lines = (json.dumps(each, ensure_ascii=False) + "\n" for each in history.samples)
             atomic.write_text(self._job.output / "logs" / "samples.jsonl", "".join(lines))
-
-    def checkpoint(self) -> None:
-        """Flushes the trackers, since a resumed run will not send the steps so far again."""
-        self._send("flush")
-
-    def close(self) -> None:
-        if self._trackers:
-            self._trackers.finish()
 
     def write_tables(self, history: History) -> None:
         speeds = (
@@ -99,10 +90,6 @@ class RunLog:
             self._job.events.sink(event)
         if event["kind"] in _PREFIXES:
             self._write(_PREFIXES[event["kind"]] + event["message"])
-
-    def _send(self, method: str, *arguments: Any) -> None:
-        if self._trackers:
-            self._trackers.send(method, *arguments)
 
     def _write(self, line: str) -> None:
         if self._is_main:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,44 +24,26 @@ _RUNTIME_BYTES = {"cpu": 550e6, "cuda": 1500e6}  # The libraries, or a GPU's con
 _USABLE_SHARE = 0.8
 
 
-@dataclass(frozen=True)
 class Shape:
     """The sizes of a model that decide what a token costs."""
 
-    parameters: int
-    trained: int
-    body: int
-    """Weights in the blocks' matmuls."""
-    head: int
-    vocab_size: int
-    attention: int
-    """The width of the queries, added up over the layers."""
-    features: int
-    """What those matmuls read and write for a token. That is close to what the backward pass keeps."""
-    layers: int
-    width: int
-
-    @classmethod
-    def of(cls, config: Any, settings: ModelSettings) -> "Shape":
+    def __init__(self, config: Any, settings: ModelSettings) -> None:
         model, text = skeleton(config), config.get_text_config()
         kinds = nn.Linear, Conv1D
         matrices = [each.weight for block in blocks(model) for each in block.modules() if isinstance(each, kinds)]
         # Experts are stacked in one weight, and a token goes through a few of them.
         stacks = [each for block in blocks(model) for each in block.parameters() if each.ndim == 3]
         matrices += [each[0] for each in stacks for _ in range(getattr(text, "num_experts_per_tok", None) or 1)]
-        vocab_size, width = model.get_input_embeddings().weight.shape
-        heads, layers = getattr(text, "num_attention_heads", 0), max(len(blocks(model)), 1)
-        return cls(
-            parameters=model.num_parameters(),
-            trained=lora.size(model, settings.lora) if settings.lora else model.num_parameters(),
-            body=sum(each.numel() for each in matrices),
-            head=vocab_size * width,
-            vocab_size=vocab_size,
-            attention=layers * (heads * (getattr(text, "head_dim", None) or 0) or width),
-            features=sum(sum(each.shape) for each in matrices),
-            layers=layers,
-            width=width,
-        )
+        vocab_size, self.width = model.get_input_embeddings().weight.shape
+        self.layers = max(len(blocks(model)), 1)
+        self.parameters = model.num_parameters()
+        self.trained = lora.size(model, settings.lora) if settings.lora else self.parameters
+        self.head = vocab_size * self.width
+        self.body = sum(each.numel() for each in matrices)  # Weights in the blocks' matmuls.
+        # What those matmuls read and write for a token. That is close to what the backward pass keeps.
+        self.features = sum(sum(each.shape) for each in matrices)
+        queries = getattr(text, "num_attention_heads", 0) * (getattr(text, "head_dim", None) or 0)
+        self.attention = self.layers * (queries or self.width)  # The width of the queries, added up over the layers.
 
     def forward_flops(self, target_share: float, context: float) -> float:
         """Counts the FLOPs for an input token that attends to `context` tokens. Only targets need the head."""
@@ -75,23 +56,17 @@ class Shape:
         return 2 * self.forward_flops(target_share, context) + 4 * self.attention * context + 6 * self.trained
 
 
-@dataclass(frozen=True)
 class Costs:
-    shape: Shape
-    model: ModelSettings
-    train: TrainSettings
-    max_length: int
-    ranks: int
-    width: int | None = None
-    """Of all rows but a rare long one. Absent: `max_length`. Memory is counted for the longest."""
-
-    @property
-    def device(self) -> str:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-
-    @property
-    def row_length(self) -> int:
-        return self.width or self.max_length
+    def __init__(
+        self, config: Any, model: ModelSettings, train: TrainSettings, ranks: int, max_length: int, row_length: int
+    ) -> None:
+        """`row_length` is that of all rows but a rare long one. Memory is counted for the longest."""
+        self.shape, self.model, self.train = Shape(config, model), model, train
+        self.ranks, self.max_length, self.row_length = ranks, max_length, row_length
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.precision = resolve_precision(train.precision)
+        self._kind = self.device, "lora" if model.lora else "full"
+        self._element_bytes = 4 if self.precision == "fp32" else 2
 
     @property
     def micro_batch_size(self) -> int:
@@ -115,12 +90,8 @@ class Costs:
             flops += self.shape.forward_flops(0, self.row_length / 2)
         return _SHARE_OF_PEAK[self._kind] * peak * (self.ranks if self.device == "cuda" else 1) / flops
 
-    @property
-    def _kind(self) -> tuple[str, str]:
-        return self.device, "lora" if self.model.lora else "full"
-
     def _fixed_bytes(self) -> float:
-        shape, train, size = self.shape, self.train, self._element_bytes()
+        shape, train, size = self.shape, self.train, self._element_bytes
         frozen = (shape.parameters - shape.trained) * (4 if self.model.dtype == "fp32" else size)
         weights, gradients, moments = frozen + 4 * shape.trained, 4 * shape.trained, 8 * shape.trained
         stage = {"fsdp": 3, "deepspeed": train.deepspeed.stage}.get(train.strategy, 0)
@@ -137,10 +108,7 @@ class Costs:
         kept = shape.features
         if self.train.gradient_checkpointing:  # Each block's input, and the inside of one.
             kept = shape.layers * shape.width + shape.features // shape.layers
-        return (kept + shape.features / shape.layers) * self._element_bytes()  # With one block's gradients.
-
-    def _element_bytes(self) -> int:
-        return 4 if resolve_precision(self.train.precision) == "fp32" else 2
+        return (kept + shape.features / shape.layers) * self._element_bytes  # With one block's gradients.
 
 
 def matmul_speed(device: str, dtype: torch.dtype, seconds: float) -> float:

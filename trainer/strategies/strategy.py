@@ -15,7 +15,7 @@ from lmloom.trainer.launch.world import World
 from lmloom.trainer.model.building import trainable
 from lmloom.trainer.model.loading import DTYPES
 from lmloom.trainer.model.loss_model import LossModel
-from lmloom.trainer.optimizer import MOMENTS, without_decay
+from lmloom.trainer.optimizer import without_decay
 
 # `weight`, each of the moments and `updates`, by a weight's name, and `scaler` for fp16.
 State = dict[str, dict[str, Any]]
@@ -64,11 +64,6 @@ class Strategy(ABC):
         """Frees the moments once training is over, to make room for the export."""
         self.optimizer.state.clear()
         devices.trim_heap()
-
-    def entries(self) -> list[tuple[str, str]]:
-        """Each tensor of a checkpoint, as `gather` takes it. A weight that was never updated has no moments."""
-        updates = self.counters()["updates"]
-        return [(part, name) for name in updates for part in ("weight", *(MOMENTS if updates[name] else ()))]
 
     @abstractmethod
     def run(self, batch: Batch | None = None, **sampling: Any) -> Any:
