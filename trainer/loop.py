@@ -123,9 +123,9 @@ class _Run:
         global_count = objective.count(data)
         scale = world.size / global_count  # Gradients are averaged over the ranks, and we want their sum.
         local_sums = torch.zeros(1 + len(objective.FIGURES), dtype=torch.float64, device=world.device)
-        for batch, is_last in data.local_batches:
+        for batch in data.local_batches:
             heartbeat.beat()
-            with strategy.accumulating(is_last):
+            with strategy.accumulating(is_last=batch is data.local_batches[-1]):
                 loss, *figures = objective.loss(strategy.run, batch.to(world.device), scale)
                 strategy.backward(loss)
             local_sums += torch.stack([loss.detach() / scale, *figures]).double()

@@ -39,7 +39,7 @@ class Validator:
         local = torch.zeros(3, _PARTS, dtype=torch.float64)
         mine = np.arange(world.rank, len(self.rows), world.size)
         batches = local_batches(self._shards, self.rows, world.rank, world.size, micro_batch_size, flat=self._flat)
-        for number, (batch, _) in enumerate(batches):
+        for number, batch in enumerate(batches):
             losses, hits = strategy.run(batch.to(world.device))
             parts = self._parts_of(mine[number * micro_batch_size :][:micro_batch_size])
             local.index_add_(1, parts, torch.stack([losses, hits, torch.ones_like(losses)]).double().cpu())

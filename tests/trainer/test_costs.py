@@ -42,6 +42,5 @@ def test_the_automatic_micro_batch_is_as_large_as_helps_and_fits(memory, model, 
     monkeypatch.setattr(devices, "memory", lambda: memory)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     settings = ModelSettings(base="any", **model)
-    assert (
-        Costs(AutoConfig.for_model("gpt2"), settings, TrainSettings(**train), 1, 512, 512).micro_batch_size == expected
-    )
+    costs = Costs(AutoConfig.for_model("gpt2"), settings, TrainSettings(**train), 1, 512, 512)
+    assert costs.micro_batch_size == expected

@@ -38,8 +38,8 @@ def test_an_epoch_trains_each_target_once_on_any_number_of_ranks(lengths, global
         ranks = [
             list(local_batches(shards, order.rows(step), rank, world_size, micro_size)) for rank in range(world_size)
         ]
-        assert all([last for _, last in batches] == [False] * (len(ranks[0]) - 1) + [True] for batches in ranks)
-        seen += [token for batches in ranks for batch, _ in batches for token in batch.target_ids.tolist()]
+        assert len({len(batches) for batches in ranks}) == 1
+        seen += [token for batches in ranks for batch in batches for token in batch.target_ids.tolist()]
     assert sorted(seen) == np.flatnonzero(shards[0].mask).tolist()
 
 

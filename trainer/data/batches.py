@@ -28,8 +28,8 @@ class Batch:
 
 
 class StepBatches(NamedTuple):
-    local_batches: list[tuple[Batch, bool]]
-    """This rank's, each with whether it is the last."""
+    local_batches: list[Batch]
+    """This rank's."""
     pieces: np.ndarray
     target_weights: np.ndarray
     """These two are of the whole step, over all ranks."""
@@ -93,9 +93,8 @@ def local_batches(
     prompt_weight: float = 0.0,
     *,
     flat: bool = False,
-) -> Iterator[tuple[Batch, bool]]:
-    """Yields this rank's share of the rows, each batch with whether it is the last. Every rank gets as many."""
+) -> Iterator[Batch]:
+    """Yields this rank's share of the rows. Every rank gets as many batches."""
     mine = rows[rank::world_size]
-    starts = range(0, math.ceil(len(rows) / world_size), micro_batch_size)
-    for start in starts:
-        yield collate(shards, mine[start : start + micro_batch_size], prompt_weight, flat=flat), start == starts[-1]
+    for start in range(0, math.ceil(len(rows) / world_size), micro_batch_size):
+        yield collate(shards, mine[start : start + micro_batch_size], prompt_weight, flat=flat)

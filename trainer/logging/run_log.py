@@ -25,6 +25,8 @@ _PREFIXES = {"info": "", "example": "", "warning": "warning: "}  # Of the events
 class RunLog:
     """Every rank has one, and only rank 0's says anything. `figures` are the objective's, with their formats."""
 
+    trackers: Trackers
+
     def __init__(self, job: Job, figures: dict[str, str], *, is_main: bool) -> None:
         self._job, self._figures, self._is_main = job, figures, is_main
         self._shown_at = 0.0
