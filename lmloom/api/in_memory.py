@@ -11,6 +11,7 @@ from lmloom.base.errors import UserError, first_line
 from lmloom.operations.python_inputs import PythonInputs
 from lmloom.params.load import dump, validated
 from lmloom.params.overrides import apply, flatten
+from lmloom.params.sources import SOURCE_KINDS
 
 _SOURCE = "data"
 _KINDS = "a list of strings, of chats (each a list of turns) or of records (each a dict)"
@@ -43,7 +44,7 @@ def _with_path(raw: dict[str, Any], path: str) -> dict[str, Any]:
     """A source of the same name lends its fields and filters."""
     given = raw.get("sources")
     own = given.get(_SOURCE) if isinstance(given, dict) else None
-    kept = {key: each for key, each in own.items() if key not in ("dataset", "mongo")} if isinstance(own, dict) else {}
+    kept = {key: each for key, each in own.items() if key not in SOURCE_KINDS} if isinstance(own, dict) else {}
     return {_SOURCE: {**kept, "path": path}}
 
 

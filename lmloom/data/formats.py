@@ -49,7 +49,7 @@ class Shapes:
     def __init__(self, settings: SourceSettings) -> None:
         self.found = Findings()
         self._format, self._names = shape_of(settings), settings.fields
-        self._declared = self._names.text or self._names.messages or self._names.prompt
+        self.declared = self._names.text or self._names.messages or self._names.prompt
         self._verdicts = _verdict_fields(settings.fields)
         self._turns = TurnReader(settings.fields, self.found.notes)
         self._layout = lru_cache(256)(self._layout_of)
@@ -94,8 +94,8 @@ class Shapes:
     def fits(self, columns: Iterable[str]) -> bool:
         """Whether a table with these columns holds records."""
         names = set(map(folded, columns))
-        if self._declared:
-            return bool({folded(self._declared), folded(self._declared.partition(".")[0])} & names)
+        if self.declared:
+            return bool({folded(self.declared), folded(self.declared.partition(".")[0])} & names)
         return bool(self._shapes_for(names))
 
     def _layout_of(self, keys: tuple[str, ...]) -> _Layout:
@@ -106,7 +106,7 @@ class Shapes:
 
     def _left_unread(self, names: set[str]) -> str:
         """Returns a note if a field looks like a part of the record, and its shape has no place for that field."""
-        if self._format != "auto" or self._declared or names.intersection(_MESSAGES):
+        if self._format != "auto" or self.declared or names.intersection(_MESSAGES):
             return ""
         is_text = "text" in names and not any(map(names.issuperset, _USUAL_PAIRS))
         unread = [name for name in (_ANSWERS if is_text else ("choices", "options")) if name in names]
@@ -118,10 +118,10 @@ class Shapes:
         if declared.text:
             return [partial(self._text, declared.text)]
         if declared.completion:
-            return [self._declared_exchange]
+            return [self.declared_exchange]
         preference = [self._preference] if names & _PREFERENCE else []
         if declared.messages:
-            return [*preference, self._declared_chat]
+            return [*preference, self.declared_chat]
         text: list[Shape] = [partial(self._text, "text")] if "text" in names else []
         if self._format in TEXT_FORMATS:
             return text

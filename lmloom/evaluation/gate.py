@@ -78,7 +78,7 @@ def _judge(
     assert means and gate["interval"] and gate["could_miss"]
     low, high = gate["interval"]
     facts = (
-        f"{means[0]:{metric.format}} to {means[1]:{metric.format}} {metric.label.lower()} "
+        f"{means[0]:{metric.format}} against {means[1]:{metric.format}} {metric.label.lower()} "
         f"(saving {saving:.1%}, {100 * settings.confidence:g}% interval {low:.1%} to {high:.1%})"
     )
     if gate["refused"]:

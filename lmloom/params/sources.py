@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from lmloom.base.settings import SettingError, setting, variable_name
 
+SOURCE_KINDS = ("path", "dataset", "mongo")
+"""The keys that say where a source's data is."""
 Split = Literal["train", "validation", "test"]
 _REFUSED_STAGES = {"$out": "writes to the database", "$merge": "writes to the database", "$changeStream": "never ends"}
 _FIELD_TESTS = ("equals", "not_equals", "one_of", "none_of", "min", "max", "exists")
@@ -166,8 +168,8 @@ class SourceSettings:
     deduplicate: bool = setting(True, "`false` keeps every copy of this source's records.")
 
     def __post_init__(self) -> None:
-        if sum(bool(kind) for kind in (self.path, self.dataset, self.mongo)) != 1:
-            raise SettingError("give exactly one of `path`, `dataset` and `mongo`.")
+        if sum(bool(getattr(self, kind)) for kind in SOURCE_KINDS) != 1:
+            raise SettingError(f"give exactly one of `{'`, `'.join(SOURCE_KINDS[:-1])}` and `{SOURCE_KINDS[-1]}`.")
         for key, owner in {"subset": "dataset", "revision": "dataset", "splits": "dataset", "encoding": "path"}.items():
             if getattr(self, key) and not getattr(self, owner):
                 raise SettingError(f"`{key}` goes with `{owner}`. Remove it.")

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lmloom
 from lmloom.base.errors import UserError
 from lmloom.data.containers import jsons, read_container
 from lmloom.data.formats import Shapes
@@ -272,7 +273,7 @@ def test_lines_are_records_when_asked():
         ('[\n{"text": "a"},\n{"text": b} ' + " " * 20 + "\n]", "data.json", "data.json:3: not valid JSON"),
         (JSONL.encode("utf-16-le"), "data.jsonl", "without a byte-order mark.*`encoding`"),
         (JSONL.encode("utf-16")[:-1], "data.jsonl", r"cannot be decoded: .utf-16.*sources\.notes\.encoding"),
-        (JSONL, "data.csv", r"set sources\.notes\.format to `json`"),
+        (JSONL, "data.csv", r"use `json` or `lines` for sources\.notes\.format"),
         ("Access denied", "data.parquet", "damaged or incomplete: .*Parquet"),
         ('text,n\n"open,1\nfine,2\n"next",3\n', "data.csv", "data.csv:2: a quote is not closed.*`unquoted`"),
         ('text,n\nfine,1\n"stray" quote,2\n', "data.csv", "data.csv:3: a quote is not closed.*`unquoted`"),
@@ -288,3 +289,12 @@ def test_lines_are_records_when_asked():
 def test_a_file_that_cannot_be_read_rightly_is_refused(data, name, message):
     with pytest.raises(UserError, match=message):
         read(data, name)
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"), [({}, "Set `fields.text`"), ({"fields.text": "bdoy"}, "Did you mean `body`")]
+)
+def test_a_table_without_the_wanted_column_is_named_by_its_header(gpt2, tmp_path, keys, hint):
+    (tmp_path / "notes.csv").write_text("My export\nnr;body\n1;Fine\n2;Well, yes, it is, I think, fine\n")
+    with pytest.raises(UserError, match=f"notes.csv:2: this line has the columns .*nr.*body.*{hint}"):
+        lmloom.evaluate(gpt2, "notes.csv", project=tmp_path, source=keys)

@@ -72,8 +72,8 @@ def _read_text(stream: io.BufferedReader, name: str, reading: Reading) -> Iterat
 
     if filled and (settings.format in ("chat", "alpaca") or settings.fields.messages or settings.fields.prompt):
         raise UserError.quoting_nothing(
-            f"{name} is read as plain text, and {reading.key()} expects conversations. If it holds them, set "
-            f"{reading.key('format')} to `json` or `csv`. If not, narrow `path` so that it leaves this file out."
+            f"{name} is read as plain text, and {reading.key()} expects conversations. If it holds them, use `json` or "
+            f"`csv` for {reading.key('format')}. If not, narrow `path` so that it leaves this file out."
         )
     lines = streams.numbered_lines(text, limit)
     if settings.format == "lines":

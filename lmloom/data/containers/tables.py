@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from lmloom.base.errors import UserError
+from lmloom.base.errors import UserError, did_you_mean
 from lmloom.data.fields import folded, listed
 from lmloom.data.formats import NAME_THE_FIELDS, Shapes
 from lmloom.data.reading import CHUNK_BYTES, Item, Reading
@@ -55,11 +55,14 @@ def find_header(head: list[str], name: str, reading: Reading) -> Header:
     """Returns the first line whose columns hold a record."""
     shapes, headers = Shapes(reading.settings), list(_possible_headers(head))
     if not (header := next((each for each in headers if shapes.fits(each.columns)), None)):
-        widest = max(headers, key=lambda each: sum(map(bool, each.columns)))
+        widths = Counter((each.separator, len(each.columns)) for each in headers if all(each.columns[:2]))
+        likely = max(headers, key=lambda each: (len(each.columns) > 1, widths[each.separator, len(each.columns)]))
+        columns, wanted = [*map(masked, likely.columns[:12])], shapes.declared
+        lack = f"no header in the first {_HEADER_LINES} lines has"
         raise UserError(
-            f"{name}:{widest.line}: this line has the columns {listed(map(masked, widest.columns[:12]))}, and no "
-            f"header in the first {_HEADER_LINES} lines has a known one such as `text`. {NAME_THE_FIELDS}. If this is "
-            f"no table, set {reading.key('format')} to `json` or `lines`."
+            f"{name}:{likely.line}: this line has the columns {listed(columns)}, and {lack} "
+            + (f"`{wanted}`. {did_you_mean(wanted, columns)}" if wanted else f"a known one. {NAME_THE_FIELDS}.")
+            + f" If this is no table, use `json` or `lines` for {reading.key('format')}."
         )
     for column, count in Counter(map(folded, filter(None, header.columns))).items():
         if count > 1 and not shapes.fits(each for each in header.columns if folded(each) != column):
@@ -94,7 +97,7 @@ def read_table(header: Header, text: TextIO, name: str, reading: Reading) -> Ite
     except csv.Error:
         raise UserError.quoting_nothing(
             f"{name}:{number}: a quote is not closed at its cell's end, or the row is over ingest.max_record_mb. Write "
-            f"each quote inside a cell twice or, if no cell is quoted, set {reading.key('format')} to `unquoted`."
+            f"each quote inside a cell twice or, if no cell is quoted, use `unquoted` for {reading.key('format')}."
         ) from None
 
 
