@@ -118,10 +118,10 @@ class Shapes:
         if declared.text:
             return [partial(self._text, declared.text)]
         if declared.completion:
-            return [self.declared_exchange]
+            return [self._declared_exchange]
         preference = [self._preference] if names & _PREFERENCE else []
         if declared.messages:
-            return [*preference, self.declared_chat]
+            return [*preference, self._declared_chat]
         text: list[Shape] = [partial(self._text, "text")] if "text" in names else []
         if self._format in TEXT_FORMATS:
             return text
