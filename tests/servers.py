@@ -93,14 +93,21 @@ class S3Server:
         return S3FileSystem(key=self.KEY, secret=self.SECRET, endpoint_url=self.url, use_listings_cache=False)
 
 
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    server = S3Server(tmp_path_factory.mktemp("s3"))
+@contextmanager
+def running_s3(folder):
+    server = S3Server(folder)
     server.start()
     try:
         yield server
     finally:
         server.kill()
+
+
+@pytest.fixture(scope="module")
+def s3_server(tmp_path_factory):
+    """It ends with its module, since a SeaweedFS that has been used can keep a core busy."""
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from lmloom.cli import app
 from lmloom.flows.service.prefect_server import prefect_api
 from tests import samples
 from tests.projects import Project, is_gone, wait_until
-from tests.servers import free_port, listens, running_mongod
+from tests.servers import free_port, listens, running_mongod, running_s3
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]
 STEPS = 250  # Enough for a signal to arrive before the last.
@@ -120,6 +120,13 @@ def test_dvc_repeats_nothing_and_shows_metrics_and_plots(finished, tmp_path):
     assert "perplexity" in finished.call("dvc", "metrics", "show")
     finished.call("dvc", "plots", "show")
     assert str(finished.steps()[-1]["loss"]) in (finished.root / "dvc_plots" / "index.html").read_text()
+
+
+@pytest.fixture
+def s3_server(tmp_path_factory):
+    """The one test that needs it does not leave it running beside the others."""
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 def test_a_remote_gets_each_stages_outputs_and_gives_them_to_a_clone(finished, s3_server, tmp_path):
