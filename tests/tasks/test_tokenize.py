@@ -279,7 +279,9 @@ def test_gpt2_trains_with_berts_tokenizer_and_can_make_only_its_tokens(project, 
     assert model.get_output_embeddings().out_features == model.config.vocab_size == len(bert)
     assert model.generation_config.eos_token_id == model.config.eos_token_id == bert.sep_token_id
     assert project.metrics("evaluate")["perplexity"] < len(bert) / 2
-    assert generate(folder, "The weaver", max_new_tokens=3).startswith("the weaver")
+    assert generate(folder, "The weaver", max_new_tokens=3).startswith("The weaver "), (
+        "the prompt stays as it was typed"
+    )
 
 
 @pytest.mark.slow
