@@ -6,6 +6,7 @@ import gc
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -54,6 +55,12 @@ def spare_full_collections() -> None:
 
 def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", module, *arguments]
+
+
+def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
+    """Returns a port on which a child can listen: this one, or any. Raises OSError if it is taken."""
+    with socket.create_server((host, port)) as listener:
+        return listener.getsockname()[1]
 
 
 def child_environment() -> dict[str, str]:

@@ -5,7 +5,6 @@ Every method returns at once. The work goes on in a thread, and the launcher ask
 
 import os
 import pickle
-import socket
 import threading
 import time
 import traceback
@@ -23,6 +22,7 @@ from lmloom.base.errors import Interrupted, LmloomError, explain
 from lmloom.base.events import Event, Events
 from lmloom.base.hashing import visible_files
 from lmloom.base.parallel import cores
+from lmloom.base.processes import free_port
 from lmloom.base.secrets import redact
 from lmloom.cluster import files
 from lmloom.cluster.cache import Cache
@@ -79,8 +79,7 @@ class Node:
             fetched = self._cache.fill(self._parcel.inputs)
             for folder in (OUTPUT, SCRATCH):
                 (self._folder / folder).mkdir()
-            with socket.create_server(("", 0)) as listener:
-                return Outcome(Prepared(listener.getsockname()[1], fetched))
+            return Outcome(Prepared(free_port(host=""), fetched))
 
         take_over(variables)
         self._begin(work)

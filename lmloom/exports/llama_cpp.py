@@ -7,7 +7,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ from typing import IO, NamedTuple
 
 from lmloom.base.errors import LmloomError, TransientError, UserError
 from lmloom.base.parallel import cores
-from lmloom.base.processes import child_environment
+from lmloom.base.processes import child_environment, free_port
 
 CONVERTER, QUANTIZER, SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
 _KEY = "export.formats"
@@ -89,9 +88,7 @@ def running_server(gguf: Path, length: int, checkout: Path | None = None) -> Ite
     """
     slots = min(max(_CACHED_TOKENS // length, _FEWEST_SLOTS), _MOST_SLOTS)
     options = ["--parallel", str(slots), "--ctx-size", str(slots * length), "--kv-unified", "--cache-ram", "0"]
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    key = secrets.token_hex()
+    port, key = free_port(), secrets.token_hex()
     command, environment = [*server_command(gguf, port, checkout), *options], server_environment()
     with _started(command, environment | {"LLAMA_API_KEY": key}) as (process, output):
         deadline = time.monotonic() + _START_SECONDS

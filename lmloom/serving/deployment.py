@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 import subprocess
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -16,7 +15,7 @@ import aiohttp
 import orjson
 
 from lmloom.base.errors import LmloomError
-from lmloom.base.processes import python_module, supervised
+from lmloom.base.processes import free_port, python_module, supervised
 from lmloom.base.workspace import Workspace, nearby
 from lmloom.catalog.models import Catalog
 from lmloom.catalog.versions import faults
@@ -66,8 +65,7 @@ class Deployment:
         private_folder(self.log.parent)
         scratch = TemporaryDirectory(prefix="model-", dir=self.log.parent, ignore_cleanup_errors=True)
         prepared = await in_thread(partial(setup.engine.prepared, files, Path(self._stack.enter_context(scratch))))
-        with socket.create_server((LOOPBACK, 0)) as spare:
-            port = spare.getsockname()[1]
+        port = free_port(LOOPBACK)
         self._url = f"http://{LOOPBACK}:{port}"
         command = python_module("lmloom.serving.keeper", *setup.engine.command(prepared, port))
         self._process = self._stack.enter_context(supervised(command, setup.workspace.project, self.log, ENVIRONMENT))

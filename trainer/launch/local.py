@@ -11,6 +11,7 @@ from pathlib import Path
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError, UserError
 from lmloom.base.events import Events, Say
+from lmloom.base.processes import free_port
 from lmloom.trainer.launch.supervisor import LOOPBACK, supervise
 from lmloom.trainer.launch.workload import Attempt, Message, T, Workload, listening
 
@@ -52,8 +53,7 @@ def join(output: Path, minutes: float, log: Say) -> None:
 def _rendezvous(setting: str | None) -> tuple[str, int]:
     host, _, port = (setting or socket.gethostname()).partition(":")
     try:
-        with socket.create_server((host, int(port or 0))) as listener:
-            return host, listener.getsockname()[1]
+        return host, free_port(host, int(port or 0))
     except OSError as error:
         raise UserError(
             f"train.rendezvous: this machine cannot listen at {host}:{port or 0} ({error.strerror}). Give one of this "
