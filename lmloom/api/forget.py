@@ -89,7 +89,6 @@ def forget(
                 raise UserError(f"--source: there is no source `{source}`. {did_you_mean(source, holdings.sources)}")
             request = Request(ids, groups, [source] if source else holdings.sources, anywhere=not source)
             plan = _plan(request, holdings, force=force)
-            plan.notes[:0] = _about_ungrouped(holdings) if groups else ()
             for name, sources in () if force or dry_run else request.ambiguous().items():
                 raise UserError(
                     f"The id {name} means different records in {' and '.join(sources)}, so nothing was changed. Name "
@@ -136,7 +135,8 @@ def _plan(request: Request, holdings: Holdings, *, force: bool) -> Forgetting:
     home, listed, tables = holdings.home, holdings.listed(), [keys for keys, _ in holdings.files()]
     with scratch_workspace(home.project) as scratch:
         recordings = holdings.recordings(scratch)
-        readings, unread = [*holdings.readings(scratch), *recordings.readings()], dict[str, str]()
+        recorded = list(recordings.readings())
+        readings, unread = [*holdings.readings(scratch), *recorded], dict[str, str]()
         for hit in _hits(readings, request.named, holdings, unread):
             request.add(hit)
         for keys in tables:
@@ -151,9 +151,10 @@ def _plan(request: Request, holdings: Holdings, *, force: bool) -> Forgetting:
         forgotten, contents = listed | request.marks, frozenset(request.contents)
         found = [*holdings.copies(forgotten, contents), *state.python_data(home, readings, forgotten)]
         found += recordings.copies(forgotten)
+        notes = list(_about_ungrouped(holdings, recorded)) if request.has_groups else []
     with_datasets = any(each.settings.dataset and each.name in (*request.counts(), *unread) for each in readings)
     copies = [*state.caches(home, with_datasets=with_datasets), *(each for each in found if isinstance(each, Copy))]
-    notes = [*unread.values(), *map(str, holdings.dvc.faults), *(each for each in found if isinstance(each, str))]
+    notes += [*unread.values(), *map(str, holdings.dvc.faults), *(each for each in found if isinstance(each, str))]
     notes += _about_relatives(*relatives(tables, forgotten))
     versions = dict(_versions(holdings, request.marks, contents))
     return Forgetting(
@@ -203,10 +204,9 @@ def _versions(holdings: Holdings, marks: Forgotten, contents: Forgotten) -> Iter
             yield f"{model.versions.name}@{number}", how
 
 
-def _about_ungrouped(holdings: Holdings) -> Iterator[str]:
-    recorded = {each.name for each in holdings.recordings(holdings.home).readings()}
+def _about_ungrouped(holdings: Holdings, recorded: list[Reading]) -> Iterator[str]:
     ungrouped = (name for name, each in holdings.params.sources.items() if not each.fields.group)
-    if names := [f"`{name}`" for name in ungrouped if name not in recorded]:
+    if names := [f"`{name}`" for name in ungrouped if all(name != each.name for each in recorded)]:
         yield (
             f"These sources were NOT searched for the group, because they have no `fields.group`: {', '.join(names)}. "
             "If the group has records there, set that key and repeat this command."

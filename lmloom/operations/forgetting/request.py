@@ -24,6 +24,7 @@ class Request:
             self._terms[f"the id `{each}`"] = marks | {id_anywhere(form) for form in forms if anywhere}
         for each in groups:
             self._terms[f"the group `{each}`"] = {group_mark(each), group_mark(hashed(each))}
+        self.has_groups = bool(groups)
         self.named: Forgotten = frozenset().union(*self._terms.values())
         self.contents: set[str] = set()
         self._matched: set[str] = set()
