@@ -1,6 +1,7 @@
-"""Rules about imports that import-linter cannot state."""
+"""Rules about the layout that import-linter cannot state."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -38,3 +39,11 @@ def test_an_editor_sees_every_name_of_the_api_where_it_is_loaded_from():
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("lmloom.")]
     typed = {alias.asname: node.module for node in imports for alias in node.names}
     assert typed == {name: getattr(lmloom, name).__module__ for name in lmloom.__all__}
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    described, _, rest = (CHECKOUT / "docs" / "architecture.md").read_text().partition("## Adding a part")
+    text = described + rest.partition("### Anything else")[2]  # The examples between name made-up files.
+    named = set(re.findall(r"`((?:lmloom|flows|tasks|trainer|tests)/[\w/.]+)`", text))
+    assert len(named) > 100
+    assert [each for each in named if not (CHECKOUT / each).exists()] == []
