@@ -115,6 +115,7 @@ def test_training_goes_on_during_an_upload_and_a_failed_upload_shows_nowhere(pro
     assert [each.step for each in lmloom.checkpoints(project.root)] == [2]
 
     (run,) = BucketRun.all_in(store)
+    assert [folder.name for folder in run.folders(project.root)] == ["step-000000002"]
     store.remove(next(f"checkpoints/{key}" for key in store.keys("checkpoints") if "002/" in key and "state-" in key))
     second = elsewhere(project, "second").stages("train")
     assert f"{run.uri}/step-000000002 is incomplete" in second.warnings()

@@ -1,6 +1,7 @@
 """Retrainings that train on the new records and a sample of the old ones. The stages run in this process."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -88,6 +89,7 @@ def test_nights_train_on_what_is_new_until_a_record_is_forgotten(project, night)
         attempt(project.set({"model.base": "registry:loom"}))
 
 
+@pytest.mark.preloaded
 def test_the_sample_follows_the_seed_the_ratio_and_the_mixture_and_not_the_files_order(project, night):
     seen = train_ids(night)
     data = samples.write_jsonl(project.root / "data.jsonl", rows(range(215)))
@@ -95,6 +97,9 @@ def test_the_sample_follows_the_seed_the_ratio_and_the_mixture_and_not_the_files
     new = train_ids(night) - seen
     samples.write_jsonl(data, rows(range(215))[::-1])
     assert retokenized(project, {}) == first
+    shutil.rmtree(night.artifacts / "tokens")
+    night.call("lmloom", "stage", "tokenize")  # Python hashes strings differently in each process.
+    assert tokenized(night) == first
     assert set(retokenized(project, {"retrain.replay": 2})) > set(first)
     assert set(retokenized(project, {"retrain.replay": 0})) == new
     assert set(retokenized(project, {"retrain.replay": 100})) == train_ids(night)

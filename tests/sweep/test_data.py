@@ -9,6 +9,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.flows.sweep import running, trial
 from lmloom.flows.sweep.plan import check_sweep
 from lmloom.flows.sweep.trial import pins_of_data, scale_of
+from lmloom.flows.workspace import check_run
 from lmloom.params.load import load
 from lmloom.tasks.stage import run_stage
 from tests import samples
@@ -73,3 +74,13 @@ def test_a_sweep_that_could_not_be_judged_stops_before_it_trains(project, monkey
     with pytest.raises(lmloom.UserError, match=message), run.opened(), running.winner_of(run, print):
         pass
     assert not list(project.root.glob("runs/*/artifacts/tokens"))
+
+
+@pytest.mark.preloaded
+def test_a_mistake_in_scoring_a_trial_is_reported_as_it_is_and_is_not_retried(project, monkeypatch):
+    run = check_run(project.stages("train").root)
+    with (project.root / "params.yaml").open("a") as file:
+        file.write("sead: 1\n")
+    monkeypatch.setattr(trial, "PrefectLog", lambda workspace: print)
+    with pytest.raises(lmloom.UserError, match="Did you mean `seed`"):
+        trial._TrialStages(run, None, None)._attempt(run.workspace.events("validate"), None)

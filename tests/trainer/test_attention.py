@@ -61,6 +61,15 @@ def test_attention_in_a_random_tree_sees_each_ancestor_in_its_window_and_nothing
     assert (listed >= needed).all() and (window or torch.equal(listed, needed))
 
 
+def test_two_branches_whose_positions_could_be_one_documents_do_not_see_each_other():
+    """The last position is 14 and the branches have 15 tokens, as if they were one document."""
+    inputs = [torch.randn(1, 2, 215, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(3)]
+    seen = torch.ones(215, 215, dtype=torch.bool).tril()
+    seen[200:210, 10:200] = seen[210:, 10:210] = False
+    ours, _ = attention.attend(None, *inputs, None, documents=attention.Documents([200, 10, 5], CPU, [0, 10, 10]))
+    torch.testing.assert_close(ours, functional.scaled_dot_product_attention(*inputs, seen).transpose(1, 2))
+
+
 def test_the_work_of_attention_follows_the_tree_and_not_its_square():
     lengths, depths = [500, *[20] * 400] * 3, [0, *[480] * 400] * 3
     tiles = attention.Documents(lengths, CPU, depths).tiles(None, 128)

@@ -98,7 +98,9 @@ def test_grouping_keeps_each_conversation_in_one_step_and_the_number_of_steps(pa
         assert sorted(np.concatenate(epochs[-1])) == list(range(len(owners)))
         assert sum(len(set(owners[step])) for step in epochs[-1]) == 100
     assert epochs[0] != epochs[1]
-    assert sorted(np.concatenate(StepOrder(rows, 8, 1, shards).rows(3))["document"]) == epochs[0][2]
+    for epoch, steps in enumerate(epochs):  # A resumed run begins in the middle of any epoch.
+        resumed = StepOrder(rows, 8, 1, shards).rows(epoch * order.steps_per_epoch + 3)
+        assert sorted(np.concatenate(resumed)["document"]) == steps[2]
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16])
