@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, Self
@@ -34,6 +34,10 @@ class LmloomError(Exception):
     def quoting_nothing(cls, message: str) -> Self:
         """Makes an error whose message quotes no record, and so is its own public wording."""
         return cls(message, public=message)
+
+    def reworded(self, change: Callable[[str], str]) -> Self:
+        """Returns an error of the same class, with the change made to its message and to its public wording."""
+        return type(self)(change(str(self)), public=self.public and change(self.public))
 
 
 class UserError(LmloomError):

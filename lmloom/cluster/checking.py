@@ -1,6 +1,7 @@
 """What `lmloom check` and `lmloom forget` ask of every node."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from lmloom.base.errors import LmloomError, UserError, explain
@@ -57,7 +58,7 @@ def _on_each(machines: list[connection.Machine], store: Store, params: Params, *
     calls = {connection.on(each, _visit, store, variables, sweeps): each for each in machines}
     for machine, error in zip(machines, connection.results(calls), strict=True):
         if error:
-            raise type(error)(f"node {machine.address}: {error}")
+            raise error.reworded(partial("node {}: {}".format, machine.address))
 
 
 def _visit(store: Store, variables: dict[str, str], sweeps: bool) -> LmloomError | None:

@@ -141,12 +141,7 @@ class Node:
                     file.write(redact(traceback.format_exc()))
             explained = explain(error, log)
         place = "" if isinstance(explained, Interrupted) else f"node {self._address}: "
-
-        def reworded(text: str) -> str:
-            return place + text.replace(str(log), self._parcel.log)
-
-        public = explained.public and reworded(explained.public)
-        return Outcome(error=type(explained)(reworded(str(explained)), public=public))
+        return Outcome(error=explained.reworded(lambda text: place + text.replace(str(log), self._parcel.log)))
 
     def _send_outputs(self) -> Outcome:
         output, logs = self._folder / OUTPUT, self._logs()

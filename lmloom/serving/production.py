@@ -42,8 +42,7 @@ class Alerts:
 
 
 def _because(start: str, error: BaseException) -> LmloomError:
-    cause = explain(error)
-    return type(cause)(f"{start} {cause}", public=f"{start} {cause.public or cause}")
+    return explain(error).reworded(lambda text: f"{start} {text}")
 
 
 class Production:

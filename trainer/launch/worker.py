@@ -56,8 +56,7 @@ def _explain(error: Exception, place: str, log: Path) -> LmloomError:
             f"{place} lost its connection to the other processes, perhaps because one of them was killed. "
             f"{first_line(error)}"
         )
-    explained = explain(error, log)
-    return type(explained)(f"{place}: {explained}", public=explained.public and f"{place}: {explained.public}")
+    return explain(error, log).reworded(lambda text: f"{place}: {text}")
 
 
 if __name__ == "__main__":
