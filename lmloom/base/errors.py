@@ -124,6 +124,11 @@ def explain(error: BaseException, log: object = None) -> LmloomError:
     return LmloomError(message, public=f"An unexpected {type(error).__name__}.{where}")
 
 
+def is_transient(http_status: int) -> bool:
+    """Says whether the same request may succeed later: after a server's fault, a timeout or a rate limit."""
+    return http_status >= 500 or http_status in (408, 429)
+
+
 def first_line(error: BaseException) -> str:
     """Returns the start of a library's message, ending as a sentence does."""
     lines = str(error).strip().splitlines() or [type(error).__name__]

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import LmloomError, TransientError, UserError, first_line
+from lmloom.base.errors import LmloomError, TransientError, UserError, first_line, is_transient
 from lmloom.base.events import Events
 from lmloom.base.secrets import read_secret
 from lmloom.params.schema import HubSettings, PublishSettings
@@ -116,7 +116,7 @@ def _client(settings: HubSettings, failure: str) -> Iterator[Any]:
         yield HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=read_secret(settings.token_env) or None)
     except (errors.HfHubHTTPError, httpx.HTTPError, *local) as error:
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
-        passes = status >= 500 or status == 429 or isinstance(error, httpx.TransportError)
+        passes = is_transient(status) or isinstance(error, httpx.TransportError)
         fix = (
             "Run again later"
             if passes

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lmloom.base.errors import LmloomError, TransientError, UserError, first_line
+from lmloom.base.errors import LmloomError, TransientError, UserError, first_line, is_transient
 from lmloom.base.events import Say
 from lmloom.base.reconnect import Reconnection
 from lmloom.base.secrets import read_secret
@@ -150,7 +150,7 @@ def _explained(key: str, path: str, section: str) -> Iterator[None]:
         if not status and getattr(error, "filename", None):  # A file on this machine.
             raise
         dropped = not status and isinstance(error, (*lost, OSError))
-        if (dropped and not isinstance(error, exceptions.SSLError)) or status >= 500 or status in (408, 429):
+        if (dropped and not isinstance(error, exceptions.SSLError)) or is_transient(status):
             raise TransientError(
                 f"{key}: S3 cannot be reached: {cause} Check the connection and `{section}.endpoint_url`."
             ) from None

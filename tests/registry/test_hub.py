@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 import lmloom
 from lmloom import UserError
+from lmloom.base.errors import TransientError
 from lmloom.base.hashing import hash_file
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows.workspace import CheckedRun
@@ -131,6 +132,13 @@ def fine_grained(owner, permission):
 def test_check_names_what_would_stop_an_upload(remote, state, message):
     vars(remote).update(state)
     with pytest.raises(UserError, match=f"publish.hub: nothing can be uploaded to team/loom.*{message}"):
+        hub.check(SETTINGS)
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+def test_a_slow_or_busy_hub_is_tried_again_and_the_token_is_not_blamed(remote, status):
+    remote.access = status
+    with pytest.raises(TransientError, match=f"{status}.* Run again later"):
         hub.check(SETTINGS)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from lmloom.base.errors import LmloomError, TransientError, UserError
+from lmloom.base.errors import LmloomError, TransientError, UserError, is_transient
 from lmloom.base.events import Events
 from lmloom.data.conversations import without_reasoning
 from lmloom.data.records import Message, Tool
@@ -116,7 +116,7 @@ class Server:
         said = f"{self._place} answers with HTTP {status}."
         if status == 500 and self._is_own:  # As llama-server does for an answer that it cannot parse.
             return Refused(said)
-        if status >= 500 or status in (408, 429):
+        if is_transient(status):
             return TransientError(f"{said} Try again later.")
         if status in (401, 403):
             return UserError(f"{said} {self._key_fix}")
