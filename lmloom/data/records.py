@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from lmloom.base.atomic import require_format
 
 FORMAT_VERSION = 2
-_VERSION_KEY = b"lmloom_format_version"
+VERSION_KEY = b"lmloom_format_version"
 Tool = dict[str, Any]
 """A tool's definition or a call of it, as JSON."""
 
@@ -77,7 +77,7 @@ class Record(NamedTuple):
         return Chat(orjson.loads(self.messages or "[]"), orjson.loads(self.tools or "null"))
 
 
-SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {_VERSION_KEY: str(FORMAT_VERSION)})
+SCHEMA = pa.schema([(name, pa.string()) for name in Record._fields], {VERSION_KEY: str(FORMAT_VERSION)})
 PARQUET_OPTIONS = {"compression": "zstd", "use_dictionary": ["source", "tools"], "write_statistics": False}
 
 
@@ -145,7 +145,7 @@ def has_conversations(path: Path) -> bool:
 def read_file(path: Path, row_group: int | None = None) -> list[Record]:
     with pq.ParquetFile(path) as file:
         table = file.read(use_threads=False) if row_group is None else file.read_row_group(row_group, use_threads=False)
-    require_format(int(table.schema.metadata[_VERSION_KEY]), FORMAT_VERSION, path)
+    require_format(int(table.schema.metadata[VERSION_KEY]), FORMAT_VERSION, path)
     columns = (column.to_pylist() for column in table.columns)  # The first format ends before `group`.
     return list(map(Record, *columns))
 

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lmloom.base import atomic
-from lmloom.base.errors import UserError
 from lmloom.base.hashing import hash_value
+from lmloom.data.records import VERSION_KEY
 from lmloom.evaluation import preference
 from lmloom.evaluation.answers.tables import answer_figures
 from lmloom.evaluation.likelihood import LIKELIHOODS
@@ -24,7 +24,6 @@ from lmloom.stored.stages import EXPORTS
 
 FORMAT_VERSION = 2
 PROTOCOL_KEY = b"lmloom_protocol"
-_VERSION_KEY = b"lmloom_format_version"
 # `loss` is a document's sum in nats, and `hits` counts the targets that were the likeliest token. `tokens` is 0 if the
 # model cannot read the record. `lost` counts the bytes that the tokenizer or the template loses, and `unscored` is the
 # nats of guessing a first token with no BOS. With preferences, the table also has the columns of `preference.py`.
@@ -36,7 +35,7 @@ SCHEMA = pa.schema(
         "unscored": pa.float64(),
         "group": pa.string(),
     },
-    {_VERSION_KEY: str(FORMAT_VERSION)},
+    {VERSION_KEY: str(FORMAT_VERSION)},
 )
 _TABLES = (
     *("model", "base", "production", "model_earlier", "production_earlier"),
@@ -88,9 +87,8 @@ class ScoreTables:
 
 def read_table(path: Path) -> pa.Table:
     scores = pq.read_table(path)
-    version = int(scores.schema.metadata[_VERSION_KEY])
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer lmloom. Upgrade lmloom.")
+    version = int(scores.schema.metadata[VERSION_KEY])
+    atomic.require_format(version, FORMAT_VERSION, path)
     if version == 1:
         for name, value in {"lost": 0, "unscored": 0.0, "group": None}.items():
             scores = scores.append_column(name, pa.array([value] * len(scores), SCHEMA.field(name).type))
