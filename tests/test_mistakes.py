@@ -90,7 +90,7 @@ def test_a_wrong_command(project, monkeypatch, command, wanted):
 )
 def test_wrong_params(project, monkeypatch, request, settings, wanted):
     if "is not installed" in wanted[0]:
-        monkeypatch.setattr("lmloom.trainer.launch.training.find_spec", lambda name: None)
+        monkeypatch.setattr("lmloom.base.installed.find_spec", lambda name: None)
     if "model.lora" in settings:
         request.getfixturevalue("in_process")
     assert_short(fails(project.set(settings), monkeypatch, PIPELINE), *wanted)

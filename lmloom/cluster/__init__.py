@@ -11,10 +11,10 @@ from pathlib import Path
 
 from lmloom.base.errors import UserError
 from lmloom.base.events import Events
+from lmloom.base.installed import require_extra
 from lmloom.params.schema import Params
 from lmloom.storage import cluster_store
 from lmloom.trainer.launch.ranks import launching_with
-from lmloom.trainer.launch.training import require_extra
 from lmloom.trainer.logging import mlflow_runs
 
 

@@ -4,11 +4,11 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lmloom.base.errors import UserError
+from lmloom.base.installed import require_extra
 from lmloom.base.workspace import Workspace
 from lmloom.exports import llama_cpp
 from lmloom.params.export import UNQUANTIZED, ExportSettings
@@ -33,10 +33,7 @@ class Gguf:
                 missing.append(str(error))
         if missing:
             raise UserError.quoting_nothing("\n".join(missing))
-        if find_spec("sentencepiece") is None:
-            raise UserError.quoting_nothing(
-                "export.formats: llama.cpp's converter needs sentencepiece. Install lmloom with its `gguf` extra."
-            )
+        require_extra("sentencepiece", "gguf", "export.formats")  # For llama.cpp's converter.
 
     def try_out(self, model: Path) -> None:
         from lmloom.exports.modelfile import go_template

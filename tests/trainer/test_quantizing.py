@@ -20,7 +20,6 @@ from lmloom.stored.checkpoints import Checkpoint, folder_of
 from lmloom.trainer.data.order import StepOrder
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.shards import Tokens
-from lmloom.trainer.launch import training
 from lmloom.trainer.model import lora, quantizing
 from lmloom.trainer.model.loading import skeleton
 from lmloom.trainer.settings import LoraSettings
@@ -200,7 +199,7 @@ def test_the_bytes_that_are_counted_are_those_that_are_stored(family, bits):
 def test_a_run_that_cannot_start_is_refused_by_check_and_by_the_snapshot(
     project, monkeypatch, settings, missing, message
 ):
-    monkeypatch.setattr(training, "find_spec", lambda name: None if name == missing else name)
+    monkeypatch.setattr("lmloom.base.installed.find_spec", lambda name: None if name == missing else name)
     project.set({"model.lora": {}, "model.quantize": "4bit"} | settings)
     (problem,) = (each for each in lmloom.check(project.root) if each.error)
     assert f"model.quantize: {message}" in problem.message

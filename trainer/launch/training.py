@@ -1,13 +1,12 @@
 """Takes a training job to its end, through lost nodes, and in less memory when memory runs out."""
 
-import sys
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from lmloom.base.errors import NodeLost, OutOfMemory, TransientError, UserError, writing
 from lmloom.base.events import Events
+from lmloom.base.installed import require_extra
 from lmloom.stored.metrics import TrainMetrics
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch import devices, fitting, heartbeat, ranks
@@ -39,14 +38,6 @@ def check_quantize(model: ModelSettings, train: TrainSettings) -> None:
             "to `auto`, `single` or `ddp`, or remove model.quantize."
         )
     require_extra("bitsandbytes", "quantize", "model.quantize")
-
-
-def require_extra(package: str, extra: str, key: str) -> None:
-    if find_spec(package) is None:
-        raise UserError(
-            f"{key}: {package} is not installed. Install lmloom with its `{extra}` extra, or run: "
-            f"{sys.executable} -m pip install {package}"
-        )
 
 
 def launch(job: Job) -> TrainMetrics:
