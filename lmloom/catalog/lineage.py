@@ -1,8 +1,6 @@
 """What a version was made from: as entries of its manifest, and as the files that `reproduce` needs."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import cast
 
@@ -10,6 +8,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.events import Say
 from lmloom.base.hashing import hash_files, hash_folder, visible_files
+from lmloom.base.installed import installed_versions
 from lmloom.base.workspace import SPLITS, Workspace, stored_name
 from lmloom.catalog.models import Catalog, pinned_files
 from lmloom.catalog.prompting import system_prompt_in
@@ -72,11 +71,7 @@ def lineage_of(pinned: PublishPins, in_git: GitLineage, workspace: Workspace) ->
 
 def libraries() -> dict[str, str | None]:
     """The installed versions. They are recorded, and decide no rerun."""
-    found: dict[str, str | None] = dict.fromkeys(_LIBRARIES)
-    for name in found:
-        with suppress(PackageNotFoundError):
-            found[name] = version(name)
-    return found
+    return installed_versions(_LIBRARIES)
 
 
 def inputs_of(pinned: PublishPins, catalog: Catalog, warn: Say) -> dict[str, Path]:

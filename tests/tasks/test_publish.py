@@ -207,7 +207,7 @@ def test_a_version_is_reproduced_after_its_data_and_files_have_gone(project, gpt
             {},
             {},
         )
-    monkeypatch.setattr("lmloom.catalog.lineage.version", lambda name: "99")
+    monkeypatch.setattr("lmloom.base.installed.version", lambda name: "99")
     result = lmloom.reproduce(1, project=project.root, overrides={"train.micro_batch_size": 1})
     assert not result["identical"]
     assert 0 < result["largest_difference"] < 0.1

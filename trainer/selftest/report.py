@@ -5,14 +5,13 @@ import platform
 import re
 import socket
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.events import printable
+from lmloom.base.installed import installed_versions
 from lmloom.base.parallel import cores
 from lmloom.base.secrets import read_secret, redact
 from lmloom.trainer.selftest.plan import MACHINE
@@ -92,12 +91,8 @@ class Report:
 
 def _environment() -> dict[str, Any]:
     """No variable, path, user or host is in it."""
-    libraries: dict[str, str | None] = dict.fromkeys(_LIBRARIES)
-    for name in libraries:
-        with suppress(PackageNotFoundError):
-            libraries[name] = version(name)
     system = {"python": platform.python_version(), "system": platform.platform(), "cores": cores()}
-    return system | {"libraries": libraries}
+    return system | {"libraries": installed_versions(_LIBRARIES)}
 
 
 def _private(text: str) -> str:
