@@ -29,6 +29,7 @@ from lmloom.registry import forgotten as registry_list
 from lmloom.registry.versions import Damaged, Versions
 from lmloom.stored import forgotten as project_list
 from lmloom.stored.forgotten import Forgotten
+from lmloom.stored.registry import is_only_adapter
 
 
 class Holdings:
@@ -117,7 +118,7 @@ class Holdings:
             keys |= {(model.versions.name, number) for number in numbers}
             for number, manifest in model.manifests.items():
                 tokens.append((number not in numbers, manifest["data"]["tokens"]))
-                if "model/adapter_config.json" in manifest["files"]:
+                if is_only_adapter(manifest):
                     bases.add(manifest["adapter_base"], f"{model.versions.name}@{number}")
         for run in self.runs:
             if "tokenize" in run.current and (folder := run.workspace.artifacts / "tokens").exists():

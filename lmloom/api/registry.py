@@ -25,7 +25,7 @@ from lmloom.params.sources import S3Settings
 from lmloom.registry import approval, forgotten, hub, pointer
 from lmloom.registry.versions import Damaged, Versions
 from lmloom.storage import open_store
-from lmloom.stored.registry import Manifest, Pointer, RegistryIndex, rejection_of
+from lmloom.stored.registry import Manifest, Pointer, RegistryIndex, is_only_adapter, rejection_of
 
 Version = int | str | None
 _log = logging.getLogger(__name__)
@@ -93,8 +93,8 @@ class Registry:
         with atomic.building(atomic.require_new(target, "DIR")) as partial:
             versions.pull(number, partial)
             ignore_all_in(partial)
-        if (target / "model" / "adapter_config.json").exists():
-            base = versions.manifest(number)["adapter_base"]
+        if is_only_adapter(manifest := versions.manifest(number)):
+            base = manifest["adapter_base"]
             _log.warning("warning: this version is only an adapter. It needs its base, %s, which is not copied.", base)
         return target / "model"
 

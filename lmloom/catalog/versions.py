@@ -10,7 +10,7 @@ from lmloom.params.schema import NAME
 from lmloom.registry import pointer
 from lmloom.registry.versions import Damaged, Versions
 from lmloom.storage.store import Store
-from lmloom.stored.registry import Manifest
+from lmloom.stored.registry import Manifest, is_only_adapter
 
 _PREFIX = "registry:"
 _THROUGH_FOLDER = re.compile(r"(?:^|/)([^/]+)/versions/(\d+)(?:/|$)")
@@ -80,8 +80,7 @@ def faults(versions: Versions, number: int, known: dict[str, str], *, with_input
     """What is wrong with a version's files and, if it is only an adapter, with those of its base."""
     yield from versions.faults(number, known, with_inputs=with_inputs)
     manifest = versions.manifest(number) if versions.has(number) else None
-    is_adapter = manifest and "model/adapter_config.json" in manifest["files"]
-    if manifest and is_adapter and (base := VersionName.in_model(manifest.get("adapter_base"))):
+    if manifest and is_only_adapter(manifest) and (base := VersionName.in_model(manifest.get("adapter_base"))):
         found = faults(Versions(versions.store, base.name), int(base.version), known, with_inputs=False)
         yield from (f"The base model of its adapter has a problem: {fault}" for fault in found)
 

@@ -9,7 +9,7 @@ from lmloom.catalog.versions import copy_checksums, versions_named
 from lmloom.registry import approval, pointer
 from lmloom.registry.versions import Damaged, Versions, every_version
 from lmloom.storage.store import Store
-from lmloom.stored.registry import RegistryIndex, rejection_of
+from lmloom.stored.registry import RegistryIndex, is_only_adapter, rejection_of
 
 Key = tuple[str, int]
 """A model's name and a version's number."""
@@ -45,7 +45,7 @@ class Ancestors:
         while pending:
             if (key := pending.pop()) not in found:
                 found.add(key)
-                if "model/adapter_config.json" in self.manifests.get(key, {}).get("files", ()):
+                if is_only_adapter(self.manifests.get(key, {})):
                     pending += self.under_adapter(key)
         return found
 

@@ -1,5 +1,6 @@
 """The files of a registry: each version's verdict and manifest, and each model's index and `production.json`."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 from lmloom.stored.checkout import GitLineage
@@ -147,6 +148,11 @@ class Manifest(Description):
     """The SHA-256 of each file that `reproduce` needs, which is its name under `blobs/`."""
     forgotten_from: NotRequired[list[str]]
     """The splits from which records have been forgotten since. `data` and `metrics` still say what was there."""
+
+
+def is_only_adapter(manifest: Mapping[str, Any]) -> bool:
+    """Says whether the version's `model/` is an adapter, which cannot be loaded without its base."""
+    return "model/adapter_config.json" in manifest.get("files", ())
 
 
 class Promotion(TypedDict):
