@@ -3,7 +3,6 @@
 import os
 import runpy
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +15,14 @@ from urllib.parse import urlsplit
 from lmloom.base.errors import UserError, explain
 from lmloom.base.events import Say
 from lmloom.base.locks import locked, required, shared
-from lmloom.base.processes import python_module, quiet_libraries, spare_full_collections, supervised, watch_parent
+from lmloom.base.processes import (
+    free_port,
+    python_module,
+    quiet_libraries,
+    spare_full_collections,
+    supervised,
+    watch_parent,
+)
 from lmloom.base.workspace import Workspace
 from lmloom.flows import deploy
 from lmloom.flows.service import deployments
@@ -116,8 +122,7 @@ def _address(port: int | None) -> tuple[str, int | None]:
             )
         port = parts.port
     try:
-        with socket.create_server(("127.0.0.1", _PORT if port is None else port)) as listener:
-            port = listener.getsockname()[1]
+        port = free_port(port=_PORT if port is None else port)
     except OSError as error:
         raise UserError(
             f"--port: {port or _PORT} cannot be used ({error.strerror}). Give another port, or set PREFECT_API_URL if "

@@ -20,6 +20,7 @@ from pathlib import Path
 
 from lmloom.base import forking
 
+LOOPBACK = "127.0.0.1"
 _LIFELINE = "LMLOOM_LIFELINE"
 _QUIET_DEFAULTS = {
     "DO_NOT_TRACK": "1",
@@ -57,7 +58,7 @@ def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", module, *arguments]
 
 
-def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
+def free_port(host: str = LOOPBACK, port: int = 0) -> int:
     """Returns a port on which a child can listen: this one, or any. Raises OSError if it is taken."""
     with socket.create_server((host, port)) as listener:
         return listener.getsockname()[1]

@@ -22,13 +22,13 @@ from lmloom.base.errors import Interrupted, LmloomError, explain
 from lmloom.base.events import Event, Events
 from lmloom.base.hashing import visible_files
 from lmloom.base.parallel import cores
-from lmloom.base.processes import free_port
+from lmloom.base.processes import LOOPBACK, free_port
 from lmloom.base.secrets import redact
 from lmloom.cluster import files
 from lmloom.cluster.cache import Cache
 from lmloom.cluster.parcels import OUTPUT, SCRATCH, Parcel
 from lmloom.storage.store import Store
-from lmloom.trainer.launch.supervisor import LOOPBACK, supervise
+from lmloom.trainer.launch.supervisor import supervise
 from lmloom.trainer.launch.workload import Attempt, Message, Seat, listening
 
 RANKS_LOG = "ranks.log"

@@ -15,14 +15,14 @@ import aiohttp
 import orjson
 
 from lmloom.base.errors import LmloomError
-from lmloom.base.processes import free_port, python_module, supervised
+from lmloom.base.processes import LOOPBACK, free_port, python_module, supervised
 from lmloom.base.workspace import Workspace, nearby
 from lmloom.catalog.models import Catalog
 from lmloom.catalog.versions import faults
 from lmloom.data.copies import private_folder
 from lmloom.params.serving import ServeSettings
 from lmloom.registry.versions import Damaged, Versions
-from lmloom.serving.engines import ENVIRONMENT, LOOPBACK, Engine, Files, piece_of
+from lmloom.serving.engines import ENVIRONMENT, Engine, Files, piece_of
 from lmloom.serving.prompts import Prompt, Prompts
 from lmloom.serving.replies import Piece
 from lmloom.serving.requests import ChatRequest, Generation, Refusal

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from lmloom.base import remote_code
 from lmloom.base.errors import UserError
-from lmloom.base.processes import python_module
+from lmloom.base.processes import LOOPBACK, python_module
 from lmloom.base.workspace import Workspace
 from lmloom.exports import llama_cpp
 from lmloom.params.schema import Params
@@ -22,7 +22,6 @@ from lmloom.serving.requests import Generation, Refusal
 from lmloom.stored.served import Json
 from lmloom.stored.stages import GGUF_FILE
 
-LOOPBACK = "127.0.0.1"
 ENVIRONMENT = {
     **{"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"},
     **{"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK},

@@ -11,8 +11,8 @@ from pathlib import Path
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError, UserError
 from lmloom.base.events import Events, Say
-from lmloom.base.processes import free_port
-from lmloom.trainer.launch.supervisor import LOOPBACK, supervise
+from lmloom.base.processes import LOOPBACK, free_port
+from lmloom.trainer.launch.supervisor import supervise
 from lmloom.trainer.launch.workload import Attempt, Message, T, Workload, listening
 
 _OFFER = ".attempt.pickle"  # Where `join` finds the attempt, and later the error that ended it.

@@ -13,11 +13,10 @@ from typing import Any
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError
 from lmloom.base.events import Events
 from lmloom.base.parallel import cores
-from lmloom.base.processes import python_module, supervised
+from lmloom.base.processes import LOOPBACK, python_module, supervised
 from lmloom.trainer.launch import devices, heartbeat, worker
 from lmloom.trainer.launch.workload import Attempt, Receive, Result
 
-LOOPBACK = "127.0.0.1"
 _WAITING = "Another run is using the GPUs. Waiting until they are free."
 _JOIN_SECONDS = 900
 _LAST_WORDS_SECONDS = 8  # After one rank's error, for the others to finish a checkpoint that they are writing.
