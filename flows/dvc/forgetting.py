@@ -13,16 +13,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from lmloom.base.errors import LmloomError, UserError, first_line
+from lmloom.base.errors import LmloomError, first_line
 from lmloom.base.git import git
 from lmloom.base.plurals import plural
 from lmloom.base.workspace import Workspace, nearby
+from lmloom.catalog.checkout import committed
 from lmloom.data.record_keys import forgotten_in, read_keys
 from lmloom.flows.dvc.bucket import Remote
 from lmloom.flows.dvc.cache import Cache, config_of, is_ours
 from lmloom.operations.forgetting import Copy
 from lmloom.operations.own_files import locked_stages
-from lmloom.params.load import parse, read_leniently
+from lmloom.params.load import parse_leniently, read_leniently
 from lmloom.stored.forgotten import Forgotten
 
 Stage = dict[str, Any]
@@ -43,7 +44,7 @@ class _Place:
         tops = (files.join(root, each) for each in ("files", "runs"))
         objects, entries = (list(files.find(top)) if files.exists(top) else [] for top in tops)
         self.objects: dict[str, str] = {"".join(files.parts(path)[-2:]): path for path in objects}
-        self.entries = {path: _yaml(files.cat_file(path).decode(errors="replace")) for path in entries}
+        self.entries = {path: parse_leniently(files.cat_file(path).decode(errors="replace")) for path in entries}
 
     def remove(self, paths: list[str]) -> None:
         with _explained(f"{self.kind} {self.name}"):
@@ -173,7 +174,7 @@ def _locks(project: Path) -> Iterator[Stage]:
     for workspace in Workspace.all_of(project):
         yield from locked_stages(workspace)
     for commit in (git(project, "rev-list", "--all", "--", "dvc.lock") or "").split():
-        yield from _yaml(git(project, "show", f"{commit}:./dvc.lock") or "").get("stages", {}).values()
+        yield from committed(project, commit, "dvc.lock").get("stages", {}).values()
 
 
 def _users_files(project: Path) -> Iterator[Stage]:
@@ -183,13 +184,6 @@ def _users_files(project: Path) -> Iterator[Stage]:
 
 def _hashes(stages: Iterable[Stage], side: str) -> set[str]:
     return {each["md5"] for stage in stages for each in stage.get(side, ()) if each.get("md5")}
-
-
-def _yaml(text: str) -> Stage:
-    with suppress(UserError):
-        if isinstance(content := parse(text, "dvc.lock"), dict):
-            return content
-    return {}
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lmloom.base.events import Say
 from lmloom.base.git import git, is_in_repository, names_from
 from lmloom.base.workspace import Workspace, experiment_baseline
 from lmloom.params.accelerate_yaml import deepspeed_file_in
-from lmloom.params.load import as_a_file_means, parse, value_at
+from lmloom.params.load import as_a_file_means, parse_leniently, value_at
 from lmloom.params.paths import named_paths
 from lmloom.params.schema import Params
 from lmloom.registry.versions import Damaged, Versions
@@ -120,7 +120,4 @@ def differences(before: Settings, after: Settings, prefix: str = "") -> Iterator
 
 def committed(folder: Path, commit: str, name: str) -> Settings:
     """The content of a YAML file in a commit, or nothing if the commit has no such file."""
-    with suppress(UserError):
-        if isinstance(content := parse(git(folder, "show", f"{commit}:./{name}") or "", name), dict):
-            return content
-    return {}
+    return parse_leniently(git(folder, "show", f"{commit}:./{name}") or "")

@@ -90,11 +90,18 @@ def parse(text: str, place: str) -> Any:
         raise UserError(f"{place}: not valid YAML: {first_line(error)} Correct it, or quote the value.") from None
 
 
+def parse_leniently(text: str) -> dict[str, Any]:
+    """Returns the mapping that the YAML holds, or an empty mapping if it holds none or is damaged."""
+    with suppress(UserError):
+        if isinstance(content := parse(text, ""), dict):
+            return content
+    return {}
+
+
 def read_leniently(path: Path) -> dict[str, Any]:
     """Returns the mapping in a YAML file, or an empty mapping if the file is missing or damaged."""
     with suppress(OSError, UserError):
-        if isinstance(content := parse(_read(path), str(path)), dict):
-            return content
+        return parse_leniently(_read(path))
     return {}
 
 
