@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from lmloom.base.errors import LmloomError, first_line
-from lmloom.base.git import git
+from lmloom.base.git import git, names_from
 from lmloom.base.plurals import plural
 from lmloom.base.workspace import Workspace, nearby
 from lmloom.catalog.checkout import committed
@@ -178,8 +178,8 @@ def _locks(project: Path) -> Iterator[Stage]:
 
 
 def _users_files(project: Path) -> Iterator[Stage]:
-    names = git(project, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.dvc") or ""
-    return (read_leniently(project / name) for name in names.split("\0") if name)
+    names = names_from(project, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.dvc")
+    return (read_leniently(project / name) for name in names)
 
 
 def _hashes(stages: Iterable[Stage], side: str) -> set[str]:

@@ -15,7 +15,7 @@ from lmloom.api.own_data.recipe import CHAT_MODEL
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.events import Sink
-from lmloom.base.git import add_ignore_lines, git
+from lmloom.base.git import add_ignore_lines, git, names_from
 from lmloom.base.hashing import files_among
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import commands as dvc
@@ -193,7 +193,7 @@ def ignore_data(project: Path, data: Path, own: list[str]) -> Path | None:
     matches = [data] if data.exists() else list(map(Path, _matches(project, data)))
     files = files_among(matches)
     inside = {path for path in files if path.is_relative_to(top)}
-    kept = {top / name for name in (git(top, "ls-files", "-z") or "").split("\0")} | {project / name for name in own}
+    kept = {top / name for name in names_from(top, "ls-files", "-z")} | {project / name for name in own}
     kept |= {path for path in inside if path.suffix == ".dvc"}
     if not data.is_relative_to(top) and not inside:
         return None
