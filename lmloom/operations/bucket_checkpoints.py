@@ -63,7 +63,7 @@ def training_hosts(store: Store) -> list[str]:
 
 
 def _lease_of(name: str) -> str:
-    return f"checkpoints/{name.partition('-')[0]}{_LEASE}"
+    return f"checkpoints/{checkpoint_folders.key_of(name)}{_LEASE}"
 
 
 def discard(run: BucketRun) -> None:

@@ -16,7 +16,7 @@ from lmloom.base.events import Events
 from lmloom.base.locks import locked, tried
 from lmloom.base.workspace import Workspace
 from lmloom.operations.references import References
-from lmloom.storage.checkpoints import BucketRun, run_of
+from lmloom.storage.checkpoints import BucketRun, run_folder_of, run_of
 from lmloom.storage.store import Store
 from lmloom.stored.checkpoint_runs import DISCARDED, FINISHED, NEEDED, OWNER, RUN_ID
 from lmloom.stored.checkpoints import INDEX, PROGRESS, VOCABULARY, Checkpoint, weights_only
@@ -45,9 +45,14 @@ def claimed(workspace: Workspace, key: str, events: Events, store: Store | None 
         (folder / FINISHED).touch()
 
 
+def key_of(run_name: str) -> str:
+    """The runs of one key are named `KEY`, `KEY-1` and so on."""
+    return run_name.partition("-")[0]
+
+
 def _unfinished(store: Store, key: str) -> Iterator[str]:
     for run in BucketRun.all_in(store):
-        if run.name.partition("-")[0] == key and (index := run.index()) and index["state"] == "unfinished":
+        if key_of(run.name) == key and (index := run.index()) and index["state"] == "unfinished":
             yield run.name
 
 
@@ -73,8 +78,7 @@ def is_finished(folder: Path) -> bool:
 
 def spare(checkpoint: Path, workspace: Workspace) -> None:
     """Keeps the checkpoints of this checkpoint's run until the user deletes them, since another run starts from it."""
-    run = checkpoint.resolve().parent
-    if run.parent == (workspace.state / "checkpoints").resolve():
+    if run := run_folder_of(checkpoint, workspace):
         (run / NEEDED).touch()
     if stored := run_of(checkpoint, workspace):
         stored.spare()
@@ -86,7 +90,7 @@ def prune(workspace: Workspace, keep: int) -> None:
         markers = sorted(workspace.state.glob(f"checkpoints/*/{FINISHED}"), key=lambda path: -path.stat().st_mtime_ns)
         references = References.of(workspace.project) if markers[keep:] else References(workspace.project)
         for folder in (marker.parent for marker in markers[keep:]):
-            with tried(_lock_of(folder.name.partition("-")[0], workspace)) as is_ours:
+            with tried(_lock_of(key_of(folder.name), workspace)) as is_ours:
                 if is_ours and is_finished(folder) and not is_needed(folder, references):
                     discard(folder)
 

@@ -212,11 +212,16 @@ class BucketRun:
         return "/".join([_TOP, self.name, *parts])
 
 
+def run_folder_of(checkpoint: Path, workspace: Workspace) -> Path | None:
+    """The folder of this checkpoint's run, if the path is one that runs write to."""
+    run = checkpoint.resolve().parent
+    return run if run.parent == (workspace.state / _TOP).resolve() else None
+
+
 def run_of(checkpoint: Path, workspace: Workspace) -> BucketRun | None:
     """The run in the project's bucket that would have this checkpoint, if the path is one that runs write to."""
-    run = checkpoint.resolve().parent
-    is_own = run.parent == (workspace.state / _TOP).resolve()
-    return BucketRun(store, run.name) if is_own and (store := project_store(workspace)) else None
+    run = run_folder_of(checkpoint, workspace)
+    return BucketRun(store, run.name) if run and (store := project_store(workspace)) else None
 
 
 def fetch_if_stored(checkpoint: Path, workspace: Workspace) -> None:
