@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rich.console import Console
 from rich.text import Text
 
+from lmloom.base.alignment import in_columns
 from lmloom.base.events import printable
 from lmloom.base.plurals import plural
 from lmloom.base.workspace import nearby
@@ -79,10 +80,8 @@ def show(result: T, rows_of: Callable[[T], Rows], *, as_json: bool = False) -> N
     elif not result:
         print("There are none yet.")
     else:
-        rows = list(rows_of(result))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
+        for line in in_columns(list(rows_of(result))):
+            print(printable(line))
 
 
 def checkpoints(found: list["SavedCheckpoint"]) -> Rows:

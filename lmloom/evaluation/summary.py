@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmloom.base import atomic
+from lmloom.base.alignment import labelled
 from lmloom.base.plurals import plural
 from lmloom.base.workspace import STAGES, Workspace, nearby
 from lmloom.evaluation.answers.gains import in_points, lower_label
@@ -83,7 +84,7 @@ class RunResult:
         return rows | ({"Report": nearby(artifacts / "report.html")} if published else {"Artifacts": nearby(artifacts)})
 
     def __str__(self) -> str:
-        return "\n".join(f"{label:<16} {text}" for label, text in self.rows().items())
+        return labelled(self.rows())
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         """What a notebook shows."""

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lmloom.base.alignment import in_columns, labelled
 from lmloom.base.plurals import plural
 from lmloom.base.workspace import nearby
 from lmloom.evaluation.likelihood import LIKELIHOODS
@@ -47,16 +48,13 @@ class SweepResult:
 
     def __str__(self) -> str:
         found = table(self.trials, self.decide_by)
-        lines = [list(found[0]), *(list(row.values()) for row in found)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        cells = ("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) for line in lines)
+        lines = in_columns([list(found[0]), *(list(row.values()) for row in found)])
         rows = {
             "Winner": f"trial {self.winner.number}, chosen on {plural(self.records, 'validation record')}",
             "Its settings": as_options(self.winner.overrides),
             "Plot": nearby(self.plot),
         }
-        summary = (f"{label:<16} {text}" for label, text in rows.items())
-        return "\n".join([*map(str.rstrip, cells), "", *summary, str(self.run)])
+        return "\n".join([*lines, "", labelled(rows), str(self.run)])
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         """What a notebook shows."""
