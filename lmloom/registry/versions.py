@@ -82,6 +82,16 @@ class Versions:
         """Returns the version's folder, if the store is on this machine."""
         return self.store.path(self._folder(version))
 
+    def file_key(self, version: int, name: str) -> str:
+        return f"{self._folder(version)}/{name}"
+
+    def blob_key(self, checksum: str) -> str:
+        return f"{self.name}/blobs/{checksum}"
+
+    def stored_blobs(self) -> set[str]:
+        """Returns the names of the files under `blobs/`."""
+        return set(self.store.keys(f"{self.name}/blobs"))
+
     def index(self) -> RegistryIndex:
         return index.read(self.store, self.name)
 
@@ -112,7 +122,7 @@ class Versions:
             return manifest
         if tag is None and version not in self.expected():
             raise UserError(f"`{self.name}` has no version {version}. `lmloom models list` shows the stored versions.")
-        raise Damaged(self._damage(f"{self._folder(version)}/{MANIFEST}", tag))
+        raise Damaged(self._damage(self.file_key(version, MANIFEST), tag))
 
     def reserve(self, identity: str) -> int:
         """Returns the number for this model. The same files get the same number, and no other files ever get it."""
@@ -152,7 +162,7 @@ class Versions:
             head = {"format_version": MANIFEST_VERSION, "name": self.name, "version": version, "created": now()}
             manifest = {**head, "identity": identity_of(checksums), "files": checksums, "inputs": shared, **description}
             self.store.swap_json(f"{folder}/{MANIFEST}", _sealed(manifest), tag)
-        self._add_blobs(inputs, shared, set(self.store.keys(f"{self.name}/blobs")))  # A deletion may have freed one.
+        self._add_blobs(inputs, shared, self.stored_blobs())  # A deletion may have freed one.
 
     def repair(
         self,
@@ -188,21 +198,21 @@ class Versions:
         while True:
             tag, manifest = self._whole_manifest(version)[1], self.manifest(version)
             change(manifest)
-            if self.store.swap_json(f"{self._folder(version)}/{MANIFEST}", _sealed(manifest), tag):
+            if self.store.swap_json(self.file_key(version, MANIFEST), _sealed(manifest), tag):
                 return
 
     def pull(self, version: int, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
         """Copies files into a folder, and checks each."""
         manifest = self.manifest(version)
         for name in filter(wanted, manifest["files"]):
-            self._copy(f"{self._folder(version)}/{name}", manifest["files"][name], folder, name)
+            self._copy(self.file_key(version, name), manifest["files"][name], folder, name)
         atomic.write_json(folder / MANIFEST, manifest)
 
     def pull_inputs(self, version: int, folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
         """Copies the files that `reproduce` needs into a folder, and checks each."""
         inputs = self.manifest(version)["inputs"]
         for name in filter(wanted, inputs):
-            self._copy(f"{self.name}/blobs/{inputs[name]}", inputs[name], folder, name)
+            self._copy(self.blob_key(inputs[name]), inputs[name], folder, name)
 
     def faults(self, version: int, known: dict[str, str], *, with_inputs: bool = True) -> Iterator[str]:
         """Yields what is wrong with a version's files. `known` collects checksums, so a shared file is read once."""
@@ -244,7 +254,7 @@ class Versions:
 
     def unused_blobs(self) -> set[str]:
         """Returns the blobs that no version needs: none while a manifest is damaged, since it might need any."""
-        stored = {key for key in self.store.keys(f"{self.name}/blobs") if re.fullmatch("[0-9a-f]{64}", key)}
+        stored = {key for key in self.stored_blobs() if re.fullmatch("[0-9a-f]{64}", key)}
         try:
             return stored - {each for other in self.expected() for each in self.manifest(other)["inputs"].values()}
         except (Damaged, UserError):
@@ -252,7 +262,7 @@ class Versions:
 
     def remove_blobs(self, checksums: Iterable[str]) -> None:
         for checksum in checksums:
-            self.store.remove(f"{self.name}/blobs/{checksum}")
+            self.store.remove(self.blob_key(checksum))
 
     def verdict(self, version: int) -> Verdict | None:
         """Returns the last run's verdict on this version. The first run's stands in for a damaged file."""
@@ -271,8 +281,8 @@ class Versions:
 
     def _checksums_in(self, manifest: Manifest, version: int, *, with_inputs: bool = True) -> dict[str, str]:
         """The key of each file that a manifest lists, with its checksum."""
-        files = {f"{self._folder(version)}/{name}": each for name, each in manifest["files"].items()}
-        return files | {f"{self.name}/blobs/{each}": each for each in manifest["inputs"].values() if with_inputs}
+        files = {self.file_key(version, name): each for name, each in manifest["files"].items()}
+        return files | {self.blob_key(each): each for each in manifest["inputs"].values() if with_inputs}
 
     def _damage(self, key: str, found: str | None) -> str:
         cause = "differs from its checksum" if found else "is missing"
@@ -292,7 +302,7 @@ class Versions:
 
     def _whole_manifest(self, version: int) -> tuple[Manifest | None, str | None]:
         """The manifest and its tag. A damaged manifest has only a tag."""
-        manifest, tag = self.store.read_json(f"{self._folder(version)}/{MANIFEST}", MANIFEST_VERSION, "files")
+        manifest, tag = self.store.read_json(self.file_key(version, MANIFEST), MANIFEST_VERSION, "files")
         if manifest is None:
             return None, tag
         if {"checksum", "inputs"} & manifest.keys() and manifest.get("checksum") != _sealed(manifest)["checksum"]:
@@ -301,7 +311,7 @@ class Versions:
 
     def _add_blobs(self, inputs: dict[str, Path], checksums: dict[str, str], trusted: Container[str] = ()) -> None:
         for checksum, path in {checksums[name]: path for name, path in inputs.items()}.items():
-            key = f"{self.name}/blobs/{checksum}"
+            key = self.blob_key(checksum)
             if checksum not in trusted and self._checksum(key) != checksum:
                 self.store.upload(key, path)
 

@@ -44,14 +44,14 @@ class StoredModel:
         inputs = [pair for manifest in self.manifests.values() for pair in manifest["inputs"].items()]
         used = {blob for _, blob in inputs}
         records = {blob for name, blob in inputs if _RECORDS.fullmatch(name)}
-        stored = set(versions.store.keys(f"{versions.name}/blobs"))
+        stored = versions.stored_blobs()
         found = {blob: read_keys(self.read(blob)) for blob in sorted(stored - (used - records))}
         self.keys: dict[str, pa.Table] = {blob: keys for blob, keys in found.items() if keys is not None}
         self._unreadable = (records & stored) - self.keys.keys()
 
     def read(self, blob: str) -> bytes:
         """Returns a stored file if it is Parquet, and does not fetch the rest of any other."""
-        blocks = self.versions.store.blocks(self._blob(blob))
+        blocks = self.versions.store.blocks(self.versions.blob_key(blob))
         start = next(blocks, b"")
         return b"".join([start, *blocks]) if start.startswith(b"PAR1") else b""
 
@@ -84,7 +84,7 @@ class StoredModel:
                 place = f"{versions.uri(number)}: {', '.join(sorted(splits))}"
                 yield Copy("registry's inputs", place, partial(self._replace, number, names, splits, forgotten, ids))
         if blobs := [*naming, *holding]:  # In this order, since only the second kind says which ids are meant.
-            place = f"{versions.store.uri(self._blob(''))}: {len(blobs):,} of its files"
+            place = f"{versions.store.uri(versions.blob_key(''))}: {len(blobs):,} of its files"
             yield Copy("registry's inputs", place, partial(self._remove_unused, blobs))
         if self.is_own and (folder := versions.store.path(versions.name)):
             for path in (*folder.glob("blobs/.*"), *folder.glob(".staging")):
@@ -110,7 +110,7 @@ class StoredModel:
                 (path := Path(folder, "records")).write_bytes(self.read(self.manifests[number]["inputs"][name]))
                 remove_from(path, forgotten, ids)
                 replaced[name] = hash_file(path)
-                self.versions.store.upload(self._blob(replaced[name]), path)
+                self.versions.store.upload(self.versions.blob_key(replaced[name]), path)
 
         def change(manifest: Manifest) -> None:
             manifest["inputs"].update(replaced)
@@ -124,20 +124,14 @@ class StoredModel:
 
     def _has_quotes(self, number: int) -> bool:
         """Also if their removal was cut short."""
-        found = self.versions.store.read(self._report(number))
+        found = self.versions.store.read(self.versions.file_key(number, _REPORT))
         has_text = found and any(b"<pre>" in each or b"<table" in each for each in _QUOTES.findall(found[0]))
         return bool(has_text or (found and _REPORT not in self.manifests[number]["files"]))
 
     def _remove_quotes(self, number: int) -> None:
         """While the report changes, the manifest does not list it."""
-        versions, key = self.versions, self._report(number)
+        versions, key = self.versions, self.versions.file_key(number, _REPORT)
         page = _QUOTES.sub(_IN_PLACE_OF_QUOTES, b"".join(versions.store.blocks(key)))
         versions.amend(number, lambda manifest: manifest["files"].pop(_REPORT, None))
         versions.store.write(key, page)
         versions.amend(number, lambda manifest: manifest["files"].update({_REPORT: hashlib.sha256(page).hexdigest()}))
-
-    def _report(self, number: int) -> str:
-        return f"{self.versions.name}/versions/{number}/{_REPORT}"
-
-    def _blob(self, checksum: str) -> str:
-        return f"{self.versions.name}/blobs/{checksum}"
