@@ -14,11 +14,9 @@ from lmloom.api.holdings import Holdings
 from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
 from lmloom.base.locks import required
 from lmloom.data.fields import key_text, with_leaves
-from lmloom.data.joining import joined
 from lmloom.data.reading import Reading
 from lmloom.data.records import Record
-from lmloom.data.search import Hit, search
-from lmloom.data.sources import source_for
+from lmloom.data.search import Hit, search_source
 from lmloom.operations import run_records
 from lmloom.operations.forgetting import Copy, CopyStays, state
 from lmloom.operations.forgetting.request import Request, relatives
@@ -166,9 +164,7 @@ def _hits(readings: list[Reading], wanted: Forgotten, holdings: Holdings, unread
     """A source that cannot be read stops nothing. `unread` gets a sentence for each that params.yaml names."""
     for reading in readings:
         try:
-            kind = source_for(reading.settings)
-            for chunks in kind.read(reading, kind.pin(reading)).values():
-                yield from search(reading, joined(chunks, reading), wanted)
+            yield from search_source(reading, wanted)
         except (LmloomError, OSError) as error:
             if holdings.params.sources.get(reading.name) is reading.settings:
                 unread[reading.name] = f"Only the stored records of `{reading.name}` were searched. {explain(error)}"

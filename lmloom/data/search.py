@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from lmloom.data.convert import Converter, Task
 from lmloom.data.forgetting import Sieve, hashed, id_of, marks_of_ids, marks_of_place, marks_of_value
+from lmloom.data.joining import joined
 from lmloom.data.reading import Chunk, Reading
 from lmloom.data.records import Filtered, Row
 from lmloom.data.secrets import replace_secrets
+from lmloom.data.sources import source_for
 from lmloom.params.schema import SplitSettings
 from lmloom.params.sources import FieldSettings
 from lmloom.stored.forgotten import NOTHING, Forgotten
@@ -29,10 +31,17 @@ class Hit(NamedTuple):
     """Among all the records that were read."""
 
 
+def search_source(reading: Reading, wanted: Forgotten) -> Iterator[Hit]:
+    """Searches every split of the source as it is now."""
+    kind = source_for(reading.settings)
+    for chunks in kind.read(reading, kind.pin(reading)).values():
+        yield from search(reading, chunks, wanted)
+
+
 def search(reading: Reading, chunks: Iterable[Chunk], wanted: Forgotten) -> Iterator[Hit]:
     """It starts no worker, since each would run a caller's script again."""
     searcher = _Searcher(reading, wanted)
-    for chunk in chunks:
+    for chunk in joined(chunks, reading):
         yield from searcher.hits_in(chunk)
 
 

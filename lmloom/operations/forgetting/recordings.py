@@ -10,11 +10,9 @@ from pathlib import Path
 from lmloom.base.errors import LmloomError, explain
 from lmloom.base.workspace import Workspace, nearby
 from lmloom.data.containers import read_container
-from lmloom.data.joining import joined
 from lmloom.data.reading import CHUNK_BYTES, Reading
 from lmloom.data.recordings import recording_of
-from lmloom.data.search import search
-from lmloom.data.sources import source_for
+from lmloom.data.search import search_source
 from lmloom.operations.forgetting import Copy
 from lmloom.params.schema import Params
 from lmloom.params.serving import RecordSettings
@@ -55,10 +53,7 @@ class Recordings:
         yield from dict.fromkeys(self._notes)
         for place, (record, reading) in self._found.items():
             try:
-                kind = source_for(reading.settings)
-                parts = kind.read(reading, kind.pin(reading)).values()
-                hits = (hit for chunks in parts for hit in search(reading, joined(chunks, reading), forgotten))
-                if ids := {each for hit in hits for each in hit.ids[:1]}:
+                if ids := {each for hit in search_source(reading, forgotten) for each in hit.ids[:1]}:
                     yield Copy("recorded conversations", place, partial(self._remove, record, ids))
                     yield from self._about_other_files(record, reading, ids)
             except (LmloomError, OSError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 from lmloom.base import atomic
 from lmloom.base.workspace import Workspace, nearby
 from lmloom.catalog.versions import versions_named
-from lmloom.data.joining import joined, rows_behind
+from lmloom.data.joining import rows_behind
 from lmloom.data.reading import Chunk, Reading, in_chunks
 from lmloom.data.search import search
 from lmloom.operations import bucket_checkpoints, checkpoint_folders, python_inputs
@@ -60,7 +60,7 @@ def _lines_with(forgotten: Forgotten, data: Path, reading: Reading) -> Iterable[
         with data.open("rb") as file:
             yield from in_chunks(data.name, (((at, json.loads(line)), len(line)) for at, line in enumerate(file)))
 
-    positions = {hit.position for hit in search(reading, joined(chunks(), reading), forgotten)}
+    positions = {hit.position for hit in search(reading, chunks(), forgotten)}
     return rows_behind(positions, chunks, reading)
 
 
