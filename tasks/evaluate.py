@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,6 @@ from lmloom.base.hashing import hash_folder
 from lmloom.base.plurals import plural
 from lmloom.catalog.lineage import model_files
 from lmloom.catalog.prompting import system_prompt_in
-from lmloom.catalog.versions import require_loadable
 from lmloom.data.pins import unchanged
 from lmloom.evaluation import exported, metrics, samples
 from lmloom.evaluation.answers.gains import lower_label
@@ -123,11 +123,7 @@ def _others(given: EvaluateInput, model: Subject, *, with_production: bool) -> I
         subject = Subject(label, identity, model.records[:1], model.prompts, (UnusableTokenizer,))
         yield "base", (subject, lambda: catalog.fetch(base))
     if with_production and (pinned := given.pins["production"]):
-
-        def find() -> Path:
-            require_loadable(versions, pinned["version"])
-            return catalog.whole(catalog.local_copy(versions, pinned["version"]) / "model")
-
+        find = partial(catalog.checked_model, versions, pinned["version"])
         label, identity = f"version {pinned['version']}", weights_of(pinned["identity"])
         yield "production", (Subject(label, identity, model.records, [], (Damaged, UserError)), find)
 

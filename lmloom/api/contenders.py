@@ -13,7 +13,7 @@ from lmloom.base.workspace import STAGES, Workspace
 from lmloom.catalog.lineage import model_files
 from lmloom.catalog.models import Catalog
 from lmloom.catalog.revisions import find_revision, names_revision, require_prefix, stage_behind
-from lmloom.catalog.versions import require_loadable, versions_named
+from lmloom.catalog.versions import versions_named
 from lmloom.evaluation.ancestry import Ancestry, versions_behind
 from lmloom.evaluation.contest import Sources, sources_of
 from lmloom.evaluation.earlier import TEST_RECORDS, pull_test_records
@@ -92,15 +92,10 @@ def _version_of(pin: ModelPin, here: Workspace, store: Store) -> tuple[Versions,
 
 def _of_version(name: str, versions: Versions, number: int, catalog: Catalog, spare: Workspace) -> Contender:
     manifest = versions.manifest(number)
-
-    def folder() -> Path:
-        require_loadable(versions, number)
-        return catalog.whole(catalog.local_copy(versions, number) / "model")
-
     return Contender(
         name,
         identity=weights_of(manifest["identity"]),
-        folder=folder,
+        folder=lambda: catalog.checked_model(versions, number),
         seen=lambda ancestry: ancestry.seen_by(versions, number),
         sources=sources_of(manifest),
         test=lambda: pull_test_records(versions, number, spare.root),

@@ -16,7 +16,7 @@ from lmloom.base.hashing import hash_file, hash_folder, hash_value, visible_file
 from lmloom.base.locks import locked
 from lmloom.base.workspace import Workspace
 from lmloom.catalog.revisions import names_revision
-from lmloom.catalog.versions import VersionName, find_version, reference_to, top_checksum
+from lmloom.catalog.versions import VersionName, find_version, reference_to, require_loadable, top_checksum
 from lmloom.data.hub import reaching_hub
 from lmloom.data.pins import changed, unchanged
 from lmloom.params.load import load
@@ -173,6 +173,11 @@ class Catalog:
         return versions.path(number) or self.made(
             versions.manifest(number)["identity"], lambda folder: versions.pull(number, folder)
         )
+
+    def checked_model(self, versions: Versions, number: int) -> Path:
+        """A local folder with a version's whole model. A version with damaged files is refused."""
+        require_loadable(versions, number)
+        return self.whole(self.local_copy(versions, number) / "model")
 
     def made(self, identity: object, make: Callable[[Path], None]) -> Path:
         """A folder under `.lmloom/models/`, which `make` fills the first time."""
