@@ -32,6 +32,8 @@ from lmloom.trainer.job import Start
 from lmloom.trainer.settings import ModelSettings
 
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+NO_LIMIT = 1 << 30
+"""Stands in for the length limit of a model that has none."""
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 """The patterns of a model's config and tokenizer."""
 TEMPLATES = "additional_chat_templates"

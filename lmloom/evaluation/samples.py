@@ -11,7 +11,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.events import Events, Say
 from lmloom.base.plurals import plural
-from lmloom.catalog.models import length_limit
+from lmloom.catalog.models import NO_LIMIT, length_limit
 from lmloom.data.records import BadRecord, Message, Record, read_file, record_files, row_groups
 from lmloom.trainer.settings import SampleSettings
 
@@ -57,7 +57,7 @@ class Writer(ExitStack):
         from lmloom.tokenization.tokenizer import load_tokenizer
 
         super().__init__()
-        self.folder, self.limit = folder, length_limit(folder) or 1 << 30
+        self.folder, self.limit = folder, length_limit(folder) or NO_LIMIT
         self.tokenizer = load_tokenizer(folder)
         self.encoder, self.can_chat = Encoder(self.tokenizer), bool(self.tokenizer.chat_template)
         self._sample: Sampler | None = None

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmloom.base.errors import UserError
-from lmloom.catalog.models import length_limit
+from lmloom.catalog.models import NO_LIMIT, length_limit
 from lmloom.data.fields import lookup
 from lmloom.data.records import BadRecord, Chat, Message, Tool
 from lmloom.serving.replies import Calls, ReplyReader
 from lmloom.serving.requests import ChatRequest, Generation, Refusal, TextRequest
 from lmloom.tokenization.encoder import Encoder
-from lmloom.tokenization.templates import any_of
-from lmloom.tokenization.tokenizer import load_tokenizer
+from lmloom.tokenization.tokenizer import load_tokenizer, special_pattern
 from lmloom.tokenization.tool_calls import CallSyntax
 
 DEFAULT_MAX_TOKENS = 1024
@@ -35,9 +34,8 @@ class Prompts:
         tokenizer = load_tokenizer(folder, "serve")
         self._encoder, self._system = Encoder(tokenizer), system
         self._token_of = tokenizer.backend_tokenizer.id_to_token
-        self._limit, self._eos = length_limit(folder) or 1 << 30, str(tokenizer.eos_token)
-        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
-        self._special = any_of(token.content for token in added if token.special)
+        self._limit, self._eos = length_limit(folder) or NO_LIMIT, str(tokenizer.eos_token)
+        self._special = special_pattern(tokenizer)
         self._syntax = CallSyntax(self._encoder.chat(True))
         self._can_call = self._syntax.is_known()
 

@@ -17,7 +17,7 @@ from lmloom.data.records import Record
 from lmloom.params.schema import TokenizeSettings
 from lmloom.stored.stages import VOCABULARY_FILES
 from lmloom.tokenization.encoder import Encoder, adds_bos
-from lmloom.tokenization.templates import built_in
+from lmloom.tokenization.templates import any_of, built_in
 
 _END_OF_TEXT = "<|endoftext|>"
 # What transformers copies into its own settings from the truncation and padding in a tokenizer.json.
@@ -177,6 +177,12 @@ def remove_limits(tokenizer: Any) -> None:
         backend.no_padding()
         for name in _LIMIT_SETTINGS:
             tokenizer.init_kwargs.pop(name, None)
+
+
+def special_pattern(tokenizer: Any) -> re.Pattern[str]:
+    """Returns a pattern that finds the spelling of any special token."""
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+    return any_of(token.content for token in added if token.special)
 
 
 def _add_special(tokenizer: Any, tokens: list[str]) -> None:

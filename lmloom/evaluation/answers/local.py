@@ -121,11 +121,10 @@ class Asker:
 
 def _reader(writer: Writer) -> Callable[[list[Message], list[Tool] | None, "Reply"], Answer]:
     """Returns a function that turns a reply into words and tool calls. Its turns end with the reference answer."""
-    from lmloom.tokenization.templates import any_of
+    from lmloom.tokenization.tokenizer import special_pattern
     from lmloom.tokenization.tool_calls import CallSyntax
 
-    backend = writer.tokenizer.backend_tokenizer
-    special = any_of(token.content for token in backend.get_added_tokens_decoder().values() if token.special)
+    backend, special = writer.tokenizer.backend_tokenizer, special_pattern(writer.tokenizer)
     syntax = cache(lambda has_tools: CallSyntax(writer.encoder.chat(has_tools)))
 
     def read(turns: list[Message], tools: list[Tool] | None, reply: "Reply") -> Answer:
