@@ -87,7 +87,7 @@ class Retraining:
             left_out = version and {"version": version, "production": self._production}
             self._last |= {"setup": self._setup(), "data": self._data(), "left_out": left_out}
         self._last["format_version"] = FORMAT_VERSION
-        self._memory.write(f"{self._key}.json", atomic.to_json(self._last).encode())
+        self._memory.write_json(f"{self._key}.json", self._last)
         return self._last["unpromoted"]
 
     def _is_verdict_stale(self) -> bool:

@@ -33,7 +33,7 @@ def send(store: Store, files: Mapping[str, Path], known: dict[Path, str] | None 
     by_hash = {hashes[path]: path for path in files.values()}
     if by_hash:  # First, so that no cleaning takes the files for unused.
         use = {"format_version": FORMAT_VERSION, "time": time.time(), "files": sorted(by_hash)}
-        store.write(f"{_USES}/{hash_value(use['files'])}.json", atomic.to_json(use).encode())
+        store.write_json(f"{_USES}/{hash_value(use['files'])}.json", use)
         lacking = by_hash.keys() - stored(store)
         for_each(lambda name: store.upload(f"{_CONTENT}/{name}", by_hash[name].resolve()), lacking)
     return {name: hashes[path] for name, path in files.items()}

@@ -73,7 +73,7 @@ def save(store: Store, workspace: Workspace, *, with_snapshot: bool = False) -> 
     if with_snapshot and name:
         paths = {each: workspace.root / each for each in SNAPSHOT_FILES}
         record.snapshot = {each: path.read_text(encoding="utf-8") for each, path in paths.items() if path.exists()}
-    store.write(_key(run.flow_run), atomic.to_json(record.as_stored()).encode())
+    store.write_json(_key(run.flow_run), record.as_stored())
 
 
 def restore(record: RunRecord, workspace: Workspace) -> None:

@@ -274,7 +274,7 @@ class Versions:
     def set_verdict(self, version: int, verdict: Verdict) -> None:
         key, wanted = self._verdict_key(version), {"format_version": VERDICT_VERSION, "verdict": verdict}
         if self.store.read_json(key, VERDICT_VERSION)[0] != wanted:
-            self.store.write(key, atomic.to_json(wanted).encode())
+            self.store.write_json(key, wanted)
 
     def _folder(self, version: int) -> str:
         return f"{self.name}/versions/{version}"

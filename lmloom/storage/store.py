@@ -78,5 +78,8 @@ class Store(ABC):
         atomic.require_format(value["format_version"], format_version, self.uri(key))
         return value if value.keys() >= set(fields) else None, found[1]
 
+    def write_json(self, key: str, value: Mapping[str, Any]) -> None:
+        self.write(key, atomic.to_json(value).encode())
+
     def swap_json(self, key: str, value: Mapping[str, Any], tag: str | None) -> bool:
         return self.swap(key, atomic.to_json(value).encode(), tag)
