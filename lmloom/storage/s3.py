@@ -28,6 +28,11 @@ def is_s3(path: str) -> bool:
     return path.startswith(SCHEME)
 
 
+def bucket_and_key(url: str) -> tuple[str, str]:
+    bucket, _, key = url.removeprefix(SCHEME).partition("/")
+    return bucket, key
+
+
 class Client:
     """Connects on first use, with the keys in the project's `.env`, and waits for a server that is lost.
 
@@ -46,7 +51,7 @@ class Client:
         """Returns S3's answer with its `Body` read. An `expected` HTTP status or error code comes back as `Refusal`."""
         from fsspec.asyn import sync
 
-        bucket, _, name = url.removeprefix(SCHEME).partition("/")
+        bucket, name = bucket_and_key(url)
         options |= {"Bucket": bucket, "Prefix" if method == "list_objects_v2" else "Key": name}
 
         def send() -> dict[str, Any]:

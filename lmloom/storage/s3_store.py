@@ -8,7 +8,7 @@ from typing import Any
 from lmloom.base.errors import UserError
 from lmloom.base.events import Say
 from lmloom.params.sources import S3Settings
-from lmloom.storage.s3 import SCHEME, Client
+from lmloom.storage.s3 import Client, bucket_and_key
 from lmloom.storage.store import BLOCK_BYTES, Store
 
 
@@ -51,7 +51,7 @@ class S3Store(Store):
             yield found.get("Body", b"")
 
     def keys(self, folder: str) -> list[str]:
-        prefix = (url := f"{self.uri(folder)}/").removeprefix(SCHEME).partition("/")[2]
+        prefix = bucket_and_key(url := f"{self.uri(folder)}/")[1]
         return [each["Key"].removeprefix(prefix) for each in self._client.listing(url) if not each["Key"].endswith("/")]
 
     def names(self) -> list[str]:
@@ -78,7 +78,7 @@ class S3Store(Store):
         url = self.uri(key)
         found = self._client.call("get_object", url, "NoSuchKey", "AccessDenied", *expected, **options)
         if found.get("Refusal") == "AccessDenied":
-            if url.removeprefix(SCHEME).partition("/")[2] not in (each["Key"] for each in self._client.listing(url)):
+            if bucket_and_key(url)[1] not in (each["Key"] for each in self._client.listing(url)):
                 return None
             found = self._client.call("get_object", url, "NoSuchKey", *expected, **options)
         return None if found.get("Refusal") == "NoSuchKey" else found

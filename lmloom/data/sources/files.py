@@ -18,7 +18,7 @@ from lmloom.data.containers import read_container
 from lmloom.data.pins import changed, in_project, pin_file, unchanged
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Reading
 from lmloom.data.sources.folders import data_among, splits_of, without_outputs
-from lmloom.storage.s3 import SCHEME, Client, is_s3
+from lmloom.storage.s3 import SCHEME, Client, bucket_and_key, is_s3
 from lmloom.stored.pins import FilePin
 
 
@@ -33,7 +33,7 @@ class _S3Files:
         """Returns the object at the URL, or else those that its glob matches and those in a folder that it matches."""
         from fsspec.utils import glob_translate
 
-        bucket, _, pattern = url.removeprefix(SCHEME).rstrip("/").partition("/")
+        bucket, pattern = bucket_and_key(url.rstrip("/"))
         if not re.fullmatch(r"[\w.-]+", bucket):
             raise UserError(f"{self._key}: expected s3://BUCKET/PATH, with no password or wildcard in BUCKET.")
         # A policy for `PATH/*` refuses both a look at `PATH` and a listing without the slash.
