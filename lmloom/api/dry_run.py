@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, groupby, islice, zip_longest
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from lmloom.api.calls import in_project, scratch_workspace
 from lmloom.base import atomic
 from lmloom.base.errors import NoRecords
 from lmloom.base.events import Event, Events, Sink
-from lmloom.data.records import Record, read_file
+from lmloom.data.records import Record, in_turn, read_file
 from lmloom.flows.dvc import tracked
 from lmloom.params.load import load
 from lmloom.stored.metrics import IngestMetrics, TokenizeMetrics
@@ -107,7 +107,7 @@ def preview(
         tokens = Tokens.open(artifacts / "tokens")
         backend = Tokenizer.from_file(str(tokens.tokenizer_folder / "tokenizer.json"))
         by_source = [_examples(name, tokens, artifacts, backend) for name in setup.params.sources]
-        return list(chain.from_iterable(islice(filter(None, chain.from_iterable(zip_longest(*by_source))), count)))
+        return list(chain.from_iterable(islice(in_turn(by_source), count)))
 
 
 def _examples(source: str, tokens: Tokens, artifacts: Path, backend: Any) -> Iterator[list[Example]]:

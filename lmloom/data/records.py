@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import orjson
 import pyarrow as pa
@@ -15,6 +16,7 @@ from lmloom.base.atomic import require_format
 
 FORMAT_VERSION = 2
 VERSION_KEY = b"lmloom_format_version"
+T = TypeVar("T")
 Tool = dict[str, Any]
 """A tool's definition or a call of it, as JSON."""
 
@@ -153,6 +155,11 @@ def read_file(path: Path, row_group: int | None = None) -> list[Record]:
 def judged_in(path: Path) -> list[Record]:
     """Returns the file's records that a model may be judged on."""
     return [record for record in read_file(path) if record.near_copy is None]
+
+
+def in_turn(by_source: Iterable[Iterable[T]]) -> Iterator[T]:
+    """Yields the first item of each source, then the second of each, and so on. Empty items are left out."""
+    return filter(None, chain.from_iterable(zip_longest(*by_source)))
 
 
 def read_split(folder: Path) -> Iterator[Record]:

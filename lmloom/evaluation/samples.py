@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from lmloom.base.errors import UserError
 from lmloom.base.events import Events, Say
 from lmloom.base.plurals import plural
 from lmloom.catalog.models import NO_LIMIT, length_limit
-from lmloom.data.records import BadRecord, Message, Record, read_file, record_files, row_groups
+from lmloom.data.records import BadRecord, Message, Record, in_turn, read_file, record_files, row_groups
 from lmloom.trainer.settings import SampleSettings
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def prompts_for(settings: SampleSettings, test_records: Path, system: str | None
         return [Prompt(text, not settings.raw, system=system) for text in settings.prompts]
     files = (path for path in record_files(test_records) if row_groups(path))
     by_file = [list(islice(_openings(read_file(path, 0), system), _COUNT)) for path in islice(files, 20)]
-    return list(islice(filter(None, chain.from_iterable(zip_longest(*by_file))), _COUNT))
+    return list(islice(in_turn(by_file), _COUNT))
 
 
 class Writer(ExitStack):

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lmloom.base.hashing import hash_value
 from lmloom.data.conversations import answer_text, trained_turns, without_reasoning
 from lmloom.data.preferences import to_imitate
-from lmloom.data.records import Message, Record, Tool, judged_in, record_files
+from lmloom.data.records import Message, Record, Tool, in_turn, judged_in, record_files
 
 
 class Answer(NamedTuple):
@@ -54,7 +54,7 @@ def questions_in(folder: Path, count: int, turns: str, *, is_trial: bool = False
         if chats := [record for record in map(to_imitate, judged_in(path)) if record and record.messages is not None]:
             own = by_source[chats[0].source]
             own[:] = heapq.nsmallest(count, own + chats, key)
-    records = filter(None, chain.from_iterable(zip_longest(*by_source.values())))
+    records = in_turn(by_source.values())
     return list(islice(filter(None, (_question(record, turns) for record in records)), count))
 
 
