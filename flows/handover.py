@@ -36,7 +36,7 @@ def taking_part(params: Params, workspace: Workspace, entry: RunState, say: Say)
             yield False
             return
         for record in _to_adopt(store, workspace, entry, say):
-            place = Workspace(workspace.project / "runs" / str(record.workspace), workspace.project)
+            place = Workspace.named(workspace.project, str(record.workspace))
             if not place.root.exists():
                 run_records.restore(record, place)
             elif entry.series and (own := run_state.read(place)) and own.series == record.run.series == entry.series:

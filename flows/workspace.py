@@ -81,7 +81,7 @@ def check_run(
         name = _name_for(project, params_file, overrides)
     if name is not None and not NAME.fullmatch(name):
         raise UserError(f"--name: `{name}` may hold only letters, digits, `_`, `.` and `-`.")
-    workspace = Workspace(project / "runs" / name, project) if name else here
+    workspace = Workspace.named(project, name) if name else here
 
     source = project / (params_file or "params.yaml")
     if resume:

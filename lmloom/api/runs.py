@@ -37,7 +37,7 @@ def runs(project: str | Path = ".") -> list[dict[str, Any]]:
     differing = [key for key in keys if len({json.dumps(each.get(key)) for each in known}) > 1]
     rows = [
         {
-            "run": "." if workspace.root == project else workspace.root.name,
+            "run": workspace.run_name or ".",
             **_outcome(workspace),
             "params": {key: own.get(key) for key in differing if own},
         }
@@ -140,7 +140,7 @@ def join(project: Path, name: str | None, minutes: float, log: Say) -> None:
     with in_project(project) as here:
         if not here.params_file.exists():
             raise UserError(f"{here.root} has no params.yaml. Go to the project's folder, which all machines share.")
-        local.join((here.project / "runs" / name if name else here.root) / "artifacts", minutes, log)
+        local.join((Workspace.named(here.project, name) if name else here).artifacts, minutes, log)
 
 
 def clean(project: str | Path = ".", *, dry_run: bool = False) -> list[cleanup.Removal]:

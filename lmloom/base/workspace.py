@@ -43,6 +43,11 @@ class Workspace:
         return cls(project, project)
 
     @classmethod
+    def named(cls, project: Path, name: str) -> "Workspace":
+        """Returns the workspace of this name under `runs/`, which need not exist."""
+        return cls(project / "runs" / name, project)
+
+    @classmethod
     def all_of(cls, project: Path) -> list["Workspace"]:
         """Returns the project's folder itself, and then the workspaces under `runs/`."""
         roots = [project, *(path.parent for path in sorted(project.glob(f"runs/*/{MARKER}")))]
@@ -59,6 +64,11 @@ class Workspace:
             return stand_in
         path = os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
         return self.checkout / path if self.is_copy and (self.checkout / path).exists() else self.project / path
+
+    @property
+    def run_name(self) -> str | None:
+        """The name of its folder, or None if that is the project's folder itself."""
+        return None if self.root == self.project else self.root.name
 
     @property
     def checkout(self) -> Path:

@@ -40,7 +40,7 @@ def claimed(workspace: Workspace, key: str, events: Events, store: Store | None 
                 break  # Steps without a run's id hold files of the user's.
         if not (folder / RUN_ID).exists():
             atomic.write_text(folder / RUN_ID, uuid.uuid4().hex[:12])
-        atomic.write_text(folder / OWNER, workspace.root.name if workspace.root != workspace.project else "")
+        atomic.write_text(folder / OWNER, workspace.run_name or "")
         yield folder, (folder / RUN_ID).read_text()
         (folder / FINISHED).touch()
 

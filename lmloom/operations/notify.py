@@ -65,8 +65,7 @@ class Notifier(AbstractContextManager["Notifier"]):
 
     def __init__(self, audience: Audience, workspace: Workspace | None, link: str, warn: Say) -> None:
         self._audience, self._link, self._warn = audience, redact(link), warn
-        is_named = workspace and workspace.root != workspace.project
-        self._run = f"{audience.name} ({workspace.root.name})" if workspace and is_named else audience.name
+        self._run = f"{audience.name} ({workspace.run_name})" if workspace and workspace.run_name else audience.name
         self.has_failed = False
         self._services = services_for(audience.notify.urls_env, warn)
         self._latest: dict[tuple[str, int], Thread] = {}

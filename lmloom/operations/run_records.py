@@ -64,7 +64,7 @@ def save(store: Store, workspace: Workspace, *, with_snapshot: bool = False) -> 
     """Brings the record of the workspace's run up to date. A snapshot that the record has stays."""
     hashes = (each.get("md5") for stage in own_files.locked_stages(workspace) for each in stage.get("outs", ()))
     outputs = set(filter(None, hashes))
-    name = workspace.root.name if workspace.root != workspace.project else None
+    name = workspace.run_name
     if not (run := run_state.read(workspace)):
         # A sweep's trial is no flow run. Its record only keeps its outputs from being cleaned up too early.
         run, name = RunState(f"trial-{hash_value(sorted(outputs))[:16]}", 1, None, None, "", "finished"), None
