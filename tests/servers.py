@@ -39,7 +39,7 @@ def running_mongod(folder, port, *options, place=LOOPBACK):
     if not shutil.which("mongod"):
         unavailable("mongod is not installed. Put it on PATH, or install micromamba and scripts/test will fetch it.")
     command = [*place.enter, "mongod", "--dbpath", folder, "--port", str(port), "--bind_ip", place.address]
-    command += ["--nounixsocket", *options]
+    command += ["--nounixsocket", "--setParameter", "diagnosticDataCollectionEnabled=false", *options]
     with subprocess.Popen([*command, "--wiredTigerCacheSizeGB", "0.25"], stdout=subprocess.DEVNULL) as process:
         try:
             wait_until(lambda: listens(port, place) or process.poll() is not None)
