@@ -3,11 +3,13 @@
     python benchmarks/preferences.py PAIRS.jsonl
 
 The file is in OpenAI's preference format. Everyone trains on the same pairs in the same order, for one epoch.
+All trainers are in memory at once, so `--search` with every setting needs more than 24 GB.
 """
 
 import argparse
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,10 @@ OTHERS = {
     "gradient checkpointing": {"gradient_checkpointing": True},
     "stock allocator": {"own_allocator": True},
 }
+TEMPLATE = (
+    "{% for each in messages %}{{ each.role }}:\n{{ each.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'assistant:\n' if add_generation_prompt }}"
+)
 HEAD = (
     "| Weights | Who | Reference pass and steps | Against lmloom | Whole command | Peak memory | Last loss |\n|"
     + "---|" * 7
@@ -102,7 +108,16 @@ def report(label: str, runners: list[Runner]) -> None:
         cells = [label, runner.name, f"{took:.1f} s", f"{took / seconds[0]:.2f}x", f"{runner.clock():.1f} s"]
         print(f"| {' | '.join(cells)} | {peak_bytes(runner) / 1e9:.2f} GB | {loss:.4f} |", flush=True)
     own = json.loads((first.folder / "artifacts/metrics/train.json").read_text())
-    print(f"{label}: lmloom computed {own['computed_tokens']:,} of {own['input_tokens']:,} tokens.", flush=True)
+    tokens = f"{own['computed_tokens']:,} of {own['input_tokens']:,} tokens"
+    print(f"{label}: {len(pairs_of(first.folder))} pairs, and lmloom computed {tokens}.", flush=True)
+
+
+def _with_template(model: Path, copy: Path) -> Path:
+    """A base model has no chat template, and both trainers need the same one."""
+    if (model / "chat_template.jinja").exists() or "chat_template" in (model / "tokenizer_config.json").read_text():
+        return model
+    (shutil.copytree(model, copy) / "chat_template.jinja").write_text(TEMPLATE)
+    return copy
 
 
 def _learning_rate(lora: bool) -> float:
@@ -132,7 +147,7 @@ def main() -> None:
     peers = {"TRL, best": {}} | {f"TRL, {name}": OTHERS[name] for name in others}
     print(HEAD)
     with tempfile.TemporaryDirectory(prefix="lmloom-benchmark-") as name:
-        file = Path(name, "pairs.jsonl")
+        file, model = Path(name, "pairs.jsonl"), _with_template(model, Path(name, "model"))
         file.write_text("".join(lines[at * len(lines) // count] + "\n" for at in range(count)), encoding="utf-8")
         for label in options.weights:
             folder, lora = Path(name, label), label == "LoRA"
