@@ -19,7 +19,7 @@ from lmloom.operations import bucket_checkpoints, checkpoint_folders, cleanup
 from lmloom.params.load import load
 from lmloom.storage import project_store
 from lmloom.storage.checkpoints import fetch_if_stored
-from lmloom.stored import snapshot
+from lmloom.stored import snapshot, sweep
 from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.launch import local
 
@@ -64,6 +64,9 @@ def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _outcome(workspace: Workspace) -> dict[str, Any]:
+    if (swept := sweep.read(workspace)) and not swept.ranking:  # Its own stages run only for the winner.
+        state = "running trials" if is_held(workspace.activity) else "stopped in trials"
+        return {"state": state, **dict.fromkeys(name for names in _FIGURES.values() for name in names)}
     events = EventReader(workspace.events_file, from_start=True).read()
     turns = [each for each in events if each["kind"] in ("started", "finished", "cached", "failed")]
     last: Event = turns[-1] if turns else {"kind": "started", "stage": STAGES[0], "message": ""}

@@ -68,6 +68,7 @@ def test_six_trials_tokenize_once_survive_a_kill_and_a_divergence_and_store_one_
         process.kill()
     assert process.returncode == -signal.SIGKILL
     wait_until(lambda: not is_held(Workspace.at(trials[2].root).activity))
+    assert {each["run"]: each["state"] for each in lmloom.runs(project.root)}["sweep"] == "stopped in trials"
     connect(project, webhook)
     samples.write_jsonl(data, samples.texts(330))  # The sweep keeps the records that it began with.
     result, said = result_of(project)
