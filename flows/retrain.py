@@ -26,7 +26,7 @@ FORMAT_VERSION = 2
 
 def settings_hash(params: Params) -> str:
     """Hashes the settings whose change is a reason to train. A schedule, a webhook or a process count is none."""
-    replay = [] if params.retrain.replay is None else [params.retrain.replay]
+    replay = [] if params.retrain.replay is None else [params.retrain.replay, params.retrain.blend]
     return hash_value([shaping(params), shaping(params.publish), params.registry, params.retrain.start_from, *replay])
 
 

@@ -87,7 +87,7 @@ def run(given: Setup) -> Snapshot:
         files=files,
     )
     if replay:
-        tokenize["replay"] = replay
+        tokenize["replay"], train["blend"] = replay, params.retrain.blend
     if "objective" in ingest:
         tokenize["preferences"] = True
     training_hash = hash_value([ingest, tokenize, train, STAGE_VERSIONS | {"evaluate": None}])
@@ -158,6 +158,8 @@ def ignored_settings(params: Params, raw: Settings) -> Iterator[str]:
     for key, objectives in {"beta": ("dpo", "kto"), "bad_weight": ("kto",)}.items():
         if key in (raw.get("train") or {}) and params.train.objective not in objectives:
             yield f"train.{key} has no effect without `objective: {'` or `'.join(objectives)}`."
+    if "blend" in (raw.get("retrain") or {}) and params.retrain.replay is None:
+        yield "retrain.blend has no effect without retrain.replay."
     if "vocab_size" in (raw.get("tokenize") or {}) and params.model.base and params.tokenize.tokenizer != "train":
         yield "tokenize.vocab_size has no effect without `tokenizer: train`."
 

@@ -105,6 +105,7 @@ def job_of(given: TrainInput) -> tuple[Job, str]:
         prompt_ids=_prompt_ids(train.samples, tokens),
         deepspeed=given.deepspeed.engine,
         scheduler=pins["scheduler"],
+        blend=pins.get("blend", 1.0),
     )
     return job, key
 

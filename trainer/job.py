@@ -50,6 +50,8 @@ class Job:
     """What the user's DeepSpeed JSON says beyond `train`."""
     scheduler: dict[str, Any] | None = None
     """Its `scheduler` section."""
+    blend: float = 1.0
+    """How far each exported weight lies on the way from its value at the start to its trained value."""
 
     @property
     def inputs(self) -> tuple[Path, ...]:

@@ -207,7 +207,7 @@ class _Run:
         job.events.emit("info", f"Fast paths: {', '.join(used) or 'none'}.", is_detail=True, fast_paths=used)
         chosen = to_export(job, history)
         self.strategy.release()
-        export(job.start, chosen, job.output, job.events.info)
+        export(job.start, chosen, job.output, job.events.info, blend=job.blend)
         first, validation = history.validated.get(0), history.validated.get(chosen.step)
         if first and validation and validation["loss"] > first["loss"]:
             job.events.warn(

@@ -47,6 +47,13 @@ class RetrainSettings:
         "value is the number of old tokens for each new token. Like `start_from`, this key changes the model.",
         ge=0,
     )
+    blend: float = setting(
+        0.7,
+        "With `replay`: how much of what training has changed goes into the new model. The rest of each weight stays "
+        "as in the production model, which protects the old topics. Like `replay`, this key changes the model.",
+        gt=0,
+        le=1,
+    )
     min_changes: int = setting(
         1,
         "A retraining is skipped if fewer records than this were added, edited or deleted since the last retraining, "

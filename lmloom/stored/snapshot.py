@@ -66,6 +66,8 @@ class TrainPins(StartPins):
     scheduler: Settings | None
     resume_from: ModelPin | None
     rules: dict[str, bool]
+    blend: NotRequired[float]
+    """A replay's `retrain.blend`."""
 
 
 class AnswerPins(TypedDict):

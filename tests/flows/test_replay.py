@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import lmloom
 from lmloom.base.workspace import Workspace
@@ -115,6 +117,25 @@ def test_the_sample_follows_the_seed_the_ratio_and_the_mixture_and_not_the_files
     )
     assert 0 <= notes - new_tokens / 4 < max(mixed.values()) > more - 3 * new_tokens / 4 >= 0 == unused
     assert "mixture" not in json.loads(Workspace.at(night.root).pinned("train").read_text())["train"]
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "a new adapter"])
+def test_the_new_model_lies_between_production_and_the_trained_model(project, night, lora):
+    def weights(changes):
+        (night.root / "params.yaml").write_text((project.set(changes).root / "params.yaml").read_text())
+        folder = night.stages("train").artifacts
+        return load_file(folder / ("model/model.safetensors" if lora is None else "adapter/adapter_model.safetensors"))
+
+    samples.write_jsonl(project.root / "data.jsonl", rows(range(215)))
+    production = load_file(night.artifacts / "model" / "model.safetensors")
+    blended, trained = weights({"model.lora": lora}), weights({"retrain.blend": 1})
+    for name, ended in trained.items():
+        if lora is None or "lora_B" in name:
+            begun = production[name] if lora is None else torch.zeros_like(ended)
+            torch.testing.assert_close(blended[name], 0.3 * begun + 0.7 * ended, atol=1e-6, rtol=0)
+        else:  # The export draws the same first values as the run did, and two steps move none by more than this.
+            torch.testing.assert_close(blended[name], ended, atol=0.3 * 2 * 0.003, rtol=0)
+    assert max((blended[name] - trained[name]).abs().max() for name in trained) > 1e-3
 
 
 def test_a_night_whose_new_records_are_all_dropped_is_skipped(project, night):

@@ -22,7 +22,7 @@ from lmloom.trainer.data.shards import BASE_FILES, Tokens
 from lmloom.trainer.export.portable import respell_config, respell_tokenizer
 from lmloom.trainer.job import Start
 from lmloom.trainer.model import lora, pages
-from lmloom.trainer.model.building import assign, build
+from lmloom.trainer.model.building import assign, build, trainable
 from lmloom.trainer.model.loading import DTYPES, load_config, load_pretrained, save_pretrained, scratch_for
 
 _SAMPLED_WEIGHTS = 1 << 14
@@ -73,14 +73,16 @@ def _write_model(saved: SavedModel, folder: Path) -> None:
 EXPORTERS: dict[str, Callable[[SavedModel, Path], None]] = {"adapter": _write_adapter, "model": _write_model}
 
 
-def export(start: Start, checkpoint: Checkpoint, output: Path, log: Say = lambda _: None, ships: bool = True) -> None:
+def export(
+    start: Start, checkpoint: Checkpoint, output: Path, log: Say = lambda _: None, ships: bool = True, blend: float = 1
+) -> None:
     """Writes each exporter's folder under `output`. None appears unless all are complete."""
     tokens, scratch = Tokens.open(checkpoint.vocabulary), atomic.aside(output / "saved")
     atomic.remove(scratch)
     with ExitStack() as stack:
         stack.callback(atomic.remove, scratch)
         folders = {name: stack.enter_context(atomic.building(output / name)) for name in EXPORTERS}
-        dtype = _save(start, tokens, read_state(checkpoint)["weight"], scratch, log)
+        dtype = _save(start, tokens, read_state(checkpoint)["weight"], blend, scratch, log)
         for name, exporter in EXPORTERS.items():
             exporter(SavedModel(scratch, start, tokens, dtype, ships, folders), folders[name])
 
@@ -95,13 +97,16 @@ def merge(base: Path, adapter: Path, folder: Path, dtype: torch.dtype | None = N
     respell_config(folder, base)
 
 
-def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], folder: Path, log: Say) -> Any:
+def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], blend: float, folder: Path, log: Say) -> Any:
     """Puts the weights into a fresh model, so that no strategy or fast path leaves a trace. Returns their type."""
     model, adapter = build(start, tokens, scratch=folder.parent)
     dtype = DTYPES.get(start.model.dtype, torch.float32)
     if start.base_folder and start.model.dtype != "fp32":
         dtype = _dtype_of(model, start.base_folder)
     before = _sample_of(model, adapted=False)
+    if blend < 1:
+        log(f"The new model takes {blend:.0%} of what training changed, and stays as it was for the rest.")
+        weights = _blended(model, weights, blend, folder.parent)
     assign(model, weights)
     lost = _share_lost(before, _sample_of(model, adapted=True), dtype)
     if start.rules.widen_export and start.base_folder and dtype != torch.float32 and lost > _MOST_LOST_TO_ROUNDING:
@@ -120,6 +125,20 @@ def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], folder: Path
         model.generation_config.save_pretrained(folder)
         _add_tokenizer(tokens.tokenizer_folder, folder)
     return dtype
+
+
+def _blended(model: Any, trained: dict[str, Tensor], share: float, scratch: Path) -> dict[str, Tensor]:
+    """Goes this share of the way from the model's weights to the trained weights (Wortsman et al., 2022).
+
+    The gain on new data comes early on that way, and most of the harm to old data comes late.
+    """
+    spill, blended = pages.spill_folder(scratch, sum(each.nbytes for each in trained.values())), {}
+    for name, weight in trainable(model).items():
+        begun, ended = weight.data, trained[name].view(weight.shape)
+        blended[name] = pages.spilled(begun.to(ended.dtype).lerp(ended, share), spill)
+        pages.give_back(begun)
+        pages.give_back(ended)
+    return blended
 
 
 def _dtype_of(model: Any, folder: Path) -> torch.dtype:
