@@ -19,7 +19,7 @@ from lmloom.operations import bucket_checkpoints, checkpoint_folders, cleanup
 from lmloom.params.load import load
 from lmloom.storage import project_store
 from lmloom.storage.checkpoints import fetch_if_stored
-from lmloom.stored import snapshot, sweep
+from lmloom.stored import run_state, snapshot
 from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.launch import local
 
@@ -64,11 +64,10 @@ def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _outcome(workspace: Workspace) -> dict[str, Any]:
-    if (swept := sweep.read(workspace)) and not swept.ranking:  # Its own stages run only for the winner.
-        state = "running trials" if is_held(workspace.activity) else "stopped in trials"
-        return {"state": state, **dict.fromkeys(name for names in _FIGURES.values() for name in names)}
     events = EventReader(workspace.events_file, from_start=True).read()
     turns = [each for each in events if each["kind"] in ("started", "finished", "cached", "failed")]
+    if any(each["stage"] == "sweep" for each in events[events.index(turns[-1]) if turns else 0 :]):
+        return _during_trials(workspace)
     last: Event = turns[-1] if turns else {"kind": "started", "stage": STAGES[0], "message": ""}
     stage, is_done = last["stage"], last["kind"] in ("finished", "cached")
     if is_held(workspace.activity):
@@ -86,6 +85,13 @@ def _outcome(workspace: Workspace) -> dict[str, Any]:
         metrics = atomic.read_json(workspace.metrics(owner)) if is_current else {}
         row |= {name: metrics.get(name) for name in names}
     return row
+
+
+def _during_trials(workspace: Workspace) -> dict[str, Any]:
+    """A sweep runs its own stages only once it has a winner."""
+    has_failed = (run := run_state.read(workspace)) and run.state == "failed"
+    state = "running trials" if is_held(workspace.activity) else f"{'failed' if has_failed else 'stopped'} in trials"
+    return {"state": state, **dict.fromkeys(name for names in _FIGURES.values() for name in names)}
 
 
 @dataclass(frozen=True)

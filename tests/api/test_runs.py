@@ -4,6 +4,7 @@ import pytest
 
 import lmloom
 from lmloom.base.locks import shared
+from lmloom.base.workspace import Workspace
 from lmloom.params.load import dump, load
 from tests.projects import Project
 
@@ -35,4 +36,7 @@ def test_runs_are_ranked_by_validation_loss_with_the_params_that_differ(project)
     ]
     assert rows[0]["validation_loss"] == longer.metrics("train")["validation_loss"]
     assert rows[0]["params"] == {"train.max_steps": 12, "train.learning_rate": 0.003}
+    Workspace.at(longer.root).events("sweep").info("2 trials to run, 1 at a time.")
+    assert {row["run"]: row["state"] for row in lmloom.runs(project.root)}["longer"] == "stopped in trials"
+    longer.stages("train", start="train")
     assert "train.max_steps=12 train.learning_rate=0.003" in project.call("lmloom", "runs").splitlines()[1]
