@@ -238,6 +238,8 @@ class _Run:
             gradient_checkpointing=job.train.gradient_checkpointing is True,
             run_id=job.run_id,
         )
+        if job.blend < 1:
+            metrics["blend"] = job.blend
         if is_gpu:
             metrics["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
         return metrics

@@ -16,6 +16,8 @@ def card(manifest: Description) -> str:
     columns = {"This model": scores, **exports_in(scores), **({"Base model": scores["base"]} if scores["base"] else {})}
     count = scores.get("answers", {}).get("records")
     answered = [f"The model answered {count:,} of these records, with greedy decoding."] if count else []
+    records = metrics["ingest"]["train"] - metrics["tokenize"].get("replay", {}).get("left_out", 0)
+    blended = [f"The model keeps {trained['blend']:.0%} of what training changed."] if "blend" in trained else []
     head = ModelCardData(
         library_name="transformers", pipeline_tag="text-generation", base_model=on_hub, tags=["lmloom"]
     )
@@ -24,8 +26,9 @@ def card(manifest: Description) -> str:
         "",
         f"# {manifest['name']}, version {manifest['version']}",
         "",
-        f"This model was trained from {start} ({method}) on {plural(metrics['ingest']['train'], 'record')}.",
+        f"This model was trained from {start} ({method}) on {plural(records, 'record')}.",
         f"Training took {plural(trained['steps'], 'step')} and {trained['input_tokens']:,} tokens.",
+        *blended,
         "",
         "## Test results",
         "",

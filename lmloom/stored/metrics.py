@@ -61,6 +61,8 @@ class TrainMetrics(TypedDict):
     validation_perplexity: float | None
     validation_token_accuracy: float | None
     exported_step: int
+    blend: NotRequired[float]
+    """Only if the model takes less than all of what training changed. The validation saw the model before that."""
     resumed_from_step: int
     epochs: dict[str, float]
     strategy: str

@@ -106,8 +106,7 @@ def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], blend: float
     before = _sample_of(model, adapted=False)
     if blend < 1:
         log(f"The new model takes {blend:.0%} of what training changed, and stays as it was for the rest.")
-        weights = _blended(model, weights, blend, folder.parent)
-    assign(model, weights)
+    assign(model, _blended(model, weights, blend, folder.parent) if blend < 1 else weights)
     lost = _share_lost(before, _sample_of(model, adapted=True), dtype)
     if start.rules.widen_export and start.base_folder and dtype != torch.float32 and lost > _MOST_LOST_TO_ROUNDING:
         log(
@@ -117,7 +116,7 @@ def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], blend: float
         dtype = torch.float32
     model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
     if start.model.lora is None:
-        pages.cast(model, dtype, pages.spill_folder(folder.parent, pages.size_of(model)))
+        pages.cast(model, dtype, pages.spill_folder(folder.parent, pages.size_of(model), is_alone=True))
         _save_whole(model, tokens.tokenizer_folder, folder)
     else:
         in_fp32 = start.rules.widen_export and dtype == torch.float32
@@ -132,7 +131,7 @@ def _blended(model: Any, trained: dict[str, Tensor], share: float, scratch: Path
 
     The gain on new data comes early on that way, and most of the harm to old data comes late.
     """
-    spill, blended = pages.spill_folder(scratch, sum(each.nbytes for each in trained.values())), {}
+    spill, blended = pages.spill_folder(scratch, sum(each.nbytes for each in trained.values()), is_alone=True), {}
     for name, weight in trainable(model).items():
         begun, ended = weight.data, trained[name].view(weight.shape)
         blended[name] = pages.spilled(begun.to(ended.dtype).lerp(ended, share), spill)

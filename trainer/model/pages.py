@@ -57,9 +57,12 @@ def _give_all_back(weights: list[Tensor]) -> None:
         give_back(each)
 
 
-def spill_folder(folder: Path, size: int) -> Path | None:
-    """Returns the folder if a model of this many bytes is large, and the folder's disk has ample room for it."""
-    needed = 2 * size * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+def spill_folder(folder: Path, size: int, *, is_alone: bool = False) -> Path | None:
+    """Returns the folder if a model of this many bytes is large, and the folder's disk has ample room for it.
+
+    Unless this process is alone at the work, each rank on the machine needs that room.
+    """
+    needed = 2 * size * (1 if is_alone else int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     return folder if size > LARGE_MODEL and shutil.disk_usage(folder).free > needed else None
 
 
