@@ -61,6 +61,7 @@ def run(given: TrainInput) -> TrainMetrics:
 
 def summary(result: TrainMetrics) -> str:
     validation = "" if result["validation_loss"] is None else f", validation loss {result['validation_loss']:.3f}"
+    validation += " before blending" if validation and "blend" in result else ""
     return f"{plural(result['steps'], 'step')} at {result['tokens_per_second']:,.0f} tokens/s{validation}"
 
 

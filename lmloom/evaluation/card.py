@@ -17,7 +17,8 @@ def card(manifest: Description) -> str:
     count = scores.get("answers", {}).get("records")
     answered = [f"The model answered {count:,} of these records, with greedy decoding."] if count else []
     records = metrics["ingest"]["train"] - metrics["tokenize"].get("replay", {}).get("left_out", 0)
-    blended = [f"The model keeps {trained['blend']:.0%} of what training changed."] if "blend" in trained else []
+    blend = trained.get("blend")
+    blended = [f"Each weight is {blend:.0%} its trained value, and {1 - blend:.0%} its earlier value."] if blend else []
     head = ModelCardData(
         library_name="transformers", pipeline_tag="text-generation", base_model=on_hub, tags=["lmloom"]
     )

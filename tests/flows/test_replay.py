@@ -70,7 +70,7 @@ def test_nights_train_on_what_is_new_until_a_record_is_forgotten(project, night)
         }
         assert registry.show()["base"]["reference"] == f"registry:loom@{version - 1}"
         folder = project.root / "registry" / "loom" / "versions" / str(version)
-        assert f"on {len(trained)} records" in (card := (folder / "README.md").read_text()) and "keeps 70%" in card
+        assert f"on {len(trained)} records" in (card := (folder / "README.md").read_text()) and "is 70% its" in card
         assert "retrain.blend: 0.7" in (folder / "report.html").read_text()
         assert night.metrics("train")["steps"] == 2  # Of `max_steps: 10`, for a seventh of the text.
         assert night.metrics("evaluate")["documents"] == len([e for e in night.records("test") if not e["near_copy"]])
