@@ -266,6 +266,13 @@ def test_what_could_be_json_or_prose_needs_a_format(data, records, name):
     assert values(data, name, format="text") == values(data, "data.md") == [data.removesuffix("\n")]
 
 
+@pytest.mark.parametrize("data", [repr(ROWS), "\n".join(map(repr, ROWS)), '{text: "one"}'])
+def test_only_a_suffix_or_format_sends_a_near_miss_to_the_json_reader(data):
+    with pytest.raises(UserError, match=r"Use `json` or `text` for sources\.notes\.format"):
+        read(data, "part-00000")
+    assert values(data, "part-00000", format="text") == [data]
+
+
 def test_prose_under_the_name_of_json_is_rejected():
     assert "not valid JSON" in str(*values("Only words.", "data.jsonl"))
 

@@ -97,7 +97,7 @@ def _read_text(stream: io.BufferedReader, name: str, reading: Reading) -> Iterat
 
 
 def _reader_for(suffix: str, head: list[str], filled: list[str], settings: SourceSettings) -> str:
-    """Names the reader. For an export named `.txt` or `part-00000` its first lines decide, or it would be prose."""
+    """Names the reader. Excel saves tables as `.txt`, and Spark's JSONL may have no suffix: their first lines tell."""
     if reader := FILE_FORMATS.get(settings.format) or RECORD_SUFFIXES.get(suffix):
         return reader
     if suffix == ".md" or (suffix == ".txt" and settings.format in TEXT_FORMATS and not settings.fields.text):

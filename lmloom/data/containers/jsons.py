@@ -10,7 +10,8 @@ from lmloom.data.fields import plain
 from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, in_chunks
 from lmloom.data.records import BadRecord, too_large
 
-_STARTS_AS_JSON = re.compile(r"""\s*(\{\s*["']|\{\s*\w+\s*:\s*["'\[{]|\[\s*(\{\s*["'}]|"|\[\s*\{|\]\s*$))""")
+_STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*["}]|"|\[\s*\{|\]\s*$))')
+_NEAR_MISS = re.compile(r"""\s*(\[\s*)?\{\s*('|\w+\s*:\s*["'\[{])""")  # Python's dicts, and JavaScript's objects.
 _COMMENTS = ("//", "#", "```")  # The last is the fence round an answer that was copied from a chatbot.
 _PADDING = " \t\ufeff\x1a,"  # Files that were joined have a byte-order mark at each joint.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)++")
@@ -20,15 +21,15 @@ _TOO_DEEP = "it is nested about 1,000 levels deep or more, or holds a number tha
 
 
 def looks_like_json(head: list[str]) -> bool:
-    """Whether these lines are JSON, or a near miss such as Python's dicts, which must not pass for prose."""
     objects = sum(line.startswith("{") and _is_whole_value(line) for line in head)
     return bool(_STARTS_AS_JSON.match("\n".join(head))) or 2 * objects >= max(len(head), 1)
 
 
 def may_be_json(head: list[str]) -> bool:
-    """Whether these lines could be JSON as well as prose: a quoted text on each line, or JSON below a comment."""
+    """Whether these lines must not pass for prose: JSON below a comment, a near miss, or a quoted text on each line."""
     head = [line for line in head if not line.startswith(_COMMENTS)]
-    return looks_like_json(head) or (len(head) > 1 and all(line[0] == '"' and _is_whole_value(line) for line in head))
+    are_quoted = len(head) > 1 and all(line[0] == '"' and _is_whole_value(line) for line in head)
+    return looks_like_json(head) or bool(_NEAR_MISS.match("\n".join(head))) or are_quoted
 
 
 def read_json(head: list[str], text: TextIO, name: str, limit: int) -> Iterator[Chunk]:
