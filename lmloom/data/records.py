@@ -38,7 +38,14 @@ class Message(TypedDict):
 
 
 class BadRecord(Exception):
-    """Why one record cannot be used. The run goes on without it."""
+    """Why one record cannot be used. The run goes on without it.
+
+    `advice` says how to set up a source. It is kept apart where the reader may be a client of `lmloom serve`.
+    """
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause}. {advice}" if advice else cause)
+        self.cause, self.advice = cause, advice
 
 
 class UnnamedFields(BadRecord):

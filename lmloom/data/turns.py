@@ -80,7 +80,7 @@ class TurnReader:
                         messages.append(message)
                         numbers.append(number)
             except BadRecord as error:
-                raise type(error)(f"turn {number}: {error}") from None
+                raise type(error)(f"turn {number}: {error.cause}", error.advice) from None
         for number, message in zip(numbers, messages, strict=True):
             if (is_trained(message) or message["role"] == "user") and _is_blank(message):
                 raise BadRecord(f"turn {number}: the {'answer' if is_trained(message) else 'question'} is empty")
@@ -103,7 +103,7 @@ class TurnReader:
             if has_field(given, name):
                 raise BadRecord(f"its `{name}` is empty")
             fix = "If that field has another name, set `fields.content`"
-            raise BadRecord(f"it has no `{name}` among its fields {listed(given)}. {fix}")
+            raise BadRecord(f"it has no `{name}` among its fields {listed(given)}", fix)
         if medium := next((name for name in MEDIA if parsed(turn.get(name))), None):
             raise BadRecord(f"it has `{medium}`, and a text model reads only text")
 
@@ -141,11 +141,11 @@ class TurnReader:
         if name is None and str(turn.get("type")).endswith(("_call", "_output", "_reference", "reasoning")):
             raise BadRecord(f"it is of type `{str(turn['type'])[:40]}`, which cannot be read as a turn")
         if name is None:
-            raise BadRecord(f"it has no `role` among its fields {listed(given)}. Set `fields.role`")
+            raise BadRecord(f"it has no `role` among its fields {listed(given)}", "Set `fields.role`")
         if folded(name) not in self._roles:
             raise BadRecord(
-                f"the role `{str(name)[:40]}` is not one of system, user, assistant and tool. If this is your own "
-                "name for one of these roles, map it in `fields.roles`"
+                f"the role `{str(name)[:40]}` is not one of system, user, assistant and tool",
+                "If this is your own name for one of these roles, map it in `fields.roles`",
             )
         return folded(name)
 

@@ -162,7 +162,6 @@ def _turns(given: list[Json], field: str) -> list[Message]:
     try:
         return USUAL_TURNS.read(given)
     except BadRecord as error:
-        cause = str(error).partition(". ")[0]  # What follows says how to set up a source.
-        raise Refusal(f"`{field}`: {cause}.", field) from None
+        raise Refusal(f"`{field}`: {error.cause}.", field) from None
     except RecursionError:
         raise Refusal(f"`{field}` is nested too deeply.", field) from None
