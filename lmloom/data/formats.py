@@ -319,21 +319,19 @@ class Shapes:
             return BadRecord(f"it has no value in {listed(empty)}")
         if any(layouts.adapted("reply", each) for each in (row, row.get("response"))):
             return BadRecord("it is a model's reply without the request. Log each request and its reply in one record")
+        wanted = "text or conversation" if self._format == "auto" else f"{self._format} record"
+        cause = f"no {wanted} among the fields {listed(row)}"
         if any(isinstance(inner, list) and len(inner) > 1 and isinstance(inner[0], dict) for inner in row.values()):
-            fix = (
-                "If one of these fields is a list of records, save that list as a file of its own. If the field is a "
-                "list of turns, set `fields.messages`"
+            return BadRecord(
+                f"{cause}. If one of these fields is a list of records, save that list as a file of its own. If the "
+                "field is a list of turns, set `fields.messages`"
             )
-        elif "role" in row or "from" in row:
-            fix = (
-                "This record is a single turn. Name the field that tells the conversations apart in "
+        if "role" in row or "from" in row:
+            return BadRecord(
+                f"{cause}. This record is a single turn. Name the field that tells the conversations apart in "
                 "`fields.conversation`"
             )
-        else:
-            fix = NAME_THE_FIELDS
-        wanted = "text or conversation" if self._format == "auto" else f"{self._format} record"
-        kind = UnnamedFields if fix is NAME_THE_FIELDS else BadRecord
-        return kind(f"no {wanted} among the fields {listed(row)}. {fix}")
+        return UnnamedFields(f"{cause}. {NAME_THE_FIELDS}")
 
 
 def _declared(row: Fields, rest: Fields, path: str, role: str) -> Any:
