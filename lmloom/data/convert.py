@@ -14,7 +14,7 @@ from lmloom.data.fields import has_field, key_text, own_id, required
 from lmloom.data.filters import Draft, Step, steps_of
 from lmloom.data.filters.redaction import count_personal, redacted
 from lmloom.data.findings import Findings
-from lmloom.data.forgetting import Sieve
+from lmloom.data.forgetting import Rejection, Sieve
 from lmloom.data.formats import Shapes
 from lmloom.data.preferences import SFT
 from lmloom.data.reading import Chunk
@@ -38,8 +38,7 @@ class Task(NamedTuple):
 class Converted(NamedTuple):
     source: str
     found: Findings
-    rejected: list[tuple[str, str]]
-    """The location of each rejected record, and the reason."""
+    rejected: list[Rejection]
     part: Part | None
 
 
@@ -104,7 +103,8 @@ class Converter:
                 except Filtered as reason:
                     found.filtered[str(reason)] += 1
                 except BadRecord as reason:
-                    rejected.append((without_secrets(chunk.locate(number)), masked(str(reason))))
+                    location = without_secrets(chunk.locate(number))
+                    rejected.append(Rejection(location, masked(str(reason)), chunk.id_at(number)))
         if rows and not self._keep_secrets:  # After the filters, which may drop a record for its secret or copy one.
             found.secrets = replace_secrets(rows, names.id or "_id")
         if self._sieve:

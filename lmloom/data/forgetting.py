@@ -7,7 +7,7 @@ also the keys by which a version remembers what it was trained on. No mark may e
 from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmloom.data.fields import key_text, lookup, own_id
 from lmloom.data.findings import Findings
@@ -17,7 +17,16 @@ from lmloom.stored.forgotten import Forgotten
 from lmloom.stored.served import CONVERSATION
 
 REASON = "it has been forgotten"
-Rejection = tuple[str, str]
+
+
+class Rejection(NamedTuple):
+    location: str
+    reason: str
+    id: str | None
+    """A document that cannot even be parsed is still known by its `_id`."""
+
+    def marks(self, source: str) -> set[str]:
+        return marks_of_ids(source, [] if self.id is None else [self.id])
 
 
 def hashed(text: str) -> str:
@@ -53,11 +62,6 @@ def marks_of_value(source: str, names: FieldSettings, value: Any) -> set[str]:
     return marks_of_ids(source, id_of(value, names)) | {group_mark(hashed(each)) for each in groups}
 
 
-def marks_of_place(source: str, location: str) -> set[str]:
-    """A document that cannot even be parsed is still known by the `_id` in its rejection's place."""
-    return marks_of_ids(source, location.split("_id ", 1)[1:])
-
-
 def _as_text(value: Any) -> list[str]:
     with suppress(BadRecord):
         return [] if value is None else [key_text(value)]
@@ -90,7 +94,7 @@ class Sieve:
     ) -> tuple[list[Row], list[Rejection]]:
         """At the end, when each row is as it will be stored. Returns what stays."""
         kept = [row for row in rows if not self._holds_back(source, row)]
-        listed = [each for each in rejected if self._forgotten.isdisjoint(marks_of_place(source, each[0]))]
+        listed = [each for each in rejected if self._forgotten.isdisjoint(each.marks(source))]
         if count := len(rows) + len(rejected) - len(kept) - len(listed):
             found.filtered[REASON] += count
         return kept, listed

@@ -113,7 +113,7 @@ def _count(results: Iterable[Converted], tallies: dict[str, Tally], listing: Pat
             tally = tallies[result.source]
             tally.add(result)
             is_hopeless = tally.is_hopeless() and not events.is_dry_run
-            for location, reason in result.rejected[: 1000 if is_hopeless else None]:
+            for location, reason, _ in result.rejected[: 1000 if is_hopeless else None]:
                 file.write(json.dumps({"source": result.source, "location": location, "reason": reason}) + "\n")
             if is_hopeless:
                 raise UserError(

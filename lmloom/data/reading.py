@@ -70,6 +70,10 @@ class Chunk:
     def locate(self, number: int) -> str:
         return f"{self.place}:{number}"
 
+    def id_at(self, number: int) -> str | None:
+        """Returns the record's id, if the source knows that even of a record that cannot be parsed."""
+        return None
+
 
 def in_chunks(place: str, sized_items: Iterable[tuple[Item, int]]) -> Iterator[Chunk]:
     """Groups records that had to be parsed in order to find where they end."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmloom.data.convert import Converter, Task
-from lmloom.data.forgetting import Sieve, hashed, id_of, marks_of_ids, marks_of_place, marks_of_value
+from lmloom.data.forgetting import Sieve, hashed, id_of, marks_of_ids, marks_of_value
 from lmloom.data.joining import joined
 from lmloom.data.reading import Chunk, Reading
 from lmloom.data.records import Filtered, Row
@@ -88,8 +88,8 @@ class _Searcher:
             self._with_preferences(self._task(chunk))
             for (_, contents), (_, more) in zip(records, self._collector.take(), strict=True):
                 contents.update(more)
-        for location, _ in converted.rejected:
-            if marks := marks_of_place(source, location) & self._wanted:
+        for rejection in converted.rejected:
+            if marks := rejection.marks(source) & self._wanted:
                 yield Hit(source, [], marks, set())
         for (value, contents), position in zip(records, self._positions, strict=False):
             ids = [form for each in id_of(value, self._names) for form in (each, hashed(each))]

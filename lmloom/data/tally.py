@@ -47,7 +47,7 @@ class Tally:
 
     def add(self, result: Converted) -> None:
         if result.rejected and not self.rejected:
-            self._first_rejection = ": ".join(result.rejected[0])
+            self._first_rejection = f"{result.rejected[0].location}: {result.rejected[0].reason}"
         self.read += len(result.rejected) + result.found.filtered.total()
         self.rejected += len(result.rejected)
         self.found.update(result.found)

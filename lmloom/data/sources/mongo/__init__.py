@@ -105,12 +105,16 @@ class _Documents(JsonLines):
             yield number, value
 
     def locate(self, number: int) -> str:
-        """Names the document by the `_id` at its line's start, since the whole line may be too long to parse."""
+        identity = self.id_at(number)
+        return f"{self.place}result {number}" if identity is None else f"{self.place}_id {identity}"
+
+    def id_at(self, number: int) -> str | None:
+        """Reads the `_id` at the line's start, since the whole line may be too long to parse."""
         start = self._lines[number - self.first][:2000]
         if start.startswith(_ID):
             with suppress(ValueError, BadRecord):
-                return f"{self.place}_id {key_text(json.JSONDecoder().raw_decode(start, len(_ID))[0])}"
-        return f"{self.place}result {number}"
+                return key_text(json.JSONDecoder().raw_decode(start, len(_ID))[0])
+        return None
 
     @cached_property
     def _lines(self) -> list[str]:
