@@ -62,7 +62,7 @@ class Shapes:
     def __init__(self, settings: SourceSettings, objective: str = SFT) -> None:
         self.found, self._settings, self._objective = Findings(), settings, objective
         self._format, self._names = shape_of(settings), (names := settings.fields)
-        self._prompt, self._system = Prompt(names.prompt or [], names.optional), settings.system
+        self._prompt = Prompt(names.prompt or [], names.optional)
         self.declared = names.text or names.messages or next(iter(self._prompt.columns()), names.chosen)
         """The first field that the settings name for a record's content."""
         self._turns = TurnReader(names, self.found.notes)
@@ -95,7 +95,9 @@ class Shapes:
                 raise BadRecord("it is nested too deeply to be read") from None
             if content is not None:
                 content = content if isinstance(content, str) and not rest else self._completed(content, row, rest)
-                return content if self._objective == SFT or self._settings.evaluate_only else self._to_train(content)
+                if self._objective == SFT or self._settings.evaluate_only:
+                    return content
+                return preferences.to_train(content, self._objective, self._settings)
         raise self._unknown(value if isinstance(value, dict) else row, has_empty_shape=bool(shapes))
 
     def asked(self, row: Fields) -> Chat:
@@ -104,7 +106,7 @@ class Shapes:
         rest = dict(row) if names is None else {usual: row[name] for name, usual in names.items()}
         chat = self._beside.with_system_and_tools(self._declared_prompt(row, rest), row, rest)
         has_own = chat.messages and chat.messages[0]["role"] == "system"
-        return chat if has_own else Chat(with_system(chat.messages, self._system), chat.tools)
+        return chat if has_own else Chat(with_system(chat.messages, self._settings.system), chat.tools)
 
     def as_row(self, value: Any) -> Fields:
         if isinstance(value, BadRecord):
@@ -281,10 +283,6 @@ class Shapes:
 
     def _side(self, answer: Any) -> list[Message]:
         return (isinstance(answer, str) and transcript(answer)) or self._exchanges.answer(answer)
-
-    def _to_train(self, content: Content) -> Content:
-        options = {"has_label_field": bool(self._names.label), "keep_unrated": self._settings.keep_unrated}
-        return preferences.to_train(content, self._objective, **options)
 
     def _prompt_of_pair(self, row: Fields, rest: Fields) -> Chat:
         if self._names.prompt:

@@ -10,7 +10,7 @@ from lmloom.base.events import Events
 from lmloom.data.forgetting import Sieve
 from lmloom.data.records import Record, Row, stored
 from lmloom.data.split import Placement
-from lmloom.data.spool import Part
+from lmloom.data.spool import Part, read_spool
 from lmloom.data.tally import Tally
 
 _ENOUGH_RECORDS = 10
@@ -25,7 +25,7 @@ def cut_finer(tally: Tally, events: Events, sieve: Sieve | None) -> list[Part]:
     if not tally.settings.evaluate_only or tally.figures()["kept"] >= _ENOUGH_RECORDS:
         return []
     whole = tally.parts
-    records = [record for part in whole for record in part.records()]
+    records = [record for part in whole for record in read_spool(part.path)]
     rows = list(chain.from_iterable(map(_rows, records, _passages([record.text or "" for record in records]))))
     if len(rows) == len(records):
         return []

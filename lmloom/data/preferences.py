@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from lmloom.data.conversations import as_context
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message, Record, UnnamedFields, stored
+from lmloom.params.sources import SourceSettings
 
 SFT = "sft"
 _ONLY_TO_TEST = "To use the source only for testing, set `evaluate_only: true`"
@@ -96,7 +97,7 @@ def as_fields(messages: Any) -> dict[str, Any]:
     return {"messages": messages}
 
 
-def to_train(content: Content, objective: str, *, has_label_field: bool, keep_unrated: bool) -> Content:
+def to_train(content: Content, objective: str, settings: SourceSettings) -> Content:
     """Returns a record that the objective learns from, and raises for any other."""
     found = [] if isinstance(content, str) else answers_in(content.messages)
     if len(found) == 2 or (found and objective == "kto"):
@@ -104,8 +105,9 @@ def to_train(content: Content, objective: str, *, has_label_field: bool, keep_un
     if found:
         raise Filtered("it is a single answer, and `dpo` needs pairs (`kto` trains on such answers)")
     if objective == "kto" and isinstance(content, Chat):
-        if keep_unrated and content.messages[-1]["role"] == "assistant" and "weight" not in content.messages[-1]:
+        last = content.messages[-1]
+        if settings.keep_unrated and last["role"] == "assistant" and "weight" not in last:
             return Chat(rated(content.messages, True), content.tools)
-        if has_label_field:
+        if settings.fields.label:
             raise Filtered("nobody has rated the answer")
     raise UnnamedFields(f"{_NEEDS[objective]}. {_ONLY_TO_TEST}")

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from lmloom.base.errors import did_you_mean
-from lmloom.data.fields import Fields, as_text, has_field, is_empty, lookup, plain, required
+from lmloom.data.fields import Fields, as_text, has_field, is_empty, lookup, plain
 from lmloom.data.records import BadRecord
 
 # `{{` and `}}` stand for a brace. A column's name may itself hold a pair of braces.
@@ -33,10 +32,8 @@ class Prompt:
         first = self._entries[0]
         return None if len(self._entries) > 1 or self._in_template(first, row) else first
 
-    def of(self, row: Fields) -> Any:
-        """Returns the question, or raises BadRecord. A cell is never read as a template."""
-        if name := self.only_column(row):
-            return required(row, name, "prompt")
+    def of(self, row: Fields) -> Built:
+        """Builds the question from its parts, or raises BadRecord. A cell is never read as a template."""
         paragraphs = [text for each in self._entries if (text := self._paragraph(each, row))]
         if not paragraphs:
             raise BadRecord(f"the question is empty: it has no value in `{'`, `'.join(self.columns(row))}`")

@@ -46,9 +46,6 @@ class Part:
             file.write(batch)
         return cls(source, given_split, is_grouped, path, batch.nbytes, placements)
 
-    def records(self, rows: Iterable[int] | None = None) -> list[Record]:
-        return read_spool(self.path, rows)
-
     def note(self, column: str, values: dict[int, str]) -> None:
         """Keeps the values of these rows in a file beside the spool file, until the records are written."""
         with writing(path := self.path.with_suffix(f".{column}")), path.open("a", encoding="utf-8") as file:

@@ -108,7 +108,7 @@ class TurnReader:
             raise BadRecord(f"it has `{medium}`, and a text model reads only text")
 
         parts = parts_of("" if content is None else content, role)
-        results = [each for part in parts if "role" in part for each in self._result(part)]
+        results = [each for part in parts if "role" in part for each in USUAL_TURNS._messages(within_depth(part))]
         parts = [part for part in parts if "role" not in part]
         message = Message(role=role, content="".join(part.get("content", "") for part in parts))
         # LangChain has each call among the parts, and in `tool_calls` too.
@@ -124,9 +124,6 @@ class TurnReader:
         if not results or _is_blank(message):
             return results or [message]
         return [message, *results] if role == "assistant" else [*results, message]
-
-    def _result(self, part: Fields) -> list[Message]:
-        return USUAL_TURNS._messages(within_depth(part))
 
     def _is_trained(self, turn: Fields) -> bool:
         weight = turn.get("weight", turn.get("loss_weight", 1))

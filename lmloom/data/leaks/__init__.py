@@ -137,7 +137,7 @@ def _samples(parts: list[Part]) -> Iterator[list[Record]]:
         own = [part for part in parts if part.source == source]
         step = -(-sum(len(part.placements) for part in own) // _SAMPLED_RECORDS)
         own = own[:: max(1, len(own) // _SAMPLED_RECORDS)]  # Each part gives at least its first record.
-        yield [record for part in own for record in part.records(range(0, len(part.placements), step))]
+        yield [record for part in own for record in read_spool(part.path, range(0, len(part.placements), step))]
 
 
 def _sketch(common: frozenset[str], threshold: float, file: tuple[Path, int]) -> tuple[np.ndarray, np.ndarray]:
