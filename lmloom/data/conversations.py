@@ -1,6 +1,7 @@
 """What a conversation in our own form says: which turns are trained, and an answer's text."""
 
 import json
+from os.path import commonprefix
 
 from lmloom.data.records import Message
 
@@ -30,6 +31,10 @@ def without_reasoning(text: str) -> str:
 def excerpt(text: str, length: int) -> str:
     """Returns the text or, if it is longer than that, its two ends."""
     return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def shared_start(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
 def as_context(messages: list[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ stands alone has `good` instead. So whatever cleans, hashes or searches a conver
 
 from typing import Any, NamedTuple, cast
 
-from lmloom.data.conversations import as_context
+from lmloom.data.conversations import as_context, shared_start
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message, Record, UnnamedFields, stored
 from lmloom.params.sources import SourceSettings
 
@@ -48,8 +48,7 @@ def parted(chosen: list[Message], rejected: list[Message]) -> tuple[Chat, list[M
 
 def common_words(chosen: str, rejected: str) -> str:
     """The whole words with which both texts begin. TRL takes them for the prompt of a pair that has none."""
-    pairs = enumerate(zip(chosen, rejected, strict=False))
-    shared = chosen[: next((at for at, (one, other) in pairs if one != other), len(rejected))]
+    shared = shared_start(chosen, rejected)
     return shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)]
 
 

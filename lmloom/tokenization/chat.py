@@ -7,9 +7,10 @@ An answer runs from the template's header through the next token that ends one. 
 import re
 from typing import Any, NamedTuple
 
+from lmloom.data.conversations import shared_start
 from lmloom.data.fields import with_leaves
 from lmloom.data.records import BadRecord, Message, Tool
-from lmloom.tokenization.templates import Renderer, any_of, probe, shared_start
+from lmloom.tokenization.templates import Renderer, any_of, probe
 
 _MARK = "Lm7oomMark"
 _TAG = re.compile(r"(?!.*think)[<\[].*[>\]]")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
-from os.path import commonprefix
 from typing import NamedTuple
 
 from lmloom.base.errors import UnusableTokenizer, first_line
+from lmloom.data.conversations import shared_start
 from lmloom.data.records import BadRecord, Message, Tool
 
 _BUILT_IN = {
@@ -85,10 +85,6 @@ class Probed(NamedTuple):
     @property
     def stops(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (self.last_stop, self.stop, self.call_stop))))
-
-
-def shared_start(*texts: str) -> str:
-    return commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lmloom.data.conversations import without_reasoning
+from lmloom.data.conversations import shared_start, without_reasoning
 from lmloom.data.records import BadRecord, Message, Tool
 from lmloom.tokenization.chat import ChatTemplate
-from lmloom.tokenization.templates import shared_start
 
 _NAME, _ARGUMENTS = "lm7probe", {"lm7a": "Lm7A", "lm7b": "Lm7B"}
 _PARAMETERS = {"type": "object", "properties": {key: {"type": "string", "description": "."} for key in _ARGUMENTS}}

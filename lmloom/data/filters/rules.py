@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from lmloom.data.fields import ClassName, decoded, has_field, lookup, plain, truth
+from lmloom.data.fields import ClassName, has_field, lookup, parsed, plain, truth
 from lmloom.data.formats import Shapes
 from lmloom.data.joining import Turns
 from lmloom.data.records import BadRecord, Content, Filtered
@@ -116,8 +116,7 @@ def _turns(content: Content, of_a_text: int) -> int:
 
 def _values(found: Any) -> list[Any]:
     if isinstance(found, str) and found.startswith("["):  # A list in a table's cell.
-        with suppress(BadRecord):
-            found = decoded(found, "")
+        found = parsed(found)
     return [each for each in (found if isinstance(found, list) else [found]) if each not in (None, "") and each == each]
 
 

@@ -45,13 +45,11 @@ def _reply(value: Any) -> Any:
             require_finished("guardrail_intervened")
         case {"outputBodyJson": body}:
             return body
-        case {"results": [{"outputText": str(text), "completionReason": reason}, *_]}:  # Titan
-            require_finished(reason)
-            return answer(text)
-        case {"outputs": [{"text": str(text), "stop_reason": reason}, *_]}:  # Mistral
-            require_finished(reason)
-            return answer(text)
-        case {"generation": str(text), "stop_reason": reason}:  # Llama
+        case (
+            {"results": [{"outputText": str(text), "completionReason": reason}, *_]}  # Titan
+            | {"outputs": [{"text": str(text), "stop_reason": reason}, *_]}  # Mistral
+            | {"generation": str(text), "stop_reason": reason}  # Llama
+        ):
             require_finished(reason)
             return answer(text)
         case {"output": {"message": {"role": "assistant"} as message}}:
