@@ -11,6 +11,7 @@ from dns import resolver
 from pymongo.collection import Collection
 from pymongo.database import Database
 
+import lmloom
 from lmloom.base.errors import TransientError, UserError
 from lmloom.data.sources.mongo import dump, server
 from tests import samples
@@ -354,3 +355,12 @@ def test_a_server_that_restarts_in_mid_read_is_waited_for(project, tmp_path, mon
             restart.join()
     assert sorted(int(record["id"]) for record in project.all_records()) == list(range(90))
     assert "Trying again" in project.warnings()
+
+
+def test_a_document_that_is_too_large_to_parse_is_forgotten_by_its_id(project, collection):
+    collection.database.notes.insert_many(samples.texts(20))
+    collection.database.by_id.insert_one({"_id": 7, "text": "wool " * 300_000})
+    using(project, collection=["by_id", "notes"]).set({"ingest.max_record_mb": 1}).stages("ingest")
+    assert [row["location"] for row in project.rejected()] == ["by_id _id 7"]
+    assert lmloom.forget("7", project=project.root).records == {"support": 1}
+    assert (project.stages("ingest").metrics("ingest")["filtered"], project.rejected()) == (1, [])

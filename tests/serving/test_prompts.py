@@ -135,6 +135,20 @@ def test_a_refusal_names_only_the_clients_own_fields(kind, body, start):
     assert str(refusal.value).startswith(start)
 
 
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        ({"role": "Dr. Who", "content": "Hi"}, "the role `Dr. Who` is not one of system, user, assistant and tool"),
+        ({"content": "Hi"}, "it has no `role` among its fields content, weight"),
+        ({"role": "user"}, "it has no `content` among its fields role, weight"),
+    ],
+)
+def test_a_refused_turn_comes_with_its_whole_cause_and_no_advice_about_sources(turn, cause):
+    with pytest.raises(Refusal) as refusal:
+        request(messages=[turn]).chat()
+    assert str(refusal.value) == f"`messages`: turn 1: {cause}."
+
+
 def test_a_tool_that_demands_strict_arguments_is_refused():
     assert request(tools=[{"type": "function", "function": {"name": "f", "strict": False}}]).chat().tools
     with pytest.raises(Refusal, match="`strict` has no effect"):
