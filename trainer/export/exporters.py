@@ -105,8 +105,12 @@ def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], blend: float
         dtype = _dtype_of(model, start.base_folder)
     before = _sample_of(model, adapted=False)
     if blend < 1:
-        log(f"Blending {blend:.0%} of the trained model with {1 - blend:.0%} of the production model (retrain.blend).")
-    assign(model, _blended(model, weights, blend, folder.parent) if blend < 1 else weights)
+        log(
+            f"Blending {blend:.0%} of the trained model with {1 - blend:.0%} of the model that the run started from "
+            "(retrain.blend)."
+        )
+        weights = _blended(model, weights, blend, folder.parent)
+    assign(model, weights)
     lost = _share_lost(before, _sample_of(model, adapted=True), dtype)
     if start.rules.widen_export and start.base_folder and dtype != torch.float32 and lost > _MOST_LOST_TO_ROUNDING:
         log(
