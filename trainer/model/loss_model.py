@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -16,23 +16,10 @@ from lmloom.trainer.kernels import balancing, cpu, loss, trimming
 from lmloom.trainer.kernels.documents import AttentionKind, Documents
 from lmloom.trainer.kernels.mixers import mixers_of
 
-_NAMES = (
-    "forms",
-    "chunked",
-    "packed",
-    "flat",
-    "shared",
-    "trimmed",
-    "balanced",
-    "one_kernel",
-    "tree_kernel",
-    "compiled",
-)
-
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Which ways of computing the loss suit a model."""
+    """Which ways of computing the loss suit a model. `auxiliary` and the fields that do not compare are no paths."""
 
     forms: bool = False
     """Its layers run in their quicker forms."""
@@ -67,7 +54,8 @@ class FastPaths:
         return Layout(self.flat, self.shared, whole=self.balanced)
 
     def used(self) -> list[str]:
-        return [name for name in _NAMES if getattr(self, name)]
+        names = (each.name for each in fields(self) if each.compare and each.name != "auxiliary")
+        return [name for name in names if getattr(self, name)]
 
     def without(self, name: str, reason: str) -> "FastPaths":
         changes: dict[str, Any] = {name: False, "left_out": self.left_out | {name: reason}}
