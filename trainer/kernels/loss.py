@@ -1,6 +1,7 @@
 """The loss of the output layer, on target positions only and without ever holding all logits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ def summed_loss(
 
 
 def each_loss(hidden: Tensor, head: Any, targets: Tensor, kernel: ToGradient) -> tuple[Tensor, Tensor]:
-    return _losses(hidden, head.weight, head.bias, targets, None, (None, None, None), kernel)
+    return _losses(hidden, head.weight, head.bias, targets, (None, None, None), kernel, multiply=None, shares=None)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -88,11 +89,12 @@ class _ChunkedLoss(torch.autograd.Function):
             for wanted, each in zip(ctx.needs_input_grad[:3], own, strict=True)
         ]
         gradients = d_hidden, d_weight if into is None else into, d_bias
+        with_shares = partial(_losses, hidden, weight, bias, targets, gradients, kernel, multiply)
         if callable(shares):
-            total, losses = _through(shares, hidden, weight, bias, targets, gradients, kernel, multiply)
+            total, losses = _through(shares, with_shares, gradients)
             ctx.mark_non_differentiable(losses)
             return total, losses
-        losses, hits = _losses(hidden, weight, bias, targets, shares.float(), gradients, kernel, multiply)
+        losses, hits = with_shares(shares.float())
         ctx.mark_non_differentiable(hits)
         return (losses * shares).sum(), hits
 
@@ -103,27 +105,20 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _through(
-    loss_of: LossOf,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    gradients: tuple[Tensor | None, ...],
-    kernel: ToGradient,
-    multiply: Multiply | None,
+    loss_of: LossOf, with_shares: Callable[[Tensor | None], tuple[Tensor, Tensor]], gradients: tuple[Tensor | None, ...]
 ) -> tuple[Tensor, Tensor]:
     """The shares are the derivatives of `loss_of`, and so are known only once every target has its loss.
 
     A frozen head passes back gradients that are scaled afterwards. For a trained head, the logits are made twice.
     """
     d_hidden, is_frozen = gradients[0], gradients[1] is None and gradients[2] is None
-    ones = hidden.new_ones(len(targets), dtype=torch.float32) if is_frozen else None
-    losses = _losses(hidden, weight, bias, targets, ones, gradients, kernel, multiply)[0]
+    ones = d_hidden.new_ones(len(d_hidden)) if is_frozen and d_hidden is not None else None
+    losses = with_shares(ones)[0]
     with torch.enable_grad():
         total = loss_of(watched := losses.detach().requires_grad_())
         (shares,) = torch.autograd.grad(total, watched)
     if not is_frozen:
-        _losses(hidden, weight, bias, targets, shares, gradients, kernel, multiply)
+        with_shares(shares)
     elif d_hidden is not None:
         d_hidden.mul_(shares[:, None])
     return total.detach(), losses
@@ -134,10 +129,10 @@ def _losses(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    shares: Tensor | None,
     gradients: tuple[Tensor | None, ...],
     kernel: ToGradient,
-    multiply: Multiply | None = None,
+    multiply: Multiply | None,
+    shares: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Each target's loss and hit. Adds to the given gradients of hidden, weight and bias.
 
