@@ -1,7 +1,7 @@
 """Sets a loaded model up so that a few tokens show whether a fast path is wrong."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -66,8 +66,7 @@ def with_short_windows(model: Any, max_length: int) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def with_test_logits(model: Any) -> Iterator[None]:
+def with_test_logits(model: Any) -> AbstractContextManager[Any]:
     """Overwrites what the output layer gives for the last token, which predicts nothing, for `curve_of` to read.
 
     On a model's real logits, a soft cap can be too close to the identity to show.
@@ -77,10 +76,7 @@ def with_test_logits(model: Any) -> Iterator[None]:
         logits[..., -1, :] = _test_logits(logits)
 
     head = model.get_output_embeddings()
-    with ExitStack() as undo:
-        if type(head) is nn.Linear:
-            undo.enter_context(head.register_forward_hook(overwrite))
-        yield
+    return head.register_forward_hook(overwrite) if type(head) is nn.Linear else nullcontext()
 
 
 def curve_of(logits: Tensor) -> Curve | None:

@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,8 +79,7 @@ def spilled(weight: Tensor, folder: Path | None) -> Tensor:
         return torch.from_numpy(np.memmap(file, np.uint8, "r+")).view(weight.dtype).view(weight.shape)
 
 
-@contextmanager
-def spilling(folder: Path | None) -> Iterator[None]:
+def spilling(folder: Path | None) -> AbstractContextManager[Any]:
     """Within the block, each weight that a module is given is `spilled`.
 
     So a model that is new, or that transformers converts as it loads, also takes only pages that the
@@ -89,10 +89,7 @@ def spilling(folder: Path | None) -> Iterator[None]:
     def spill(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         parameter.data = spilled(parameter.data, folder)
 
-    with ExitStack() as undo:
-        if folder:
-            undo.enter_context(register_module_parameter_registration_hook(spill))
-        yield
+    return register_module_parameter_registration_hook(spill) if folder else nullcontext()
 
 
 def cast(module: nn.Module, dtype: torch.dtype, folder: Path | None, *, copy: bool = False) -> None:
