@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -62,17 +61,17 @@ class Shrinking(Generic[T, R]):
         self._work, self._may_shrink, self._most = work, may_shrink, 1 << 30
 
     def __call__(self, batch: list[T]) -> list[R]:
-        results: list[list[R]] = []
+        results: list[R] = []
         while batch:
             part = batch[: self._most]
             try:
-                results.append(self._work(part))
+                results += self._work(part)
                 batch = batch[len(part) :]
             except Exception as error:
                 if not (self._may_shrink and len(part) > 1 and devices.is_out_of_memory(error)):
                     raise
                 self._most = len(part) // 2
-        return list(chain.from_iterable(results))
+        return results
 
 
 def _unshared_blocks(model: nn.Module) -> list[nn.Module]:

@@ -6,7 +6,6 @@ no prefix is a tree with one branch.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +72,7 @@ class Documents:
         self.depths, self.one_kernel, self.lean = depths or [0] * len(lengths), one_kernel, lean
         self.is_tree = any(self.depths)
         self.kinds: set[AttentionKind] = set()  # What the layers have asked for.
-        self._starts = np.array([0, *accumulate(lengths)])
+        self._starts = np.cumsum([0, *lengths])
         self._block_masks: dict[int | None, BlockMask] = {}
         self._tiles: dict[tuple[int | None, int, bool], list[Tile]] = {}
 

@@ -189,10 +189,8 @@ class _Proof:
 
     def _proven(self, paths: FastPaths) -> FastPaths | None:
         """Returns the paths if the documents get the losses on them that they have alone."""
-        wrapped, (batch, alone) = (
-            LossModel(self._model, paths),
-            self._as_tree() if paths.shared else self._as_rows(paths),
-        )
+        wrapped = LossModel(self._model, paths)
+        batch, alone = self._as_tree() if paths.shared else self._as_rows(paths)
         try:
             with (
                 layers.install((self._forms if paths.forms else {}) | (self._by_document if paths.flat else {})),
