@@ -23,7 +23,7 @@ from lmloom.trainer.export.portable import respell_config, respell_tokenizer
 from lmloom.trainer.job import Start
 from lmloom.trainer.model import lora, pages
 from lmloom.trainer.model.building import assign, build, trainable
-from lmloom.trainer.model.loading import DTYPES, load_config, load_pretrained, save_pretrained, scratch_for
+from lmloom.trainer.model.loading import DTYPES, load_config, load_pretrained, save_pretrained, scratch_for, stops_of
 
 _SAMPLED_WEIGHTS = 1 << 14
 _MOST_LOST_TO_ROUNDING = 0.02
@@ -118,7 +118,7 @@ def _save(start: Start, tokens: Tokens, weights: dict[str, Tensor], blend: float
             "changed."
         )
         dtype = torch.float32
-    model.generation_config = _generation_config(model.generation_config, tokens.stop_ids)
+    model.generation_config = _generation_config(model, tokens.stop_ids)
     if start.model.lora is None:
         pages.cast(model, dtype, pages.spill_folder(folder.parent, pages.size_of(model), is_alone=True))
         _save_whole(model, tokens.tokenizer_folder, folder)
@@ -193,11 +193,10 @@ def _share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float:
     return 1 - float(kept @ change / (change @ change)) if change.any() else 0.0
 
 
-def _generation_config(base: Any, stop_ids: list[int]) -> Any:
+def _generation_config(model: Any, stop_ids: list[int]) -> Any:
     """The base's config, which now also stops at every token that ended a trained answer."""
-    own = base.eos_token_id if isinstance(base.eos_token_id, list) else [base.eos_token_id]
-    stops = list(dict.fromkeys(token for token in (*stop_ids, *own) if token is not None))
-    values = {**base.to_diff_dict(), "eos_token_id": stops if len(stops) > 1 else stops[0]}
+    stops = list(dict.fromkeys(token for token in (*stop_ids, *stops_of(model)) if token is not None))
+    values = {**model.generation_config.to_diff_dict(), "eos_token_id": stops if len(stops) > 1 else stops[0]}
     values.setdefault("pad_token_id", stops[0])
     values.pop("_from_model_config", None)
     if any(name in values for name in ("temperature", "top_p", "top_k")):

@@ -21,7 +21,7 @@ from lmloom.trainer.kernels import layers
 from lmloom.trainer.launch import heartbeat
 from lmloom.trainer.launch.devices import is_out_of_memory
 from lmloom.trainer.launch.world import World
-from lmloom.trainer.model.loading import DTYPES, load_pretrained
+from lmloom.trainer.model.loading import DTYPES, load_pretrained, stops_of
 
 _BATCH_TOKENS = 16_384  # Of prompts and answers, which bounds the cache.
 _BATCH_ROWS = {"cpu": 64, "cuda": 256}
@@ -129,11 +129,6 @@ class _Opening:
 
 def _in_common(prompts: list[list[int]]) -> list[int]:
     return list(commonprefix(prompts))  # noqa: RUF071 (these are no paths)
-
-
-def stops_of(model: Any) -> list[int]:
-    given = model.generation_config.eos_token_id
-    return given if isinstance(given, list) else [] if given is None else [given]
 
 
 def _order(requests: list[Request]) -> list[int]:

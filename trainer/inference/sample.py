@@ -19,11 +19,10 @@ from transformers.generation.streamers import BaseStreamer
 
 from lmloom.stored.checkpoints import Sample
 from lmloom.trainer.data.shards import Tokens
-from lmloom.trainer.inference.answer import stops_of
 from lmloom.trainer.inference.placing import has_room_for, placed
 from lmloom.trainer.launch import devices, heartbeat
 from lmloom.trainer.launch.world import local_device
-from lmloom.trainer.model.loading import load_pretrained
+from lmloom.trainer.model.loading import load_pretrained, stops_of
 from lmloom.trainer.settings import SampleSettings
 from lmloom.trainer.strategies import Strategy
 

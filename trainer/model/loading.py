@@ -102,6 +102,11 @@ def keep_stored_head(model: Any) -> None:
                 config.tie_word_embeddings = False
 
 
+def stops_of(model: Any) -> list[int]:
+    given = model.generation_config.eos_token_id
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
 def unload(model: torch.nn.Module) -> None:
     """Gives the weights' memory back now, whatever still refers to the model."""
     model.to("meta")
