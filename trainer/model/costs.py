@@ -130,6 +130,11 @@ class Costs:
         return rows
 
     @property
+    def least_rows(self) -> int:
+        """The smallest micro-batch that the settings allow."""
+        return 1 if self.train.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
     def computed_share(self) -> float:
         """The share of the tokens that goes through the model, since shared prefixes are computed once."""
         return self._saving(self.micro_batch_size).computed_share

@@ -45,11 +45,11 @@ class Plan(NamedTuple):
 
 def plan(asked: Costs, room: Room) -> Plan:
     """Takes the first way in which a micro-batch fits. If there is none, it takes the way that needs the least."""
-    tensors, is_auto = room.for_tensors(asked.device), asked.train.micro_batch_size == "auto"
+    tensors = room.for_tensors(asked.device)
     ways = fitting.ways(asked.train, asked.model, asked.ranks, can_recompute=asked.shape.can_recompute)
     known = [asked.changed(train=each) for each in ways]
     for way in [each for each in known if room.holds_offload(each)] or known:
-        smallest = way.with_rows(1 if is_auto else way.micro_batch_size)
+        smallest = way.with_rows(way.least_rows)
         if way.fits(tensors):
             return Plan(way.with_rows(way.micro_batch_size), room.holds_offload(way))
         if smallest.fits(tensors):

@@ -63,7 +63,7 @@ class Fit:
         elif "auto" in (job.train.strategy, job.train.micro_batch_size, job.train.gradient_checkpointing):
             if job.train.gradient_checkpointing == "auto" and costs.train.gradient_checkpointing:
                 quicker = costs.changed(train=replace(costs.train, gradient_checkpointing=False))
-                quicker = quicker.with_rows(_least_rows(asked))
+                quicker = quicker.with_rows(asked.least_rows)
                 costs = quicker if quicker.fits(_HOPEFUL_SHARE * tensors) else costs
             is_whole = costs.micro_batch_size == asked.micro_batch_size
             needs_trial = not (is_whole and costs.fits(_SURE_SHARE[asked.device] * tensors))
@@ -97,7 +97,7 @@ class Fit:
 
     def _most_rows(self, asked: Costs, strategy: Strategy) -> tuple[int, float] | None:
         """The largest micro-batch that fits on every rank, with the bytes that it leaves. None if no size fits."""
-        least, most, rows = _least_rows(asked), asked.micro_batch_size, int(self.job.train.micro_batch_size)
+        least, most, rows = asked.least_rows, asked.micro_batch_size, int(self.job.train.micro_batch_size)
         best = None
         while True:
             self._choose(replace(self.job.train, micro_batch_size=rows))
@@ -162,7 +162,3 @@ class Fit:
 
     def _described(self, train: TrainSettings) -> str:
         return f"A process has {self._room.device / 1e9:,.1f} GB of memory. Using {fitting.described(train)}."
-
-
-def _least_rows(asked: Costs) -> int:
-    return 1 if asked.train.micro_batch_size == "auto" else asked.micro_batch_size
