@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _ID_TAG = "lmloom.run_id"
 _SEND_SECONDS = 5
-_MOST_METRICS, _MOST_PARAMS = 1000, 100  # What MLflow takes in one request.
 _LOCAL_URI = re.compile(r"(sqlite:///|file:(?://)?|(?!databricks)(?![\w+-]+:))(.+)")
 
 
@@ -90,9 +89,8 @@ class MLflow:
         """They are not sent, since a model may write out a record."""
 
     def flush(self) -> None:
-        while self._waiting:
-            self._client.log_batch(self._id, self._waiting[:_MOST_METRICS], synchronous=True)
-            del self._waiting[:_MOST_METRICS]
+        self._client.log_batch(self._id, self._waiting, synchronous=True)
+        self._waiting.clear()
         self._sent_at = time.monotonic()
 
     def finish(self) -> None:
@@ -105,8 +103,7 @@ class MLflow:
 
         values = {_key(name): redact(str(value)) for name, value in _flat(config) if not name.endswith(".prompts")}
         params = [Param(name, value) for name, value in values.items() if name not in known]
-        for start in range(0, len(params), _MOST_PARAMS):
-            self._client.log_batch(self._id, params=params[start : start + _MOST_PARAMS], synchronous=True)
+        self._client.log_batch(self._id, params=params, synchronous=True)
 
 
 def _experiment(client: Any, name: str) -> str:
