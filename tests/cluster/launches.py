@@ -49,7 +49,7 @@ def stop_when_asked(events):
 def launch(params, work, nodes, **options):
     with environment.of(Path.cwd()), launching(params, Path.cwd(), EVENTS):
         workload = Workload(work=work, processes=1, nodes=nodes, folder=Path.cwd(), log=Path("ranks.log"), **options)
-        return ranks.run(workload, EVENTS)
+        return ranks.launcher().run(workload, EVENTS)
 
 
 def main(name):

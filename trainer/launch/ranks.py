@@ -55,11 +55,6 @@ def launching_with(chosen: Launcher) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def run(workload: Workload[T], events: Events) -> T:
-    """Hands the workload to the launcher."""
-    return launcher().run(workload, events)
-
-
 def run_on_ranks(
     work: Callable[[Events], T],
     processes: int | Literal["auto"],
@@ -75,4 +70,4 @@ def run_on_ranks(
     gpus = launcher().gpus()
     count = max(gpus, 1) if processes == "auto" else min(processes, gpus or processes)
     launcher().nodes(1, count)
-    return run(Workload(work=work, processes=count, folder=Path.cwd(), log=log, reads=reads), events)
+    return launcher().run(Workload(work=work, processes=count, folder=Path.cwd(), log=log, reads=reads), events)

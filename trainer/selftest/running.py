@@ -88,7 +88,7 @@ def _launch(waiting: list[Part], folder: Path, report: Report, deadline: float, 
     workload = Workload(work=partial(_work, batch, folder, limit), processes=first.processes, folder=folder, log=log)
     try:
         with _alarm(min(limit, deadline - time.monotonic())):
-            ranks.run(workload, Events("selftest", hear))
+            ranks.launcher().run(workload, Events("selftest", hear))
     except (LmloomError, _OutOfTime) as error:
         if len(waiting) == count:  # Every part had ended.
             return
