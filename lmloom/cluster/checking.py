@@ -55,8 +55,7 @@ def sweep_nodes(params: Params, store: Store, project: Path) -> None:
 
 def _on_each(machines: list[connection.Machine], store: Store, params: Params, *, sweeps: bool) -> None:
     variables = connection.variables_for_nodes(params.train.trackers)
-    calls = {connection.on(each, _visit, store, variables, sweeps): each for each in machines}
-    for machine, error in zip(machines, connection.results(calls), strict=True):
+    for machine, error in connection.call_on(machines, _visit, store, variables, sweeps):
         if error:
             raise error.reworded(partial("node {}: {}".format, machine.address))
 

@@ -102,20 +102,18 @@ def require_alive(wanted: Sequence[Machine]) -> None:
         raise NodeLost(f"cluster.ray: the cluster has lost the node {' and the node '.join(lost)}.")
 
 
-def on(machine: Machine, function: Any, *arguments: Any) -> Any:
-    """Starts a call on this machine, however busy that is. Returns Ray's reference to the result."""
-    there = NodeAffinitySchedulingStrategy(machine.id, soft=False)
-    return ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(function).remote(*arguments)
-
-
-def results(calls: dict[Any, Machine]) -> list[Any]:
-    """Waits for the calls that `on` has started."""
-    while ray.wait(list(calls), num_returns=len(calls), timeout=2)[1]:
-        require_alive(list(calls.values()))
+def call_on(wanted: Sequence[Machine], function: Any, *arguments: Any) -> list[tuple[Machine, Any]]:
+    """Calls the function on each of these machines, however busy they are. Returns each with its result."""
+    calls = []
+    for machine in wanted:
+        there = NodeAffinitySchedulingStrategy(machine.id, soft=False)
+        calls.append(ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(function).remote(*arguments))
+    while ray.wait(calls, num_returns=len(calls), timeout=2)[1]:
+        require_alive(wanted)
     try:
-        return ray.get(list(calls))
+        return list(zip(wanted, ray.get(calls), strict=True))
     except ray.exceptions.RayError as error:
-        require_alive(list(calls.values()))
+        require_alive(wanted)
         cause = first_line(getattr(error, "cause", None) or error)
         raise TransientError(f"cluster.ray: a call to a node has failed: {cause} See Ray's logs.") from None
 

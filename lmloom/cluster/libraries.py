@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from lmloom.base.errors import UserError
-from lmloom.cluster import connection
-from lmloom.cluster.connection import Machine
+from lmloom.cluster.connection import Machine, call_on
 from lmloom.params.schema import Params
 
 _ALWAYS = ("torch", "transformers", "tokenizers", "accelerate", "peft", "safetensors", "numpy", "pyarrow")
@@ -15,10 +14,9 @@ Versions = dict[str, str | None]
 def require_alike(machines: Sequence[Machine], params: Params) -> None:
     """Names each node whose libraries differ. A build for another device, such as `+cpu`, is no difference."""
     survey, names = _survey(), (*_ALWAYS, *_EXTRAS)
-    calls = {connection.on(each, survey, names): each for each in machines}
     is_used = {"deepspeed": params.train.strategy == "deepspeed", "bitsandbytes": bool(params.model.quantize)}
     ours, faults = survey(names), []
-    for machine, theirs in zip(machines, connection.results(calls), strict=True):
+    for machine, theirs in call_on(machines, survey, names):
         differing = [
             f"{name} {theirs[name]} instead of {version}" if theirs[name] else f"no {name}"
             for name, version in ours.items()
