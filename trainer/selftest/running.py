@@ -97,9 +97,11 @@ def _launch(waiting: list[Part], folder: Path, report: Report, deadline: float, 
             report.add(part.name, Result(True, "the process was killed"))
         elif time.monotonic() >= deadline:
             _out_of_time(part, report)
+        elif isinstance(error, _OutOfTime):
+            report.add(part.name, Result(False, f"it gave no result in {limit:.0f} seconds", log=output))
         else:
-            cause = str(error).replace(str(log), "the JSON file") or f"it gave no result in {limit:.0f} seconds"
-            report.add(part.name, Result(False, cause.removeprefix("selftest: "), log=output))
+            cause = str(error).replace(str(log), "the JSON file").removeprefix("selftest: ")
+            report.add(part.name, Result(False, cause, log=output))
 
 
 def _out_of_time(part: Part, report: Report) -> None:
