@@ -54,9 +54,9 @@ class Saver:
     With a remote, each rank's thread also uploads its files, and rank 0's waits for those uploads.
     """
 
-    def __init__(self, job: Job, strategy: Strategy, files: dict[str, bytes] | None = None) -> None:
+    def __init__(self, job: Job, strategy: Strategy, files: dict[str, bytes]) -> None:
         """Each checkpoint also gets the objective's `files`."""
-        self._job, self._strategy, self._world, self._files = job, strategy, strategy.world, files or {}
+        self._job, self._strategy, self._world, self._files = job, strategy, strategy.world, files
         self._writing: Future[None] | None = None
         self._is_returned = threading.Event()
         self._saved_at = time.monotonic()

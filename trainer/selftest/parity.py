@@ -18,7 +18,7 @@ from lmloom.trainer.launch.world import local_device
 from lmloom.trainer.selftest import plain
 from lmloom.trainer.selftest.cases import Case
 from lmloom.trainer.selftest.report import Result
-from lmloom.trainer.selftest.runs import TREES, Outcome, Run, as_new, job_of, training
+from lmloom.trainer.selftest.runs import TREES, Outcome, as_new, job_of, training
 from lmloom.trainer.strategies.strategy import resolve_precision
 
 
@@ -77,7 +77,8 @@ def check(
         if drops and not _drops_rightly():
             faults.append("dropout drops the wrong share, or changes the mean")
         used = {"precision": precision, "strategy": run.metrics["strategy"], "fast_paths": run.fast_paths}
-        return Result(not faults, "; ".join(faults) or result.detail, result.figures | used, _log(run, faults))
+        log = "\n".join(run.messages) if faults else ""
+        return Result(not faults, "; ".join(faults) or result.detail, result.figures | used, log)
 
 
 def scores(folder: Path, case: Case) -> Result:
@@ -150,7 +151,3 @@ def _drops_rightly() -> bool:
     """Its draws differ from those of transformers, so it is held against what the rate means."""
     kept = cpu.dropout(nn.Dropout(0.25), torch.ones(1 << 20))
     return abs(float((kept == 0).float().mean()) - 0.25) < 0.005 and abs(float(kept.mean()) - 1) < 0.005
-
-
-def _log(run: Run, faults: list[str]) -> str:
-    return "\n".join(run.messages) if faults else ""

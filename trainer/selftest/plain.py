@@ -18,6 +18,7 @@ from lmloom.trainer.data.shards import Shard, Tokens
 from lmloom.trainer.job import Job
 from lmloom.trainer.launch.world import local_device
 from lmloom.trainer.model.building import trainable
+from lmloom.trainer.model.loading import DTYPES
 from lmloom.trainer.model.quantizing import import_bitsandbytes
 from lmloom.trainer.selftest.runs import Outcome, as_new
 from lmloom.trainer.strategies.strategy import resolve_precision
@@ -32,7 +33,7 @@ def steps_of(job: Job) -> list[list[np.ndarray]]:
     return [order.rows(step + 1) for step in range(job.train.max_steps or 0)]
 
 
-def reference(job: Job, skipped: Sequence[int] = ()) -> Outcome:
+def reference(job: Job, skipped: Sequence[int]) -> Outcome:
     """Trains in fp32 on one document at a time, with the model's own loss. The `skipped` steps update nothing."""
     as_new()
     settings, shards = job.train, Tokens.open(job.tokens).split("train")
@@ -72,9 +73,8 @@ def with_the_trainer(job: Job, micro_batch_size: int, *, compiled: bool) -> dict
     settings, tokens, is_gpu = job.train, Tokens.open(job.tokens), torch.cuda.is_available()
     shards, precision, ends = tokens.split("train"), resolve_precision(settings.precision), dict[int, float]()
     rows = [_example(shards, row, tokens.max_length) for step in steps_of(job) for row in step]
-    narrow = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision) if job.start.adapter else None
     fused = {} if job.start.adapter else {"activation_function": "gelu_pytorch_tanh"}
-    model = _load(job, narrow or torch.float32, **fused)
+    model = _load(job, DTYPES[precision] if job.start.adapter else torch.float32, **fused)
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *others: Any, **named: Any) -> None:
