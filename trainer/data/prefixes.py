@@ -1,5 +1,6 @@
 """Finds what documents begin with in common, and cuts them into parts that repeat little of it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,11 +65,9 @@ class Trie:
                 found.append(int(self._ends.searchsorted(most, "right")) - 1)
             return found
 
-        low, high = int(self.lengths.max(initial=0)), self.size
-        while ranks > 1 and low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if bounds(middle)[-1] == len(self) else (middle + 1, high)
-        return [self[start:end] for start, end in pairwise(bounds(high))]
+        least = int(self.lengths.max(initial=0)) if ranks > 1 else self.size
+        enough = bisect_left(range(self.size), len(self), lo=least, key=lambda limit: bounds(limit)[-1])
+        return [self[start:end] for start, end in pairwise(bounds(enough))]
 
     def within(self, limit: int) -> list["Trie"]:
         """Parts of at most `limit` tokens, or of the longest piece's. They are cut where the least is repeated."""
