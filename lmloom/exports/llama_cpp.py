@@ -20,7 +20,7 @@ from typing import IO, NamedTuple
 
 from lmloom.base.errors import LmloomError, TransientError, UserError
 from lmloom.base.parallel import cores
-from lmloom.base.processes import child_environment, free_port
+from lmloom.base.processes import LOOPBACK, child_environment, free_port
 
 CONVERTER, QUANTIZER, SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
 _KEY = "export.formats"
@@ -69,10 +69,10 @@ def quantize(source: Path, target: Path, kind: str, checkout: Path | None) -> No
     _run(command, f"{QUANTIZER} cannot make a file of type {kind}", fix)
 
 
-def server_command(gguf: Path, port: int, checkout: Path | None = None) -> list[str]:
-    """Returns the command for a server on loopback that downloads nothing. Run it in `server_environment()`."""
-    options = ["--host", "127.0.0.1", "--port", str(port), "--threads", str(threads()), "--offline", "--no-webui"]
-    return [str(find(SERVER, checkout)), "--model", str(gguf), *options, "--no-slots", "--jinja"]
+def server_command(gguf: Path, checkout: Path | None) -> list[str]:
+    """Returns the command for a server that downloads nothing. Add its address, and run it in `server_environment`."""
+    options = ["--threads", str(threads()), "--offline", "--no-webui", "--no-slots", "--jinja"]
+    return [str(find(SERVER, checkout)), "--model", str(gguf), *options]
 
 
 def server_environment() -> dict[str, str]:
@@ -89,8 +89,8 @@ def running_server(gguf: Path, length: int, checkout: Path | None = None) -> Ite
     slots = min(max(_CACHED_TOKENS // length, _FEWEST_SLOTS), _MOST_SLOTS)
     options = ["--parallel", str(slots), "--ctx-size", str(slots * length), "--kv-unified", "--cache-ram", "0"]
     port, key = free_port(), secrets.token_hex()
-    command, environment = [*server_command(gguf, port, checkout), *options], server_environment()
-    with _started(command, environment | {"LLAMA_API_KEY": key}) as (process, output):
+    command = [*server_command(gguf, checkout), *options, "--host", LOOPBACK, "--port", str(port)]
+    with _started(command, server_environment() | {"LLAMA_API_KEY": key}) as (process, output):
         deadline = time.monotonic() + _START_SECONDS
         while not _is_ready(port):
             if process.poll() is not None:
@@ -101,11 +101,11 @@ def running_server(gguf: Path, length: int, checkout: Path | None = None) -> Ite
                     f"{_KEY}: {SERVER} has not loaded the GGUF file in {_START_SECONDS // 60} minutes. Run again."
                 )
             time.sleep(0.05)
-        yield Endpoint(f"http://127.0.0.1:{port}/v1", key, slots)
+        yield Endpoint(f"http://{LOOPBACK}:{port}/v1", key, slots)
 
 
 def _is_ready(port: int) -> bool:
-    with suppress(OSError, HTTPException), closing(HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+    with suppress(OSError, HTTPException), closing(HTTPConnection(LOOPBACK, port, timeout=5)) as connection:
         connection.request("GET", "/health")
         return connection.getresponse().status == HTTPStatus.OK
     return False

@@ -65,7 +65,7 @@ class Deployment:
         private_folder(self.log.parent)
         scratch = TemporaryDirectory(prefix="model-", dir=self.log.parent, ignore_cleanup_errors=True)
         prepared = await in_thread(partial(setup.engine.prepared, files, Path(self._stack.enter_context(scratch))))
-        port = free_port(LOOPBACK)
+        port = free_port()
         self._url = f"http://{LOOPBACK}:{port}"
         command = python_module("lmloom.serving.keeper", *setup.engine.command(prepared, port))
         self._process = self._stack.enter_context(supervised(command, setup.workspace.project, self.log, ENVIRONMENT))

@@ -47,7 +47,7 @@ class Engine:
 
     def command(self, files: Files, port: int) -> list[str]:
         """The address comes after the user's arguments, so that these cannot change it."""
-        return [*self._command(files, port), *self._params.serve.arguments, "--host", LOOPBACK, "--port", str(port)]
+        return [*self._command(files), *self._params.serve.arguments, "--host", LOOPBACK, "--port", str(port)]
 
     def request(self, prompt: Prompt, asked: Generation) -> tuple[str, Json]:
         """Returns the path and the body of the engine's request. Raises `Refusal`."""
@@ -61,7 +61,7 @@ class Engine:
         body |= {"stream": True, "stream_options": {"include_usage": True}} if asked.stream else {}
         return self._request(prompt, asked, body)
 
-    def _command(self, files: Files, port: int) -> list[str]:
+    def _command(self, files: Files) -> list[str]:
         raise NotImplementedError
 
     def _request(self, prompt: Prompt, asked: Generation, body: Json) -> tuple[str, Json]:
@@ -75,7 +75,7 @@ class _Transformers(Engine):
         spelling.link_with_reader(files.model, scratch)
         return files._replace(model=scratch)
 
-    def _command(self, files: Files, port: int) -> list[str]:
+    def _command(self, files: Files) -> list[str]:
         return [*python_module("transformers.cli.transformers", "serve", str(files.model)), *_trust()]
 
     def _request(self, prompt: Prompt, asked: Generation, body: Json) -> tuple[str, Json]:
@@ -90,14 +90,14 @@ class _Transformers(Engine):
 
 
 class _LlamaServer(Engine):
-    def _command(self, files: Files, port: int) -> list[str]:
+    def _command(self, files: Files) -> list[str]:
         if not (gguf := files.version / GGUF_FILE).exists():
             raise UserError.quoting_nothing(
                 "serve.engine: llama-server needs a GGUF file, and this version has none. Train a version with "
                 "`export: {formats: [gguf]}`, or use the engine `transformers`."
             )
         clone = self._params.export.llama_cpp
-        command = llama_cpp.server_command(gguf, port, self._workspace.resolve(clone) if clone else None)
+        command = llama_cpp.server_command(gguf, self._workspace.resolve(clone) if clone else None)
         unset = [f"-u{name}" for name in os.environ.keys() - llama_cpp.server_environment().keys()]
         return ["env", *unset, *command, "--special"]
 
@@ -112,7 +112,7 @@ class _Vllm(Engine):
 
     _MODEL = "production"
 
-    def _command(self, files: Files, port: int) -> list[str]:
+    def _command(self, files: Files) -> list[str]:
         given = self._params.serve.vllm
         if not (program := shutil.which(self._workspace.resolve(given) if "/" in given else given)):
             raise UserError.quoting_nothing(
