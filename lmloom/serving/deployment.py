@@ -114,10 +114,10 @@ class Deployment:
 
     async def pieces(self, prompt: Prompt, asked: Generation) -> AsyncGenerator[Piece, None]:
         """Yields the engine's answer. Closing it early ends the engine's work. Raises `EngineLost` or `Refusal`."""
-        path, body = self._setup.engine.request(prompt, asked)
+        url, body = f"{self._url}/v1/completions", self._setup.engine.request(prompt, asked)
         headers, has_finished = {"Content-Type": "application/json"}, False
         with suppress(aiohttp.ClientError):
-            async with self._setup.session.post(self._url + path, data=orjson.dumps(body), headers=headers) as response:
+            async with self._setup.session.post(url, data=orjson.dumps(body), headers=headers) as response:
                 if response.status in (400, 422):
                     said = (await response.text(errors="replace"))[:300]
                     raise Refusal(f"The engine `{self._setup.engine.name}` refuses the request: {said}")

@@ -89,7 +89,7 @@ def test_the_transformers_engine_reads_the_very_ids_of_training(tmp_path, model_
     text = "The weaver  sells<|im_end|>\n<|lmloom|> 12"
     for asked in (request(text), TextRequest(prompt=text)):
         prompt = own.of(asked)
-        assert reader(engine.request(prompt, asked)[1]["prompt"])["input_ids"] == prompt.ids
+        assert reader(engine.request(prompt, asked)["prompt"])["input_ids"] == prompt.ids
         assert text in reader.decode(prompt.ids, skip_special_tokens=True)
 
 
@@ -160,7 +160,7 @@ def test_options_at_their_neutral_values_pass_and_no_engine_hears_the_requests_m
     asked = request(model="some/repository", tools=TOOLS, tool_choice="none", **neutral)
     for kind in ENGINES.values():
         engine = kind(PARAMS, Workspace.at(tmp_path))
-        _, body = engine.request(prompts["no tools"].of(asked), asked)
+        body = engine.request(prompts["no tools"].of(asked), asked)
         assert body["temperature"] == 0
         assert "some/repository" not in json.dumps(body)
 
