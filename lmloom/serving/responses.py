@@ -29,13 +29,11 @@ class Answer:
         self.id = new_id()
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self.stream: web.StreamResponse | None = None
-        self._calls = 0
 
     async def send(self, piece: Piece) -> None:
         if self._asked.stream and (fields := piece.as_fields()):
-            if piece.calls:
-                fields["tool_calls"] = [{"index": at, **call} for at, call in enumerate(piece.calls, self._calls)]
-                self._calls += len(piece.calls)
+            if piece.calls:  # They all come in the last piece.
+                fields["tool_calls"] = [{"index": at, **call} for at, call in enumerate(piece.calls)]
             await self._choice(fields, None)
 
     async def end(self, whole: Piece, prompt_tokens: int) -> web.StreamResponse:
