@@ -13,7 +13,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.evaluation.answers.gains import Gains
 from lmloom.evaluation.answers.local import requests_of
 from lmloom.evaluation.answers.questions import Answer, Answers
-from lmloom.evaluation.answers.server import Refused, Server
+from lmloom.evaluation.answers.server import Server
 from lmloom.evaluation.answers.tables import answer_figures
 from lmloom.evaluation.measuring import Exam
 from lmloom.evaluation.samples import Writer
@@ -56,21 +56,14 @@ def _answers_of(exporter: Exporter, folder: Path, model: Path, exam: Exam, event
             return None
         events.activity(f"the {exporter.label} file answers {plural(len(requests), 'conversation')}")
         server = Server(endpoint.url, "model", endpoint.key, _ANSWER_SECONDS, _KEY, "Run again.", is_own=True)
-
-        def ask(at: int) -> Answer | None:
-            try:
-                return server.complete(questions[at].prompt, questions[at].tools, requests[at].limit)
-            except Refused:
-                return None
-
         try:
-            answers = server.each(ask, list(requests), "answer", events, endpoint.slots)
-            found = dict(zip(requests, answers, strict=True))
+            replies = server.replies([(questions[at], requests[at].limit) for at in requests], events, endpoint.slots)
         except TransientError:
             raise TransientError.quoting_nothing(
                 f"{_KEY}: the server for the {exporter.label} file has stopped. It may have run out of memory."
             ) from None
-    if refused := list(found.values()).count(None):
+    found = {at: each for at, each in zip(requests, replies, strict=True) if isinstance(each, Answer)}
+    if refused := len(requests) - len(found):
         events.warn(
             f"The server for the {exporter.label} file has failed on {plural(refused, 'prompt')}. Each scores 0."
         )

@@ -51,20 +51,27 @@ class Server:
 
     def answers(self, questions: list[Question], max_new_tokens: int | None, events: Events) -> Answers:
         """The server's tokenizer is unknown, so an answer may have a token for each byte of its reference."""
-
-        def ask(question: Question) -> Answer | Refused:
-            limit = max_new_tokens or len(str(question.reference).encode()) + SPARE_TOKENS
-            try:
-                return self.complete(question.prompt, question.tools, limit)
-            except Refused as error:
-                return error
-
-        found = list(self.each(ask, questions, "answer", events))
+        asked = [(each, max_new_tokens or len(str(each.reference).encode()) + SPARE_TOKENS) for each in questions]
+        found = self.replies(asked, events)
         if found and all(isinstance(each, Refused) for each in found):
             raise UserError(str(found[0]))
         if 2 * sum(isinstance(each, Answer) and not each.has_stopped for each in found) > len(found):
             events.warn("Most answers were cut off. A model that reasons first needs a higher --max-new-tokens.")
         return [None if isinstance(each, Refused) else each for each in found]
+
+    def replies(
+        self, asked: list[tuple[Question, int]], events: Events, at_once: int = _AT_ONCE
+    ) -> list[Answer | Refused]:
+        """Asks each question, which comes with the most tokens that its answer may have."""
+
+        def ask(pair: tuple[Question, int]) -> Answer | Refused:
+            question, limit = pair
+            try:
+                return self.complete(question.prompt, question.tools, limit)
+            except Refused as error:
+                return error
+
+        return list(self.each(ask, asked, "answer", events, at_once))
 
     def each(
         self, ask: Callable[[Any], T], items: list[Any], unit: str, events: Events, at_once: int = _AT_ONCE
