@@ -71,11 +71,6 @@ class Contest:
     settings: PublishSettings
     exports: dict[str, ExportFigures] = field(default_factory=dict)
 
-    def of_exports(self) -> tuple[str, list[str]]:
-        """What the exported files have lost against the model, if too much, and why only a person can decide."""
-        arguments = self.exports, self.scores, self.settings
-        return "; ".join(exported.losses(*arguments)), list(exported.doubts(*arguments))
-
     def today(self, baseline: Baseline) -> Judgement:
         """Asks the gate about today's test records."""
         model, ours, guards, gains = self.scores.model, self.scores.model_answers, self.sources.evaluate_only, None
@@ -102,7 +97,7 @@ class Contest:
         )
         if fault := judge_fault(ours):
             decided |= {"outcome": "inconclusive", "reason": f"inconclusive: {fault} The next run asks the judge again"}
-        lost, unshown = self.of_exports()
+        lost, unshown = exported.check(self.exports, self.scores, self.settings)
         if lost and decided["outcome"] != "failed":
             decided |= {"outcome": "failed", "reason": lost}
         documents = dict.fromkeys(guards, 0)

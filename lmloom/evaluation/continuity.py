@@ -5,7 +5,7 @@ Production's own test records have not changed, and so they show what the new mo
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -93,8 +93,7 @@ def check(
 
 def lost_preferences(gains: Gains, baseline: str, settings: PublishSettings) -> list[str]:
     """If today's labels have gone bad, the model that has learnt them wins today, and loses on the earlier records."""
-    worse = gains.losses(baseline, {}, replace(settings, decide_by=LOSS))  # So that no figure is left to the gate.
-    return [f"on the test records of {baseline}, {each}" for each in worse.values()]
+    return [f"on the test records of {baseline}, {each}" for each in gains.losses(baseline, {}, settings).values()]
 
 
 def _has_changed(stored: pa.Table, today: pa.Table) -> bool:

@@ -1,7 +1,6 @@
 """What ships is what is judged: each exported file answers the test questions, and the gate guards its figures."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,6 @@ from lmloom.evaluation.measuring import Exam
 from lmloom.evaluation.samples import Writer
 from lmloom.evaluation.scores import ScoreTables, of_sources, sources_in
 from lmloom.exports import Exporter
-from lmloom.params.answers import LOSS
 from lmloom.params.schema import PublishSettings
 from lmloom.stored.metrics import ExportFigures
 from lmloom.trainer.data.shards import Tokens
@@ -88,26 +86,20 @@ def figures_of(
     return found
 
 
-def losses(exports: dict[str, ExportFigures], scores: ScoreTables, settings: PublishSettings) -> Iterator[str]:
-    """A sentence for each export that answers clearly worse than its model, by more than the tolerance."""
+def check(exports: dict[str, ExportFigures], scores: ScoreTables, settings: PublishSettings) -> tuple[str, list[str]]:
+    """Says what the exported files have lost against the model, if too much, and which are too little tested.
+
+    Only a person can decide on a quantized file that has given too few answers to be judged.
+    """
+    losses, doubts = list[str](), list[str]()
     for name, export in exports.items():
-        if gains := _gains(name, scores, settings):
-            # `Gains` leaves the figure that decides to the gate, which has seen only the model's answers.
-            worse = gains.losses("the model that it was made from", {}, replace(settings, decide_by=LOSS))
+        label, gain = export["label"], None
+        if (answers := scores.export_answers.get(name)) is not None and scores.model_answers is not None:
+            # Both sides have seen the same records, so none is left out.
+            gains = Gains(answers, scores.model_answers, np.zeros(len(answers), bool), (), settings.confidence)
+            worse, gain = gains.losses("the model that it was made from", {}, settings), gains.overall.get("stops")
             fix = ". Choose a larger type in export.quantize" if export["is_quantized"] else ""
-            yield from (f"its {export['label']} file has lost too much: {each}{fix}" for each in worse.values())
-
-
-def doubts(exports: dict[str, ExportFigures], scores: ScoreTables, settings: PublishSettings) -> Iterator[str]:
-    """A sentence for each quantized export that has given too few answers to be judged."""
-    for name, export in exports.items():
-        gain = gains.overall.get("stops") if (gains := _gains(name, scores, settings)) else None
+            losses += [f"its {label} file has lost too much: {each}{fix}" for each in worse.values()]
         if export["is_quantized"] and not (gain and gain["interval"] and gain["records"] >= settings.min_documents):
-            yield f"there are too few test conversations to show that its {export['label']} file answers as well"
-
-
-def _gains(name: str, scores: ScoreTables, settings: PublishSettings) -> Gains | None:
-    """Both sides have seen the same records, so none is left out."""
-    if (answers := scores.export_answers.get(name)) is None or scores.model_answers is None:
-        return None
-    return Gains(answers, scores.model_answers, np.zeros(len(answers), bool), (), settings.confidence)
+            doubts.append(f"there are too few test conversations to show that its {label} file answers as well")
+    return "; ".join(losses), doubts

@@ -91,7 +91,7 @@ def decide(
         return gate | {"outcome": "inconclusive", "reason": f"inconclusive: {lack}"}
     bar = _bar(settings, may_tie)
     assert lead.interval
-    worse = gains.losses(baseline_name, carried.get("answers", {}), settings) if gains else {}
+    worse = gains.losses(baseline_name, carried.get("answers", {}), settings, settings.decide_by) if gains else {}
     settings = replace(settings, ignore_sources=[*settings.ignore_sources, *unguarded])
     if worse := worse | _higher_losses(gate, pairs.table, evaluate_only, carried["overall"], settings):
         first, *others = worse

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from lmloom.base.errors import UserError
-from lmloom.evaluation import gate, preference
+from lmloom.evaluation import exported, gate, preference
 from lmloom.evaluation.ancestry import has_learnt
 from lmloom.evaluation.answers.tables import by_constant_answer, figure_names, judge_fault, with_scores
 from lmloom.evaluation.contest import Baseline, Contest, Judgement, sources_of
@@ -77,7 +77,7 @@ class Candidate:
 
     def as_other_export(self, current: Pointer) -> Finding:
         """For a version with production's own weights, which need not be better. Only its exported files are judged."""
-        lost, doubts = self.contest.of_exports()
+        lost, doubts = exported.check(self.contest.exports, self.contest.scores, self.contest.settings)
         if lost or doubts:
             return Finding("failed" if lost else "held", lost or "; ".join(doubts))
         return Finding("passed", f"it has the weights of version {current['version']}, and other exported files")

@@ -100,10 +100,13 @@ class Gains:
         found = (self.overall | self._by_source).items()
         return before | {key: max(round(before.get(key, 0.0) - each["gain"], _DIGITS), 0.0) for key, each in found}
 
-    def losses(self, baseline: str, before: dict[str, float], settings: PublishSettings) -> dict[str, str]:
+    def losses(
+        self, baseline: str, before: dict[str, float], settings: PublishSettings, deciding: str | None = None
+    ) -> dict[str, str]:
         """A sentence for each figure that is clearly worse beyond its tolerance, counting the losses `before`.
 
-        The loosest figures come first, since an answer that does not stop is seldom right.
+        The loosest figures come first, since an answer that does not stop is seldom right. The `deciding` figure is
+        left to the gate.
         """
         behind, found = self.carried(before), dict[str, str]()
         for key, each in (*reversed(self.overall.items()), *reversed(self._by_source.items())):
@@ -111,7 +114,7 @@ class Gains:
             is_ignored = ({source} if source else self._sources[name]) <= set(settings.ignore_sources)
             tolerance = settings.tolerances.get(name, settings.max_regression)
             is_clear = each["gain"] < 0 and each["interval"] is not None and each["interval"][1] < earlier
-            if is_clear and behind[key] > tolerance and key != settings.decide_by and not is_ignored:
+            if is_clear and behind[key] > tolerance and key != deciding and not is_ignored:
                 where = f"in `{name}`{f' on the source `{source}`' if source else ''}"
                 than = "the best version so far" if earlier else baseline
                 setting = f"tolerances.{name}" if name in settings.tolerances else "max_regression"
