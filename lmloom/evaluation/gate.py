@@ -15,7 +15,7 @@ import pyarrow as pa
 from lmloom.base.events import Events
 from lmloom.base.plurals import plural
 from lmloom.evaluation import intervals, preference
-from lmloom.evaluation.answers.gains import Gains, in_words
+from lmloom.evaluation.answers.gains import Gains, in_words, tolerance_of
 from lmloom.evaluation.comparison import compare, is_clearly_worse, paired, with_loss
 from lmloom.evaluation.likelihood import LIKELIHOODS
 from lmloom.evaluation.scores import of_sources, sources_in, summarize
@@ -57,7 +57,7 @@ def decide(
     trained_on: np.ndarray | None = None,
     evaluate_only: Collection[str] = (),
     gains: Gains | None = None,
-    carried: Carried | None = None,
+    carried: Carried = NO_LOSSES,
     may_tie: bool = False,
     unguarded: Collection[str] = (),
 ) -> Gate:
@@ -66,7 +66,7 @@ def decide(
     With `may_tie`, the model need only be shown to be no worse than the deciding figure's tolerance allows.
     On the `unguarded` sources, its loss may be higher by any amount.
     """
-    pairs, confidence, carried = paired(candidate, baseline, trained_on), settings.confidence, carried or NO_LOSSES
+    pairs, confidence = paired(candidate, baseline, trained_on), settings.confidence
     counted = of_sources(pairs.table, evaluate_only, inverted=True)
     gate: Gate = {
         "outcome": "failed",
@@ -162,10 +162,9 @@ def _lack(gate: Gate, lead: Lead, settings: PublishSettings) -> str | None:
 
 
 def _bar(settings: PublishSettings, may_tie: bool) -> _Bar:
-    name, usual = settings.decide_by, _Bar(settings.margin, "publish.margin")
-    key = f"tolerances.{name}" if name in settings.tolerances else "max_regression"
-    tie = _Bar(-settings.tolerances.get(name, settings.max_regression), f"publish.{key}")
-    return min(usual, tie) if may_tie else usual
+    usual = _Bar(settings.margin, "publish.margin")
+    tolerance, key = tolerance_of(settings.decide_by, settings)
+    return min(usual, _Bar(-tolerance, key)) if may_tie else usual
 
 
 def _shortfall(gate: Gate, lead: Lead, bar: _Bar) -> str | None:
@@ -244,7 +243,7 @@ def _remarks(
     for name, loss in _source_losses(gate, settings):
         yield f"on the source `{name}` its loss is {loss:.1%} worse, which chance can explain"
     for name, each in gate["answers"].items():
-        if -each["gain"] > settings.tolerances.get(name, settings.max_regression):
+        if -each["gain"] > tolerance_of(name, settings)[0]:
             yield f"in `{name}` it is {-100 * each['gain']:.1f} points worse, which chance can explain"
     rarest, units = float(format(100 * gate["could_miss"], ".2g")), _units(lead)
     yield (

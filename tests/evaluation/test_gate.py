@@ -44,7 +44,7 @@ def changed(scores, **columns):
     return pa.table({name: scores[name] for name in SCHEMA.names} | columns, SCHEMA)
 
 
-def decide(pair, evaluate_only=(), trained_on=None, carried=0.0, **settings):
+def decide(pair, evaluate_only=(), trained_on=None, carried=gate.NO_LOSSES, **settings):
     options = {"evaluate_only": evaluate_only, "trained_on": trained_on, "carried": carried}
     return gate.decide(*pair, "version 1", PublishSettings(**settings), **options)
 

@@ -112,15 +112,21 @@ class Gains:
         for key, each in (*reversed(self.overall.items()), *reversed(self._by_source.items())):
             (name, _, source), earlier = key.partition(":"), before.get(key, 0.0)
             is_ignored = ({source} if source else self._sources[name]) <= set(settings.ignore_sources)
-            tolerance = settings.tolerances.get(name, settings.max_regression)
+            tolerance, setting = tolerance_of(name, settings)
             is_clear = each["gain"] < 0 and each["interval"] is not None and each["interval"][1] < earlier
             if is_clear and behind[key] > tolerance and key != deciding and not is_ignored:
                 where = f"in `{name}`{f' on the source `{source}`' if source else ''}"
                 than = "the best version so far" if earlier else baseline
-                setting = f"tolerances.{name}" if name in settings.tolerances else "max_regression"
-                allowed = f"publish.{setting} allows {100 * tolerance:g}: {in_words(name, each, settings.confidence)}"
+                allowed = f"{setting} allows {100 * tolerance:g}: {in_words(name, each, settings.confidence)}"
                 found.setdefault(name, f"{where} it is {100 * behind[key]:.1f} points worse than {than}, and {allowed}")
         return found
+
+
+def tolerance_of(name: str, settings: PublishSettings) -> tuple[float, str]:
+    """By how much a figure may get worse, and the setting that says so."""
+    if name in settings.tolerances:
+        return settings.tolerances[name], f"publish.tolerances.{name}"
+    return settings.max_regression, "publish.max_regression"
 
 
 def in_words(name: str, gain: Gain, confidence: float) -> str:
