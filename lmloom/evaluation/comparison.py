@@ -45,23 +45,19 @@ def paired(candidate: pa.Table, baseline: pa.Table, trained_on: np.ndarray | Non
 def compare(pairs: pa.Table, confidence: float) -> Comparison:
     """Documents of one group, and copies of one document, rise and fall together. So each group counts once."""
     ours, theirs = _by_group(pairs)
-    figures = mean_losses(pairs)
+    loss, baseline, weight = (float(pairs[name].to_numpy().sum()) for name in ("loss", "baseline", "weight"))
+    can_compare = weight and np.isfinite(loss)
     return cast(
         Comparison,
         {
             "documents": len(pairs),
             "groups": len(ours),
-            **dict(zip((LOSS, f"rival_{LOSS}"), figures or (None, None), strict=True)),
-            "saving": intervals.saving(ours, theirs) if figures else None,
-            "interval": intervals.interval(ours, theirs, confidence) if figures else None,
+            LOSS: loss / weight if can_compare else None,
+            f"rival_{LOSS}": baseline / weight if can_compare else None,
+            "saving": intervals.saving(ours, theirs) if can_compare else None,
+            "interval": intervals.interval(ours, theirs, confidence) if can_compare else None,
         },
     )
-
-
-def mean_losses(pairs: pa.Table) -> tuple[float, float] | None:
-    """The candidate's and the baseline's, or None if there is nothing to compare or the candidate's is not finite."""
-    ours, theirs, weight = (float(pairs[name].to_numpy().sum()) for name in ("loss", "baseline", "weight"))
-    return (ours / weight, theirs / weight) if weight and np.isfinite(ours) else None
 
 
 def is_clearly_worse(pairs: pa.Table, sources: Collection[str], confidence: float, carried: float = 0.0) -> bool:
@@ -73,8 +69,8 @@ def is_clearly_worse(pairs: pa.Table, sources: Collection[str], confidence: floa
     ours = ours * (1 + carried)
     if (found := intervals.interval(ours, theirs, confidence)) and found[1] < 0:
         return True
-    others = _savings(*_by_group(of_sources(pairs, sources, inverted=True)))
-    return len(ours) < _FEW_GROUPS and intervals.stand_out(_savings(ours, theirs), others, confidence)
+    others = intervals.savings_of(*_by_group(of_sources(pairs, sources, inverted=True)))
+    return len(ours) < _FEW_GROUPS and intervals.stand_out(intervals.savings_of(ours, theirs), others, confidence)
 
 
 def with_loss(carried: float, saving: float) -> float:
@@ -85,7 +81,3 @@ def with_loss(carried: float, saving: float) -> float:
 def _by_group(pairs: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     groups = pairs["group"].combine_chunks().dictionary_encode().indices.to_numpy()
     return np.bincount(groups, pairs["loss"].to_numpy()), np.bincount(groups, pairs["baseline"].to_numpy())
-
-
-def _savings(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    return 1 - ours / np.maximum(theirs, 1e-12)

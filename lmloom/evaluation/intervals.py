@@ -12,9 +12,13 @@ _UNSEEN_SKEW = 1.0  # Real losses are skewed, and a small sample often lacks the
 _TINY = 1e-12
 
 
+def savings_of(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The share of each of their losses that we save."""
+    return 1 - ours / np.maximum(theirs, _TINY)
+
+
 def saving(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The share of their loss that we save."""
-    return float(1 - ours.sum() / max(theirs.sum(), _TINY))
+    return float(savings_of(ours.sum(), theirs.sum()))
 
 
 def interval(ours: np.ndarray, theirs: np.ndarray, confidence: float) -> list[float] | None:
@@ -63,7 +67,7 @@ def _by_sign_flips(ours: np.ndarray, theirs: np.ndarray, confidence: float) -> t
         losses = np.add.reduceat(np.random.default_rng(0).permutation(losses), starts)
     subsets = _subsets(len(losses))
     totals = subsets @ losses
-    savings = np.sort(1 - totals[:, 0] / np.maximum(totals[:, 1], _TINY))
+    savings = np.sort(savings_of(totals[:, 0], totals[:, 1]))
     tail = int((len(subsets) + 1) * (1 - confidence) / 2)  # The empty subset counts in each tail.
     return savings[tail - 1], savings[-tail]
 
