@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,35 +22,6 @@ _FAULT = b"lmloom_judge_fault"
 _CONFUSIONS = 10
 
 
-@dataclass(frozen=True)
-class Marking:
-    """How the answers to these questions are scored. `chosen` has the names of each source's metrics."""
-
-    questions: list[Question]
-    scores: metrics.Scores
-    chosen: dict[str, list[str]]
-
-    def table(self, answers: Answers) -> pa.Table:
-        """A prompt that the model cannot read scores 0 in every metric that suits its reference."""
-        records = [question.record for question in self.questions]
-        texts = {name: [getattr(each, name) for each in records] for name in ("id", "hash", "source", "group")}
-        texts["prompt"] = [answer_text(question.prompt[-1]) for question in self.questions]
-        texts["reference"] = [str(question.reference) for question in self.questions]
-        texts["answer"] = [None if each is None else str(each) for each in answers]
-        table = pa.table({name: pa.array(values, pa.string()) for name, values in texts.items()})
-        for name in sorted(dict.fromkeys(each for own in self.chosen.values() for each in own), key="stops".__eq__):
-            pairs = zip(self.questions, answers, strict=True)
-            table = with_scores(table, name, [self._score(name, *pair) for pair in pairs])
-        return table
-
-    def _score(self, name: str, question: Question, answer: Answer | None) -> float | None:
-        if name not in self.chosen[question.record.source]:
-            return None
-        reference = question.reference
-        score = self.scores[name](question.prompt, reference, answer or reference)
-        return None if score is None else float(score) * (answer is not None)
-
-
 def score_answers(
     questions: list[Question],
     by_model: dict[str, Answers],
@@ -63,8 +33,8 @@ def score_answers(
     unjudged: Collection[str] = (),
 ) -> dict[str, pa.Table]:
     """Returns each model's table. The judge compares the first model with the last, or alone with the references."""
-    marking = Marking(questions, scores, metrics.choose(questions, settings, needed, events))
-    tables = {name: marking.table(answers) for name, answers in by_model.items()}
+    chosen = metrics.choose(questions, settings, needed, events)
+    tables = {name: _table(questions, answers, scores, chosen) for name, answers in by_model.items()}
     ours, *others = (name for name in tables if name not in unjudged)
     if unread := tables[ours]["answer"].null_count:
         events.warn(
@@ -87,6 +57,31 @@ def score_answers(
         for name in others[-1:]:
             tables[name] = with_scores(tables[name], judge.NAME, [None if it is None else 1 - it for it in preferences])
     return tables
+
+
+def _table(
+    questions: list[Question], answers: Answers, scores: metrics.Scores, chosen: dict[str, list[str]]
+) -> pa.Table:
+    """`chosen` has the names of each source's metrics.
+
+    A prompt that the model cannot read scores 0 in every metric that suits its reference.
+    """
+
+    def score(name: str, question: Question, answer: Answer | None) -> float | None:
+        if name not in chosen[question.record.source]:
+            return None
+        reference = question.reference
+        value = scores[name](question.prompt, reference, answer or reference)
+        return None if value is None else float(value) * (answer is not None)
+
+    texts = {name: [getattr(each.record, name) for each in questions] for name in ("id", "hash", "source", "group")}
+    texts["prompt"] = [answer_text(question.prompt[-1]) for question in questions]
+    texts["reference"] = [str(question.reference) for question in questions]
+    texts["answer"] = [None if each is None else str(each) for each in answers]
+    table = pa.table({name: pa.array(values, pa.string()) for name, values in texts.items()})
+    for name in sorted(dict.fromkeys(each for own in chosen.values() for each in own), key="stops".__eq__):
+        table = with_scores(table, name, [score(name, *pair) for pair in zip(questions, answers, strict=True)])
+    return table
 
 
 def judge_fault(table: pa.Table | None) -> str | None:
@@ -122,7 +117,7 @@ def answer_figures(table: pa.Table) -> AnswerFigures:
 def confusions(table: pa.Table) -> list[dict[str, object]]:
     """The commonest wrong answers, if the references are labels."""
     labelled = _labelled(table) if "exact_match" in figure_names(table) else None
-    return [each._asdict() for each in text.confusions(*labelled)[:_CONFUSIONS]] if labelled else []
+    return text.confusions(*labelled)[:_CONFUSIONS] if labelled else []
 
 
 def by_constant_answer(table: pa.Table) -> list[bool | None]:

@@ -4,19 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from lmloom.evaluation.answers.questions import Answer
 from lmloom.evaluation.metrics.metric import Prompt
 
 _LABEL_BYTES, _LABEL_WORDS = 60, 5
 _NO_LABEL = "(no label)"
-
-
-class Confusion(NamedTuple):
-    reference: str
-    answer: str
-    records: int
 
 
 def stops(prompt: Prompt, reference: Answer, answer: Answer) -> float:
@@ -48,11 +42,11 @@ def macro_f1(references: Sequence[str], answers: Sequence[str]) -> float:
     return fmean(2 * hits[label] / uses[label] for label in dict.fromkeys(wanted))
 
 
-def confusions(references: Sequence[str], answers: Sequence[str]) -> list[Confusion]:
+def confusions(references: Sequence[str], answers: Sequence[str]) -> list[dict[str, object]]:
     """The wrong answers, the commonest first. Those that are no label count as one."""
     labels = {_plain(each): each for each in references}
     pairs = ((labels[_plain(a)], labels.get(_plain(b), _NO_LABEL)) for a, b in zip(references, answers, strict=True))
-    return [Confusion(*pair, count) for pair, count in Counter(pairs).most_common() if pair[0] != pair[1]]
+    return [{"reference": a, "answer": b, "records": count} for (a, b), count in Counter(pairs).most_common() if a != b]
 
 
 def _plain(text: str) -> str:
