@@ -53,7 +53,7 @@ class Matches(NamedTuple):
 
     def shares(self, scores: pa.Table) -> np.ndarray:
         """Each match's score. It is 0 if the model cannot read one of the answers."""
-        lead = _values(scores, "bad_bits")[self.bad] - _values(scores, "good_bits")[self.good]
+        lead = scores["bad_bits"].to_numpy()[self.bad] - scores["good_bits"].to_numpy()[self.good]
         return np.nan_to_num(0.5 + 0.5 * np.tanh(lead * np.log(2) / 2))
 
     def by_record(self, scores: pa.Table) -> np.ndarray:
@@ -73,7 +73,7 @@ class Matches(NamedTuple):
 
     def gains_by_length(self, ours: pa.Table, theirs: pa.Table) -> Iterator[tuple[str, float]]:
         """The gain where the good answer is the `longer`, and where it is the `shorter`, given enough of such."""
-        longer = _values(ours, "good_bytes")[self.good] - _values(ours, "bad_bytes")[self.bad]
+        longer = ours["good_bytes"].to_numpy()[self.good] - ours["bad_bytes"].to_numpy()[self.bad]
         gains = self.shares(ours) - self.shares(theirs)
         for name, own in {"longer": longer > 0, "shorter": longer < 0}.items():
             if _distinct(self.good[own], self.bad[own]) >= _LEAST_OF_A_LENGTH:
@@ -106,10 +106,10 @@ def trained_sources(scores: pa.Table, sources: Collection[str], evaluate_only: C
 
     Such training lowers the probability of the good answers too, as a rule. Only the answers' metrics show harm.
     """
-    judged = (
-        scores.filter(pc.or_(*(scores[name].is_valid() for name in COLUMNS[1::2]))) if has_preferences(scores) else None
-    )
-    has_learnt = judged is not None and not set(judged["source"].unique().to_pylist()) <= set(evaluate_only)
+    if not has_preferences(scores):
+        return set()
+    judged = scores.filter(pc.or_(scores["good_bytes"].is_valid(), scores["bad_bytes"].is_valid()))
+    has_learnt = not set(judged["source"].unique().to_pylist()) <= set(evaluate_only)
     return set(sources) - set(evaluate_only) if has_learnt else set()
 
 
@@ -119,10 +119,6 @@ def indifferent(scores: pa.Table) -> pa.Table:
         zeros = pc.if_else(scores[name].is_valid(), 0.0, pa.scalar(None, pa.float64()))
         scores = scores.set_column(scores.schema.get_field_index(name), name, zeros)
     return scores
-
-
-def _values(scores: pa.Table, name: str) -> np.ndarray:
-    return scores[name].to_numpy()
 
 
 def _distinct(good: np.ndarray, bad: np.ndarray) -> int:

@@ -1,6 +1,5 @@
 """What a model writes for a prompt: the report's samples, and the output of `lmloom generate`."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -166,6 +165,6 @@ def _openings(records: list[Record], system: str | None) -> Iterator[Prompt]:
         if record.messages is None:
             text = " ".join((record.text or "").split()[:_WORDS])[: _CHARACTERS // 4]
         else:
-            text = next((turn["content"] for turn in json.loads(record.messages) if turn["role"] == "user"), "")
+            text = next((turn["content"] for turn in record.chat().messages if turn["role"] == "user"), "")
         if text and len(text) <= _CHARACTERS:
             yield Prompt(text, record.messages is not None, True, system)

@@ -166,7 +166,7 @@ def _lost_bytes(records: list[Record], shard: Shard, backend: Any, turns: str) -
     for record, (start, end) in zip(records, pairwise(shard.bounds), strict=True):
         ids, texts = shard.tokens[start:end], [record.text or ""]
         if record.messages is not None:
-            ids, answers = ids[shard.mask[start:end] > 0], trained_turns(json.loads(record.messages), turns)
+            ids, answers = ids[shard.mask[start:end] > 0], trained_turns(record.chat().messages, turns)
             texts = [text for turn in answers for text in (turn.get("reasoning_content", ""), turn["content"])]
             texts += [call["function"]["name"] for turn in answers for call in turn.get("tool_calls", ())]
         decoded = backend.decode(ids.tolist(), skip_special_tokens=True)
@@ -189,4 +189,4 @@ def _scored_texts(record: Record, turns: str) -> list[str]:
     """They are the same for every tokenizer, which is what lets bits per byte compare two models."""
     if record.messages is None:
         return [record.text or ""]
-    return [answer_text(turn) for turn in trained_turns(json.loads(record.messages), turns)]
+    return [answer_text(turn) for turn in trained_turns(record.chat().messages, turns)]

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,8 @@ def page(facts: dict[str, Any]) -> str:
     from lmloom.evaluation.report.charts import charts
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"figure": shown, "count": "{:,}".format, "share": _share, "json": _json}
-    environment.filters |= {"labels": labels_of, "points": in_points}
+    environment.filters |= {"figure": shown, "count": "{:,}".format, "share": _share, "points": in_points}
+    environment.filters |= {"labels": labels_of, "json": partial(json.dumps, indent=2, ensure_ascii=False)}
     template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
     return template.render(**facts, charts=charts(facts), key=_key(facts))
 
@@ -78,10 +79,6 @@ def _key(facts: dict[str, Any]) -> str:
 
 def _share(value: float | None) -> str:
     return "-" if value is None else f"{value:+,.1%}"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
 
 
 def _columns(artifacts: Path, name: str) -> dict[str, list[float]]:
