@@ -116,8 +116,9 @@ class Contest:
         has_earlier = scores.model_earlier is not None
         earlier = unseen(scores.model_earlier, scores.production_earlier) if has_earlier else now.slice(0, 0)
         data = continuity.Data(earlier, *then), continuity.Data(now, *self.sources)
-        checked = continuity.check(*data, baseline.name, carried["sources"], self.settings, self._unguarded(then))
-        if self._unguarded(then) and has_earlier and preference.has_preferences(scores.model_earlier):
+        unguarded = self._unguarded(then)
+        checked = continuity.check(*data, baseline.name, carried["sources"], self.settings, unguarded)
+        if unguarded and has_earlier and preference.has_preferences(scores.model_earlier):
             seen = self.ancestry.has_seen(scores.model_earlier, baseline.trained)
             gains = Gains(
                 scores.model_earlier, scores.production_earlier, seen, then.evaluate_only, self.settings.confidence
@@ -126,7 +127,7 @@ class Contest:
         found.gate["earlier_records"] = checked.sources
         found.setbacks = checked.changes or (checked.losses if found.gate["outcome"] == "passed" else [])
         found.carried = {
-            "overall": 0.0 if self._unguarded(then) else with_loss(carried["overall"], found.gate["saving"] or 0),
+            "overall": 0.0 if unguarded else with_loss(carried["overall"], found.gate["saving"] or 0),
             "sources": checked.carried,
             "answers": found.gains.carried(carried.get("answers", {})) if found.gains else carried.get("answers", {}),
         }

@@ -45,12 +45,7 @@ class Data:
 
 
 def check(
-    then: Data,
-    today: Data,
-    baseline: str,
-    carried: dict[str, float],
-    settings: PublishSettings,
-    unguarded: Collection[str] = (),
+    then: Data, today: Data, baseline: str, carried: dict[str, float], settings: PublishSettings, unguarded: set[str]
 ) -> Continuity:
     """`carried` holds production's own losses, so that small losses cannot add up night after night.
 
