@@ -50,8 +50,12 @@ def run(given: PublishInput) -> PublishMetrics:
     return {"version": number, **verdict, "model_uri": versions.uri(number, "model")}
 
 
+def headline(result: PublishMetrics) -> str:
+    return f"version {result['version']}, {state_of(result)}"
+
+
 def summary(result: PublishMetrics) -> str:
-    return f"version {result['version']}, {state_of(result)}: {result['reason']}"
+    return f"{headline(result)}: {result['reason']}"
 
 
 def _store(description: Description, files: Files, seen: ancestry.Ancestry, given: PublishInput) -> dict[str, str]:

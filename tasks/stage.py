@@ -61,7 +61,7 @@ def run_stage(
                 )
         with shared(workspace.in_use), shared(workspace.activity), own_files.replacing(workspace, stage):
             events.emit("started")
-            summary = _run(stage, workspace, overrides or {}, events, tracked, ends_process)
+            fields = _run(stage, workspace, overrides or {}, events, tracked, ends_process)
     except (Exception, KeyboardInterrupt) as error:
         explained = explain(error, workspace.log(stage))
         with suppress(OSError):  # A full disk must not hide the error.
@@ -71,7 +71,7 @@ def run_stage(
                 with workspace.log(stage).open("a", encoding="utf-8") as log:
                     log.write(redact(traceback.format_exc()))
         raise explained from None
-    events.emit("finished", summary)
+    events.emit("finished", **fields)
 
 
 def _run(
@@ -81,7 +81,8 @@ def _run(
     events: Events,
     tracked: TrackedFiles,
     ends_process: bool,
-) -> str:
+) -> dict[str, str]:
+    """Returns the fields of the event that ends the stage."""
     ignore_all_in(workspace.state)
     if stage not in STAGES[:2]:  # DVC may have had the records already, and then ingest has not removed these.
         remove_run_copies(workspace)
@@ -112,4 +113,4 @@ def _run(
         if failed_write(error):  # What is freed here lets a full disk still take the message.
             own_files.remove(workspace, stage)
         raise
-    return module.summary(result)
+    return {"message": module.summary(result)} | ({"headline": module.headline(result)} if stage == "publish" else {})

@@ -86,7 +86,7 @@ def run_flow(
         def listen(event: Event) -> None:
             servers.follow(event)
             if progress:
-                display.show(event if verbose else _without_reason(event))
+                display.show(event if verbose else {**event, "message": event.get("headline", event["message"])})
             if event["kind"] == "skipped":
                 skipped.append(event["message"])
             on_event(event)
@@ -106,9 +106,3 @@ def run_flow(
     if skipped:
         return RunResult(checked.params.name, path, {}, None, skipped[0])
     return RunResult.of(Workspace(path, root), checked.params.name, until)
-
-
-def _without_reason(event: Event) -> Event:
-    """Shortens publish's last line to `version 1, in production`, since the run's result gives the reason."""
-    is_verdict = (event["stage"], event["kind"]) == ("publish", "finished")
-    return {**event, "message": event["message"].partition(": ")[0]} if is_verdict else event

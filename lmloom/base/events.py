@@ -44,6 +44,8 @@ class Event(TypedDict):
     """Whether a run shows it only with `--verbose`. The logs have it either way."""
     is_activity: NotRequired[bool]
     """Whether it says what the stage does now, which a run shows beside its progress."""
+    headline: NotRequired[str]
+    """Of the last line of publish: the verdict without its reason, which the result of a run gives."""
     done: NotRequired[int]
     total: NotRequired[int]
     """Of progress: how many steps or rows are done, of how many."""

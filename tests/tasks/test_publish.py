@@ -113,6 +113,8 @@ def test_without_a_test_split_the_model_is_stored_and_not_promoted(project):
     assert project.metrics("evaluate")["perplexity"] is None
     assert project.metrics("publish")["gate"]["outcome"] == "inconclusive"
     assert "test split is empty" in project.warnings()
+    last, reason = project.events("finished")[-1], project.metrics("publish")["reason"]
+    assert (last["headline"], last["message"]) == ("version 1, not promoted", f"version 1, not promoted: {reason}")
 
 
 def test_a_first_model_from_scratch_must_beat_a_uniform_guess(project):
