@@ -273,13 +273,13 @@ def test_only_the_start_of_a_large_file_is_read(tmp_path, init, monkeypatch):
         ("t.csv", b"", {}, "holds no records"),
         ("t.csv", b"Body,Team\n", {}, "no row below a header"),
         ("t.jsonl", b"{broken\n{too\n", {}, "2 of 2 records were rejected"),
-        ("t.csv", b"prompt,completion\n" + b"caf\xe9,x\n" * 5, {}, "--set encoding=VALUE"),
-        ("t.csv", b"prompt,completion\na,b\nc,d\ne,f,g\nh,i,j\n", {}, "--set ingest.max_rejected=VALUE"),
+        ("t.csv", b"prompt,completion\n" + b"caf\xe9,x\n" * 5, {}, "(?s)encoding.*--set KEY=VALUE"),
+        ("t.csv", b"prompt,completion\na,b\nc,d\ne,f,g\nh,i,j\n", {}, "(?s)ingest.max_rejected.*--set KEY=VALUE"),
         ("t.csv", b"text,category\na b,c\n", {}, "--prompt text --completion category"),
         ("t.csv", b"Body,Team\na,b\n", {"prompt": "Bdy", "completion": "Team"}, "--prompt: .* Did you mean `Body`"),
         ("t.csv", b"Body,Team\na,b\n", {"prompt": "{Body}{Tem}", "completion": "Team"}, "no column `Tem`"),
         ("t.csv", b"Body,Team\na,b\n", {"prompt": "Body", "completion": "Tem"}, "--completion: .* mean `Team`"),
-        ("t.csv", b"Body,Team\na,b\n", {"prompt": "Body", "completion": "body"}, "part of the prompt too"),
+        ("t.csv", b"Body,Team\na,b\n", {"prompt": "Body", "completion": "body"}, "part of the prompt too.*$"),
         ("t.csv", b"Body,Team\na,\n", {"prompt": "Body", "completion": "Team"}, "empty in every row"),
         ("t.csv", b"Body,Team\n,b\n", {"prompt": "Body", "completion": "Team"}, "--prompt: .* empty in every row"),
         ("t.csv", b"Text,Category,Agent\nA late card,b,c\n", {}, "--prompt Text --completion Category"),
@@ -339,7 +339,7 @@ def test_a_line_break_in_the_header_is_named_with_a_space(init, tmp_path, name, 
 def test_a_header_that_is_not_utf8_names_the_encoding(init, tmp_path, prompt):
     data = tmp_path / "a.csv"
     data.write_bytes(table(tickets(40), ["Nr", "Subject", "Grüße", "Category", "Agent"]).encode("cp1252"))
-    with pytest.raises(lmloom.UserError, match=r"(?s)a.csv is not UTF-8.*--set encoding=VALUE"):
+    with pytest.raises(lmloom.UserError, match=r"(?s)a.csv is not UTF-8.*encoding.*--set KEY=VALUE"):
         init(data, prompt=prompt, completion=prompt and "Category")
     assert init(data, prompt="Subject", completion="Category").said("Read").startswith("40 rows")
 

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from lmloom.api.calls import in_project, scratch_workspace
 from lmloom.api.own_data import account, columns, recipe
-from lmloom.api.own_data.draft import SOURCE, Draft
+from lmloom.api.own_data.draft import SOURCE, Draft, OptionError
 from lmloom.api.own_data.identity import choose_identity
 from lmloom.api.own_data.reading import Sample, Trial
 from lmloom.base.errors import UserError
 from lmloom.base.events import Events, Sink
 from lmloom.base.workspace import Workspace
+
+_HOW_TO_SET = "To give `lmloom init` a setting, add --set KEY=VALUE, such as --set encoding=cp1252."
 
 
 def complete(
@@ -23,12 +25,12 @@ def complete(
         try:
             sample = columns.settle(draft, prompt, completion, ask, scratch)
             if not sample.values:
-                raise UserError(f"--data: {draft.value('path')} holds no records. Check that it is the right file.")
+                raise OptionError(f"--data: {draft.value('path')} holds no records. Check that it is the right file.")
             choose_identity(draft, sample, Events("init", lambda event: notes.append(event["message"])))
             trial = recipe.choose_split(draft, sample, scratch)
             _require_that_it_runs(draft, sample, trial)
         except UserError as error:
-            raise UserError(_for_the_command_line(str(error)), public=error.public) from None
+            raise UserError(_for_the_command_line(error), public=error.public) from None
     recipe.choose_training(draft, sample, trial)
     account.report(draft.params(), sample, trial, notes, on_event)
     return None if sample.cut_after else trial.counts["read"]
@@ -39,17 +41,14 @@ def _require_that_it_runs(draft: Draft, sample: Sample, trial: Trial) -> None:
     if not sample.cut_after and (refusals := [event["refusal"] for event in trial.events if "refusal" in event]):
         raise UserError("\n".join(refusals))
     if draft.source().system and not any(record.messages for record in trial.train):
-        raise UserError(
+        raise OptionError(
             "--system: this data is plain text, which has no system prompt. Leave the option out, or name the columns "
             "of a conversation with --prompt and --completion."
         )
 
 
-def _for_the_command_line(message: str) -> str:
+def _for_the_command_line(error: UserError) -> str:
     """The readers name keys of params.yaml, and there is no such file yet."""
-    message = re.sub(rf"{SOURCE}(\.path)?: ", "--data: ", message).replace(f"{SOURCE}.", "").replace(SOURCE, "--data")
-    keys = re.findall(r"\b(?:fields|ingest|split)\.\w+|(?<=`)(?:encoding|format)(?=`)", message)
-    keys += re.findall(r"(?:for|in|set|correct) (encoding|format|sheet)\.", message)
-    if keys and "--set" not in message:
-        return f"{message}\nTo give `lmloom init` a setting, add --set {keys[-1]}=VALUE."
-    return message
+    message = re.sub(rf"{SOURCE}(\.path)?: ", "--data: ", str(error))
+    message = message.replace(f"{SOURCE}.", "").replace(SOURCE, "--data")
+    return message if isinstance(error, OptionError) else f"{message}\n{_HOW_TO_SET}"

@@ -7,9 +7,9 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lmloom.api.own_data.draft import Draft
+from lmloom.api.own_data.draft import Draft, OptionError
 from lmloom.api.own_data.reading import Sample, read_any_table, read_sample
-from lmloom.base.errors import UserError, did_you_mean
+from lmloom.base.errors import did_you_mean
 from lmloom.base.workspace import Workspace
 from lmloom.data.columns import ANSWERS
 from lmloom.data.containers import RECORD_SUFFIXES, suffix_of, workbooks
@@ -54,7 +54,7 @@ def settle(draft: Draft, prompt: list[str], completion: str | None, ask: Ask | N
             return sample
         question = _question(sample, prompt, completion, doubt or "")
         if not ask:
-            raise UserError(_request_for_options(str(draft.value("path")), question))
+            raise OptionError(_request_for_options(str(draft.value("path")), question))
         prompt, completion = ask(question)
     if not completion:
         draft.choose("fields.text", prompt[0], "the column whose text the model learns")
@@ -150,7 +150,9 @@ def _question(sample: Sample, prompt: list[str], completion: str | None, remark:
     """Guesses that the prompt is the column with the most letters, and the answer a column that is named like one."""
     rows = sample.rows[:_TRIED]
     if not rows:
-        raise UserError("--data: there is no row below a header. Give a table, or JSON records, with columns to name.")
+        raise OptionError(
+            "--data: there is no row below a header. Give a table, or JSON records, with columns to name."
+        )
     texts = {name: [" ".join(str(each).split()) for each in cells(rows, name)] for name in sample.columns}
     by_words = sorted(filter(texts.get, texts), key=lambda name: -sum(map(str.isalpha, "".join(texts[name]))))
     others = [name for name in by_words if folded(name) not in map(folded, [*prompt, completion or ""])]
@@ -188,7 +190,7 @@ def _require_columns(prompt: list[str], completion: str, rows: list[Fields], pla
             near = did_you_mean(name, list(map(masked, columns)))
             near = f" {near}" if near.startswith("Did") else ""
             several = " For several columns, repeat --prompt." if option == "--prompt" and "," in name else ""
-            raise UserError(
+            raise OptionError(
                 f"{option}: {place} has no column `{name}`.{near} Its columns are {listing(columns)}.{several}"
             )
 
@@ -196,9 +198,9 @@ def _require_columns(prompt: list[str], completion: str, rows: list[Fields], pla
 def _require_values(asked: list[str], completion: str, rows: list[Fields]) -> None:
     for option, names in (("--prompt", asked), ("--completion", [completion])):
         if not any(cells(rows, name) for name in names):
-            raise UserError(f"{option}: the column `{names[0]}` is empty in every row. Name another column.")
+            raise OptionError(f"{option}: the column `{names[0]}` is empty in every row. Name another column.")
     if folded(completion) in map(folded, asked):
-        raise UserError(f"--completion: `{completion}` is part of the prompt too. Name another column as the answer.")
+        raise OptionError(f"--completion: `{completion}` is part of the prompt too. Name another column as the answer.")
 
 
 def _skip_empty_cells(draft: Draft, sample: Sample) -> None:

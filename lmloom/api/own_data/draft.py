@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
+from lmloom.base.errors import UserError
 from lmloom.data.fields import folded
 from lmloom.params.load import apply, flatten, validated, value_at
 from lmloom.params.schema import Params
@@ -16,6 +17,10 @@ _PLAIN = re.compile(r"[^\W\d_][\w ./-]*(?<! )|/[\w./-]+")
 _NOT_TEXT = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
 _SECTIONS = [each.name for each in fields(Params)]
 _HEADING = "# `lmloom run` trains by these settings. After an edit, `lmloom check` tries them without training.\n"
+
+
+class OptionError(UserError):
+    """A mistake that is mended with an option of `lmloom init`, and not with a key of the params."""
 
 
 class Draft:
