@@ -19,7 +19,7 @@ from lmloom.operations import bucket_checkpoints, checkpoint_folders, cleanup
 from lmloom.params.load import load
 from lmloom.storage import project_store
 from lmloom.storage.checkpoints import fetch_if_stored
-from lmloom.stored import run_state, snapshot
+from lmloom.stored import run_state, snapshot, sweep
 from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.launch import local
 
@@ -66,7 +66,8 @@ def _flat(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _outcome(workspace: Workspace) -> dict[str, Any]:
     events = EventReader(workspace.events_file, from_start=True).read()
     turns = [each for each in events if each["kind"] in ("started", "finished", "cached", "failed")]
-    if any(each["stage"] == "sweep" for each in events[events.index(turns[-1]) if turns else 0 :]):
+    since_last_turn = events[events.index(turns[-1]) if turns else 0 :]
+    if any(each["stage"] == "sweep" for each in since_last_turn) and not _has_ended_with_winner(workspace):
         return _during_trials(workspace)
     last: Event = turns[-1] if turns else {"kind": "started", "stage": STAGES[0], "message": ""}
     stage, is_done = last["stage"], last["kind"] in ("finished", "cached")
@@ -85,6 +86,12 @@ def _outcome(workspace: Workspace) -> dict[str, Any]:
         metrics = atomic.read_json(workspace.metrics(owner)) if is_current else {}
         row |= {name: metrics.get(name) for name in names}
     return row
+
+
+def _has_ended_with_winner(workspace: Workspace) -> bool:
+    """Such a sweep can still report after its last stage, as it does when the winner fails in ingest."""
+    swept = sweep.read(workspace)
+    return bool(swept and swept.has_ended and any(trial.state == "finished" for trial in swept.trials))
 
 
 def _during_trials(workspace: Workspace) -> dict[str, Any]:

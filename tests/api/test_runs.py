@@ -6,6 +6,7 @@ import lmloom
 from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import dump, load
+from lmloom.stored import run_state, sweep
 from tests.projects import Project
 
 pytestmark = pytest.mark.preloaded
@@ -40,3 +41,20 @@ def test_runs_are_ranked_by_validation_loss_with_the_params_that_differ(project)
     assert {row["run"]: row["state"] for row in lmloom.runs(project.root)}["longer"] == "stopped in trials"
     longer.stages("train", start="train")
     assert "train.max_steps=12 train.learning_rate=0.003" in project.call("lmloom", "runs").splitlines()[1]
+
+
+@pytest.mark.parametrize(
+    ("trial", "has_ended", "state"),
+    [
+        ("finished", True, "failed in ingest"),
+        ("finished", False, "failed in trials"),
+        ("failed", True, "failed in trials"),
+    ],
+)
+def test_a_winner_that_fails_in_ingest_is_told_from_later_trials_that_fail(project, trial, has_ended, state):
+    workspace = Workspace.at(experiment(project, "sweep", {}).root)
+    workspace.events("ingest").error("failed", lmloom.UserError("data.jsonl has changed."))
+    workspace.events("sweep").info("The sweep has the last word.")
+    sweep.write(workspace, sweep.SweepState("", "bits_per_byte", [sweep.Trial(1, {}, trial)], has_ended=has_ended))
+    run_state.write(workspace, run_state.RunState("", 1, None, None, "", "failed"))
+    assert [row["state"] for row in lmloom.runs(project.root)] == [state]
