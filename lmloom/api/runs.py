@@ -24,6 +24,7 @@ from lmloom.stored.checkpoints import Checkpoint
 from lmloom.trainer.launch import local
 
 _FIGURES = {"train": ("validation_loss", "steps"), "evaluate": ("perplexity",), "publish": ("version", "promoted")}
+_BLEND = "retrain.blend"
 
 
 def runs(project: str | Path = ".") -> list[dict[str, Any]]:
@@ -39,7 +40,7 @@ def runs(project: str | Path = ".") -> list[dict[str, Any]]:
         {
             "run": workspace.run_name or ".",
             **_outcome(workspace),
-            "params": {key: own.get(key) for key in differing if own},
+            "params": {key: own.get(key) for key in differing if own and (key != _BLEND or key in own)},
         }
         for workspace, own in zip(workspaces, settings, strict=True)
     ]
@@ -51,6 +52,8 @@ def _settings(workspace: Workspace) -> dict[str, Any]:
     with suppress(FileNotFoundError, UserError):
         params = snapshot.read(workspace, "publish")["params"]
         del params["publish"]["promote"]  # It tells every experiment from the project's run.
+        if "blend" not in snapshot.read(workspace, "train"):  # Only a replay applies it.
+            params.get("retrain", {}).pop("blend", None)
         return _flat(params)
     return {}
 

@@ -6,7 +6,7 @@ import lmloom
 from lmloom.base.locks import shared
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import dump, load
-from lmloom.stored import run_state, sweep
+from lmloom.stored import run_state, snapshot, sweep
 from tests.projects import Project
 
 pytestmark = pytest.mark.preloaded
@@ -58,3 +58,15 @@ def test_a_winner_that_fails_in_ingest_is_told_from_later_trials_that_fail(proje
     sweep.write(workspace, sweep.SweepState("", "bits_per_byte", [sweep.Trial(1, {}, trial)], has_ended=has_ended))
     run_state.write(workspace, run_state.RunState("", 1, None, None, "", "failed"))
     assert [row["state"] for row in lmloom.runs(project.root)] == [state]
+
+
+@pytest.mark.usefixtures("in_process")
+def test_blend_is_listed_only_for_a_run_that_applied_it(project):
+    def listed():
+        return {row["run"]: row["params"] for row in lmloom.runs(project.root)}
+
+    project.stages("snapshot")
+    other = Workspace.at(experiment(project, "other", {"retrain.blend": 0.5}).stages("snapshot").root)
+    assert listed() == {".": {}, "other": {}}
+    snapshot.write(other, "train", snapshot.read(other, "train") | {"blend": 0.5})  # As a replay pins it.
+    assert listed() == {".": {}, "other": {"retrain.blend": 0.5}}
