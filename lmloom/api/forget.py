@@ -14,6 +14,7 @@ from lmloom.api.holdings import Holdings
 from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
 from lmloom.base.locks import required
 from lmloom.data.fields import key_text, with_leaves
+from lmloom.data.forgetting import group_mark
 from lmloom.data.reading import Reading
 from lmloom.data.records import Record
 from lmloom.data.search import Hit, search_source
@@ -86,7 +87,7 @@ def forget(
             if source and source not in holdings.sources:
                 raise UserError(f"--source: there is no source `{source}`. {did_you_mean(source, holdings.sources)}")
             request = Request(ids, groups, [source] if source else holdings.sources, anywhere=not source)
-            plan = _plan(request, holdings, force=force)
+            plan = _plan(request, groups, holdings, force=force)
             for name, sources in () if force or dry_run else request.ambiguous().items():
                 raise UserError(
                     f"The id {name} means different records in {' and '.join(sources)}, so nothing was changed. Name "
@@ -129,7 +130,7 @@ def _texts(given: Names) -> list[str]:
     return [key_text(each) for each in (given if isinstance(given, Iterable) and type(given) is not str else [given])]
 
 
-def _plan(request: Request, holdings: Holdings, *, force: bool) -> Forgetting:
+def _plan(request: Request, groups: list[str], holdings: Holdings, *, force: bool) -> Forgetting:
     home, listed, tables = holdings.home, holdings.listed(), [keys for keys, _ in holdings.files()]
     with scratch_workspace(home.project) as scratch:
         recordings = holdings.recordings(scratch)
@@ -145,7 +146,7 @@ def _plan(request: Request, holdings: Holdings, *, force: bool) -> Forgetting:
             for hit in _hits(readings, frozenset(request.contents), holdings, unread):
                 request.contents |= hit.contents
         if not force:
-            _require_matches(request, holdings, listed, list(unread.values()))
+            _require_matches(request, groups, holdings, listed, list(unread.values()))
         forgotten, contents = listed | request.marks, frozenset(request.contents)
         found = [*holdings.copies(forgotten, contents), *state.python_data(home, readings, forgotten)]
         found += recordings.copies(forgotten)
@@ -170,17 +171,20 @@ def _hits(readings: list[Reading], wanted: Forgotten, holdings: Holdings, unread
                 unread[reading.name] = f"Only the stored records of `{reading.name}` were searched. {explain(error)}"
 
 
-def _require_matches(request: Request, holdings: Holdings, listed: Forgotten, unread: list[str]) -> None:
+def _require_matches(
+    request: Request, groups: list[str], holdings: Holdings, listed: Forgotten, unread: list[str]
+) -> None:
     """A record that is stored nowhere may still have been forgotten before, or be known to a version by its hash."""
     own = [model for model in holdings.models if model.is_own]
-    missing = [
-        term
+    missing = {
+        term: marks
         for term, marks in request.unmatched().items()
         if marks.isdisjoint(listed) and not any(holdings.learners(model, marks) for model in own)
-    ]
+    }
     if missing:
         has_groups = any(each.fields.group for each in holdings.params.sources.values())
-        lack = "No source has `fields.group`. " if not has_groups and missing[-1].startswith("the group") else ""
+        misses_group = any(group_mark(each) in marks for each in groups for marks in missing.values())
+        lack = "No source has `fields.group`. " if misses_group and not has_groups else ""
         raise UserError(
             f"No record has {' or '.join(missing)}, so nothing was changed. {lack}{' '.join([*unread, ''])}Ids and "
             "groups are case-sensitive, and a group must follow --group. To look up an id, run `lmloom forget --find "
