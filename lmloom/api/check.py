@@ -164,11 +164,10 @@ def _data(setup: Setup, keep: Callable[[Tokenized], None], on_event: Callable[[E
             raise
     finally:
         # A share of a sample is an estimate, and stays a warning.
-        refusals = [event["refusal"] for event in events if is_whole and "refusal" in event]
         for event in events:
-            if event.get("refusal") not in refusals:
+            if not (is_whole and "refusal" in event):
                 on_event(event)
-    if refusals:
+    if is_whole and (refusals := [event["refusal"] for event in events if "refusal" in event]):
         raise UserError(" ".join(refusals))
     publish, warn = setup.params.publish, Events("ingest", on_event).warn
     test = sum(len(judged_in(path)) for path in record_files(setup.workspace.artifacts / "records" / "test"))
