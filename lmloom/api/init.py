@@ -1,6 +1,5 @@
 """Writes a project. It adds what is missing, overwrites nothing of the user's, and keeps their data out of Git."""
 
-import glob
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
 from lmloom.base.events import Sink
 from lmloom.base.git import add_ignore_lines, git, names_from
-from lmloom.base.hashing import files_among
+from lmloom.base.hashing import files_among, matching
 from lmloom.base.workspace import Workspace
 from lmloom.flows.dvc import commands as dvc
 from lmloom.flows.workspace import require_own_files
@@ -131,7 +130,7 @@ def _first_draft(
     """Returns what the options alone decide."""
     if data is not None and not is_s3(str(data)):
         path = Path(data).expanduser()
-        if not (path.exists() or glob.glob(str(path), recursive=True)):  # noqa: PTH207
+        if not (path.exists() or matching(str(path), Path())):
             raise UserError(f"--data: there is no {path.absolute()}. Give a file, a folder or a glob.")
         if folder.is_relative_to(path.resolve()):
             raise UserError(
@@ -190,8 +189,8 @@ def ignore_data(project: Path, data: Path, own: list[str]) -> Path | None:
     `own`, each other file gets a line instead.
     """
     top = Path(git(project, "rev-parse", "--show-toplevel") or project).resolve()
-    matches = [data] if data.exists() else list(map(Path, _matches(project, data)))
-    files = files_among(matches)
+    shared = Path(os.path.commonpath([project, data]))  # This part is no pattern, whatever characters it holds.
+    files = files_among([data] if data.exists() else matching(str(data.relative_to(shared)), shared))
     inside = {path for path in files if path.is_relative_to(top)}
     kept = {top / name for name in names_from(top, "ls-files", "-z")} | {project / name for name in own}
     kept |= {path for path in inside if path.suffix == ".dvc"}
@@ -203,12 +202,6 @@ def ignore_data(project: Path, data: Path, own: list[str]) -> Path | None:
     else:
         lines = [_pattern(data.relative_to(home), literal=data.exists())]
     return home / ".gitignore" if add_ignore_lines(home / ".gitignore", lines) else None
-
-
-def _matches(project: Path, pattern: Path) -> list[str]:
-    """The part that it shares with the project's path is no pattern, whatever characters it holds."""
-    shared = Path(os.path.commonpath([project, pattern]))
-    return glob.glob(f"{glob.escape(str(shared))}/{pattern.relative_to(shared)}", recursive=True)  # noqa: PTH207
 
 
 def _pattern(path: Path, *, literal: bool) -> str:
