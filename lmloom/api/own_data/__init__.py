@@ -9,7 +9,7 @@ from lmloom.api.own_data.draft import SOURCE, Draft, OptionError
 from lmloom.api.own_data.identity import choose_identity
 from lmloom.api.own_data.reading import Sample, Trial
 from lmloom.base.errors import UserError
-from lmloom.base.events import Events, Sink
+from lmloom.base.events import Sink
 from lmloom.base.workspace import Workspace
 
 _HOW_TO_SET = "To give `lmloom init` a setting, add --set KEY=VALUE, such as --set encoding=cp1252."
@@ -26,7 +26,7 @@ def complete(
             sample = columns.settle(draft, prompt, completion, ask, scratch)
             if not sample.values:
                 raise OptionError(f"--data: {draft.value('path')} holds no records. Check that it is the right file.")
-            choose_identity(draft, sample, Events("init", lambda event: notes.append(event["message"])))
+            choose_identity(draft, sample, notes.append)
             trial = recipe.choose_split(draft, sample, scratch)
             _require_that_it_runs(draft, sample, trial)
         except UserError as error:

@@ -40,8 +40,7 @@ def _findings(params: Params, sample: Sample, trial: Trial) -> Iterator[tuple[st
     source, counts = params.sources["data"], dict(trial.counts)
     kind = "conversation" if any(record.messages for record in trial.train) else "text"
     noun = "row" if source.fields.prompt else kind
-    amount = f"{'the first ' * bool(sample.cut_after)}{counts['read']:,} {noun}{'s' * (counts['read'] != 1)}"
-    yield "Read", f"{amount} of {source.path}"
+    yield "Read", f"{'the first ' * bool(sample.cut_after)}{plural(trial.counts['read'], noun)} of {source.path}"
     if len(sample.columns) > 1:
         yield "Columns", listing(sample.columns)
     names = source.fields

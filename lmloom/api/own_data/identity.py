@@ -6,7 +6,7 @@ from collections import Counter
 from lmloom.api.own_data.columns import cells
 from lmloom.api.own_data.draft import Draft
 from lmloom.api.own_data.reading import Sample
-from lmloom.base.events import Events
+from lmloom.base.events import Say
 from lmloom.data.fields import Fields, key_text
 from lmloom.data.prompts import Prompt
 
@@ -19,7 +19,7 @@ _LONGEST = 100
 _LEAST_GROUPS, _LARGEST_SHARE = 20, 0.15  # With fewer or larger groups, a split's size would be left to chance.
 
 
-def choose_identity(draft: Draft, sample: Sample, events: Events) -> None:
+def choose_identity(draft: Draft, sample: Sample, note: Say) -> None:
     """Goes by the rows that have an answer, since no other row becomes a record."""
     source = draft.source()
     names, rows = source.fields, sample.rows
@@ -36,13 +36,13 @@ def choose_identity(draft: Draft, sample: Sample, events: Events) -> None:
         unique = next((name for name, keys in ids.items() if len(keys) == len(rows)), None)
         if unique and sample.cut_after:
             fix = "If every row has its own value in this column, name the column in fields.id before the first run."
-            events.info(f"`{unique}` is not used as the id, since only the first rows were read. {fix}")
+            note(f"`{unique}` is not used as the id, since only the first rows were read. {fix}")
         elif unique:
             draft.choose("fields.id", unique, "a test row stays a test row when you edit it")
         else:
             name, keys = next(iter(ids.items()))
             cause = "some rows have no value in it" if keys.total() < len(rows) else "its values repeat"
-            events.info(f"`{name}` is not used as the id, since {cause}.")
+            note(f"`{name}` is not used as the id, since {cause}.")
             groups |= {name: keys} if keys.total() == len(rows) else {}
 
     if not names.group and (groups := {name: keys for name, keys in groups.items() if keys}):
@@ -52,7 +52,7 @@ def choose_identity(draft: Draft, sample: Sample, events: Events) -> None:
         elif repeated := [name for name, keys in groups.items() if len(keys) < keys.total() and name not in ids]:
             is_filled = groups[repeated[0]].total() == len(rows)
             cause = "too many rows share a value" if is_filled else "some rows have no value in it"
-            events.info(f"Rows with the same `{repeated[0]}` can land in both training and test, since {cause}.")
+            note(f"Rows with the same `{repeated[0]}` can land in both training and test, since {cause}.")
 
 
 def _keys(rows: list[Fields], name: str) -> Counter[str]:
