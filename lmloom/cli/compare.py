@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import lmloom
 from lmloom.api.progress import Display
 from lmloom.base.errors import UserError
 from lmloom.base.events import printable
@@ -34,13 +35,11 @@ def compare(
     Both models are measured on the test records that neither was trained on. The command changes nothing. It exits
     with status 3 if MODEL is worse.
     """
-    from lmloom.api.compare import compare as judge
-
     if as_json and markdown:
         raise UserError("--json and --markdown are two forms of the same result. Give only one of them.")
     overrides = parse_overrides(assignments)
     with Display() as progress:
-        result = judge(
+        result = lmloom.compare(
             model,
             against,
             params_file=params,

@@ -21,6 +21,10 @@ from lmloom.cli.options import Assignments, ParamsFile, parse_overrides
 if TYPE_CHECKING:
     from lmloom.evaluation.summary import RunResult
 
+OnlyJson = Annotated[
+    bool, typer.Option("--json", help="Print the result as one JSON object. Progress still goes to stderr.")
+]
+
 
 def run(
     name: Annotated[
@@ -42,9 +46,7 @@ def run(
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Also show details, such as token ids and each validation.")
     ] = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the result as one JSON object. Progress still goes to stderr.")
-    ] = False,
+    as_json: OnlyJson = False,
 ) -> None:
     """Train a model, measure it and store it as a version.
 

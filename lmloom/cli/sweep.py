@@ -15,7 +15,7 @@ from lmloom.base.events import printable
 from lmloom.base.processes import watch_parent
 from lmloom.base.workspace import Workspace
 from lmloom.cli.options import Assignments, ParamsFile, parse_overrides
-from lmloom.cli.run import only_json
+from lmloom.cli.run import OnlyJson, only_json
 
 
 def sweep(
@@ -25,9 +25,7 @@ def sweep(
     ] = None,
     params: ParamsFile = None,
     assignments: Assignments = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the result as one JSON object. Progress still goes to stderr.")
-    ] = False,
+    as_json: OnlyJson = False,
 ) -> None:
     """Try several settings, and keep the best model.
 
