@@ -23,7 +23,7 @@ from typing import Any
 
 from lmloom.base import atomic
 from lmloom.base.errors import LmloomError, UserError
-from lmloom.base.processes import end_with_parent, python_module, supervised
+from lmloom.base.processes import LOOPBACK, end_with_parent, python_module, supervised
 from lmloom.params import environment
 
 _START_SECONDS = 180
@@ -177,13 +177,13 @@ def _run_server(ready: Path) -> None:
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
-                atomic.write_text(ready, f"http://127.0.0.1:{listener.getsockname()[1]}/api")
+                atomic.write_text(ready, f"http://{LOOPBACK}:{listener.getsockname()[1]}/api")
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             if sig != signal.SIGTERM:  # A scheduler signals every process, and the run has yet to report its end.
                 super().handle_exit(sig, frame)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server((LOOPBACK, 0)) as listener:
         app = create_app(ephemeral=True)
         Server(uvicorn.Config(app, log_level="error", lifespan="on")).run([listener])
 

@@ -16,6 +16,7 @@ from lmloom.base.errors import UserError, explain
 from lmloom.base.events import Say
 from lmloom.base.locks import locked, required, shared
 from lmloom.base.processes import (
+    LOOPBACK,
     free_port,
     python_module,
     quiet_libraries,
@@ -94,7 +95,7 @@ class _PrefectCommand(ExitStack):
 def _start_server(home: Workspace, url: str, port: int) -> _PrefectCommand:
     """The server's database is the project's own, so that it never schedules another project's deployments."""
     own = own_database(home.state / "prefect") | {"PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,flow_runs"}
-    arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
+    arguments = ["server", "start", "--host", LOOPBACK, "--port", str(port), "--analytics-off"]
     return _PrefectCommand("server", arguments, home, url, own)
 
 
@@ -115,7 +116,7 @@ def _address(port: int | None) -> tuple[str, int | None]:
         if is_healthy(url):
             return url, None
         parts = urlsplit(url)
-        if parts.scheme != "http" or parts.hostname not in ("127.0.0.1", "localhost"):
+        if parts.scheme != "http" or parts.hostname not in (LOOPBACK, "localhost"):
             raise UserError(
                 f"PREFECT_API_URL: no Prefect server answers at {url}. Start the server, or give --port so that "
                 "lmloom starts a server of its own."
@@ -128,7 +129,7 @@ def _address(port: int | None) -> tuple[str, int | None]:
             f"--port: {port or _PORT} cannot be used ({error.strerror}). Give another port, or set PREFECT_API_URL if "
             "a Prefect server already runs on this port."
         ) from None
-    return f"http://127.0.0.1:{port}/api", port
+    return f"http://{LOOPBACK}:{port}/api", port
 
 
 def _deploy(client: Any, home: Workspace, url: str, pool: str) -> None:
