@@ -1,10 +1,9 @@
 """The DVC remote in `cluster.storage`. It is in no config file, and holds only the results of lmloom's stages."""
 
-import json
-from collections.abc import Iterator
 from contextlib import suppress
 
 from lmloom.base.errors import UserError
+from lmloom.flows.dvc.cache import files_in
 from lmloom.params.cluster import ClusterSettings
 from lmloom.params.load import parse
 from lmloom.storage.store import Store
@@ -29,15 +28,10 @@ def unused(store: Store, outputs: set[str]) -> list[str]:
     keys = [f"{_FOLDER}/{key}" for key in store.keys(_FOLDER)]
     objects = {"".join(key.split("/")[-2:]): key for key in keys if key.startswith(f"{_FOLDER}/files/")}
     listings = (objects[name] for name in outputs & objects.keys() if name.endswith(".dir"))
-    used = outputs | {name for key in listings for name in _files_in(store, key)}
+    used = outputs | {name for key in listings for name in files_in(_text(store, key)).values()}
     entries = [key for key in keys if key.startswith(f"{_FOLDER}/runs/") and not _is_among(outputs, store, key)]
     going = sorted(objects.keys() - used, key=lambda name: (not name.endswith(".dir"), name))
     return [*entries, *(objects[name] for name in going)]
-
-
-def _files_in(store: Store, listing: str) -> Iterator[str]:
-    with suppress(ValueError, LookupError, TypeError):
-        yield from (each["md5"] for each in json.loads(_text(store, listing)))
 
 
 def _is_among(outputs: set[str], store: Store, entry: str) -> bool:

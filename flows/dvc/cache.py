@@ -56,9 +56,9 @@ class Cache:
             if digest := output.get("md5", ""):
                 yield (path := output.get("path", "")), digest
             if digest.endswith(".dir"):
-                with suppress(OSError, ValueError):
-                    listing = json.loads(self._object(digest).read_bytes())
-                    yield from ((f"{path}/{each['relpath']}", each["md5"]) for each in listing)
+                with suppress(OSError):
+                    files = files_in(self._object(digest).read_bytes())
+                    yield from ((f"{path}/{name}", each) for name, each in files.items())
 
     @cached_property
     def _entries(self) -> dict[Path, set[str]]:
@@ -67,6 +67,13 @@ class Cache:
 
     def _object(self, digest: str) -> Path:
         return self.root / "files" / "md5" / digest[:2] / digest[2:]
+
+
+def files_in(listing: bytes | str) -> dict[str, str]:
+    """Returns the hash of each file in a folder's listing, by its path. A damaged listing has no files."""
+    with suppress(ValueError, LookupError, TypeError):
+        return {each["relpath"]: each["md5"] for each in json.loads(listing)}
+    return {}
 
 
 def remove(paths: Sequence[Path]) -> None:

@@ -20,7 +20,7 @@ from lmloom.base.workspace import Workspace, nearby
 from lmloom.catalog.checkout import committed
 from lmloom.data.record_keys import forgotten_in, read_keys
 from lmloom.flows.dvc.bucket import Remote
-from lmloom.flows.dvc.cache import Cache, config_of, is_ours
+from lmloom.flows.dvc.cache import Cache, config_of, files_in, is_ours
 from lmloom.operations.forgetting import Copy
 from lmloom.operations.own_files import locked_stages
 from lmloom.params.load import parse_leniently, read_leniently
@@ -61,7 +61,7 @@ class DvcOutputs:
         self._stages = list(filter(is_ours, stages))
         self._users = _hashes([*(each for each in stages if not is_ours(each)), *_users_files(project)], "outs")
         names = {name for place in self._places for name in place.objects if name.endswith(".dir")}
-        self._listings = {name: self._listing(name) for name in sorted(names)}
+        self._listings = {name: files_in(self.read(name)) for name in sorted(names)}
         self._shaped = {
             kind: {name for name, files in self._listings.items() if shape <= files.keys()} - self._users
             for kind, shape in _SHAPES.items()
@@ -130,11 +130,6 @@ class DvcOutputs:
         """A rejection may quote its record, and does not say whose that is."""
         listing = self.read(self._listings[records]["rejected.jsonl"])
         return any(f'"source": {json.dumps(name)}'.encode() in listing for name in sources)
-
-    def _listing(self, name: str) -> dict[str, str]:
-        with suppress(ValueError, LookupError, TypeError):
-            return {each["relpath"]: each["md5"] for each in json.loads(self.read(name))}
-        return {}
 
     def _tables(self, outputs: set[str]) -> dict[str, pa.Table]:
         names = {name for each in outputs for path, name in self._listings[each].items() if path.endswith(".parquet")}
