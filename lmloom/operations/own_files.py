@@ -18,7 +18,7 @@ from lmloom.base.events import EventReader
 from lmloom.base.hashing import visible_files
 from lmloom.base.plurals import plural
 from lmloom.base.workspace import MARKER, STAGES, Workspace
-from lmloom.params.load import parse, value_at
+from lmloom.params.load import parse_leniently
 from lmloom.stored.stages import OUTPUTS, has_finished
 
 FORMAT_VERSION = 1
@@ -121,14 +121,14 @@ def _stages_that_ran(workspace: Workspace) -> set[str]:
 
 def locked_stages(workspace: Workspace) -> Iterable[dict[str, Any]]:
     """Returns the entries of `dvc.lock`. DVC itself says what is wrong with a lock that cannot be read."""
-    with suppress(OSError, ValueError, UserError):
+    with suppress(OSError, ValueError):
         return _stages_in((workspace.root / "dvc.lock").read_text(encoding="utf-8-sig"))
     return []
 
 
 @lru_cache(8)  # A run asks before and after each stage, and the parser is slow.
 def _stages_in(lock: str) -> list[dict[str, Any]]:
-    stages = value_at(parse(lock, "dvc.lock"), "stages")
+    stages = parse_leniently(lock).get("stages")
     return [each for each in stages.values() if isinstance(each, dict)] if isinstance(stages, dict) else []
 
 
