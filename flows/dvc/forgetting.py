@@ -56,7 +56,8 @@ class DvcOutputs:
     def __init__(self, project: Path, buckets: Iterable[Remote] = ()) -> None:
         self.faults: list[LmloomError] = []
         """Of the remotes that cannot be reached."""
-        self._places = [*self._remotes(project, buckets), *_cache(project)]  # The cache's listings go last.
+        self._local = list(_cache(project))
+        self._places = [*self._remotes(project, buckets), *self._local]  # The cache's listings go last.
         stages = [*_locks(project), *(each for place in self._places for each in place.entries.values())]
         self._stages = list(filter(is_ours, stages))
         self._users = _hashes([*(each for each in stages if not is_ours(each)), *_users_files(project)], "outs")
@@ -69,7 +70,7 @@ class DvcOutputs:
         self.keys = self._tables(self._shaped["records"])
 
     def is_local(self, name: str) -> bool:
-        return any(name in place.objects for place in self._places if place.kind == "DVC's cache")
+        return any(name in place.objects for place in self._local)
 
     def read(self, name: str) -> bytes:
         """Returns an object, from the cache if it is there, or nothing if it is nowhere."""

@@ -18,10 +18,13 @@ class Request:
     def __init__(self, ids: Sequence[str], groups: Sequence[str], sources: Collection[str], *, anywhere: bool) -> None:
         """An id counts in these sources and, with `anywhere`, in any other, such as one that is renamed later."""
         self._terms: dict[str, set[str]] = {}
+        self._own_ids: dict[str, str] = {}
         for each in ids:
             forms = each, hashed(each)
             marks = {id_in(source, form) for source in sources for form in forms}
-            self._terms[f"the id `{each}`"] = marks | {id_anywhere(form) for form in forms if anywhere}
+            marks |= {id_anywhere(form) for form in forms if anywhere}
+            self._terms[f"the id `{each}`"] = marks
+            self._own_ids |= dict.fromkeys(marks, f"`{each}`")
         for each in groups:
             self._terms[f"the group `{each}`"] = {group_mark(each), group_mark(hashed(each))}
         self.has_groups = bool(groups)
@@ -30,7 +33,6 @@ class Request:
         self._matched: set[str] = set()
         self._ids: dict[str, set[str]] = defaultdict(set)
         self._counted: dict[str, int] = defaultdict(int)
-        self._own_ids = {mark: f"`{each}`" for each in ids for mark in self._terms[f"the id `{each}`"]}
         self._found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
 
     @property
