@@ -13,6 +13,7 @@ from typing import Any
 from lmloom.base import atomic, stopping
 from lmloom.base.errors import LmloomError, TransientError, UserError
 from lmloom.base.events import VERBOSE, EventReader, first_error
+from lmloom.base.git import git
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows.dvc import bucket
@@ -28,10 +29,12 @@ _STOP_SECONDS = 900  # For the trainer's step and its last checkpoint.
 
 def initialize(folder: Path, *options: str) -> None:
     """Runs `dvc init` with these options in a Git repository, and turns DVC's analytics off there."""
-    if (result := _run(folder, python_module("dvc", "init", *options))).returncode:
+    command = python_module("dvc", "init", *options)
+    result = subprocess.run(command, cwd=folder, env=child_environment(), capture_output=True, text=True)
+    if result.returncode:
         raise UserError(f"`dvc init` failed in {folder}: {' '.join(result.stderr.split())[-600:]}")
     atomic.write_text(folder / ".dvc" / "config", _CORE_CONFIG)
-    _run(folder, ["git", "add", ".dvc/config"])  # DVC has staged the empty file.
+    git(folder, "add", ".dvc/config")  # DVC has staged the empty file.
 
 
 def share_cache(workspace: Workspace) -> None:
@@ -146,7 +149,3 @@ def _call(
         if status < 0:
             return TransientError("DVC was killed, perhaps for lack of memory.")
         return LmloomError("DVC stopped.") if status else pickle.loads(answer.read_bytes())
-
-
-def _run(folder: Path, command: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, cwd=folder, env=child_environment(), capture_output=True, text=True)
