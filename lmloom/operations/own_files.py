@@ -26,10 +26,12 @@ _REPLACED = {**OUTPUTS, "publish": [*OUTPUTS["publish"], "report.html"]}
 Written = dict[str, list[str] | None]
 """Each stage's files, or None while it runs and after it was killed: then all that lies there is its own."""
 _REMOVING = ".removing"
+SAMPLES = "logs/samples.jsonl"
+LOGS = ("logs/*.log", "logs/*.log.*", SAMPLES)
 # dvc.lock lists the outputs of the stages that finished under DVC. These are the rest, and stand in for that list.
 _ARTIFACTS = (
     *(".*", "*/.*", "events.jsonl", "run.json", "report.html", "mlflow/*", "tensorboard/*", "wandb/*"),
-    *("logs/*.log", "logs/*.log.*", "logs/samples.jsonl", "sweep.json", "sweep.svg", "snapshot/dumps/*"),
+    *(*LOGS, "sweep.json", "sweep.svg", "snapshot/dumps/*"),
     *(output for outputs in OUTPUTS.values() for output, files in outputs.items() if not files),
     *(f"{output}/{file}" for outputs in OUTPUTS.values() for output, files in outputs.items() for file in files),
 )
@@ -58,13 +60,13 @@ def refusal(foreign: list[Path]) -> UserError:
 def replacing(workspace: Workspace, stage: str) -> Iterator[None]:
     """Removes the stage's outputs, and records what the block writes in their place."""
     require_own(workspace, STAGES if stage == STAGES[0] else [stage])  # DVC goes on from the snapshot to the others.
-    _record(workspace, stage, None)
+    _record(workspace, {stage: None})
     remove(workspace, stage)
     try:
         yield
     finally:
         with suppress(OSError):  # On a full disk the entry stays open, and the stage's own error counts.
-            _record(workspace, stage, _files(workspace, stage))
+            _record(workspace, {stage: _files(workspace, stage)})
 
 
 def remove(workspace: Workspace, stage: str) -> None:
@@ -81,11 +83,11 @@ def by_stage(workspace: Workspace) -> dict[str, list[Path]]:
 
 def vouch_for_all(workspace: Workspace) -> None:
     """Lists the files that DVC has restored, since dvc.lock no longer vouches for them once one changes or goes."""
-    atomic.write_json(_listing(workspace), {"format_version": FORMAT_VERSION, "stages": _written(workspace)})
+    _record(workspace, {})
 
 
-def _record(workspace: Workspace, stage: str, files: list[str] | None) -> None:
-    stages = {**_written(workspace), stage: files}
+def _record(workspace: Workspace, changes: Written) -> None:
+    stages = _written(workspace) | changes
     atomic.write_json(_listing(workspace), {"format_version": FORMAT_VERSION, "stages": stages})
 
 

@@ -23,7 +23,6 @@ from lmloom.stored.forgotten import Forgotten
 from lmloom.stored.stages import has_finished
 
 _NEVER_QUOTE = ("started", "progress", "finished", "cached", "skipped", "promoted", "declined", "held")
-_LOGS = ("logs/*.log", "logs/*.log.*", "logs/samples.jsonl")
 _LEFT_BY_KILLS = (".*.partial", ".report.html.*", ".events.jsonl.*", "records/.*", "records/*/.*")
 
 
@@ -89,10 +88,10 @@ class StoredRun:
     def _logs(self) -> Iterator[Copy]:
         """A log quotes records in pieces, so nothing tells whose they are."""
         has_prompts = value_at(read_leniently(self.workspace.params_file), "train.samples.prompts")
-        if has_prompts or self._matching(_LOGS[-1:]):  # Trackers get no text but the samples.
+        if has_prompts or self._matching((own_files.SAMPLES,)):  # Trackers get no text but the samples.
             for folder in self._matching(("tensorboard", "wandb")):
                 yield Copy("tracker's samples", nearby(folder), partial(atomic.remove, folder))
-        if logs := self._matching(_LOGS):
+        if logs := self._matching(own_files.LOGS):
             yield Copy("logs", nearby(self._artifacts / "logs"), partial(self._remove, logs))
         if list(map(_unquoted, self._events)) != self._events:
             yield Copy("messages", nearby(self.workspace.events_file), self._rewrite_events)
