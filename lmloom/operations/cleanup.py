@@ -112,7 +112,7 @@ def _files(
         will_go_on = (entry := run_state.read(each)) and entry.state in ("running", "crashed")
         if run_copies_in(each).exists() and not will_go_on and each not in old:
             yield _path("copy of a source", run_copies_in(each), home, atomic.remove)
-    for path in python_inputs.unused(home.project, lambda: references):
+    for path in python_inputs.unused(home.project, references):
         yield _path("input from Python", path, home, atomic.remove)
 
 

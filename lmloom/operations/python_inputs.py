@@ -4,7 +4,7 @@ The data is raw, so only its owner can read it, and a file stays only while para
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,7 +49,7 @@ class PythonInputs(ExitStack):
         self.enter_context(shared(private_folder(self._state / _DATA)))
 
     def _sweep(self) -> None:
-        for path in unused(self.project, lambda: References.of(self.project)):
+        for path in unused(self.project):
             atomic.remove(path)
 
 
@@ -59,12 +59,13 @@ def data_file(home: Workspace, path: object) -> Path | None:
     return found if found and found.parent == home.state / _DATA and found.is_file() else None
 
 
-def unused(project: Path, find_references: Callable[[], References]) -> Iterator[Path]:
+def unused(project: Path, references: References | None = None) -> Iterator[Path]:
     """Yields the files that nothing refers to, unless a call holds the lock. No call can take it meanwhile."""
     state = Workspace.home(project).state
     if not (state / _DATA).is_dir():
         return
     with tried(state / _DATA) as is_alone:
         if is_alone:
-            references = find_references()  # Only now, since a call lets go once its workspace names its files.
+            # Collected only now, since a call lets go once its workspace names its files.
+            references = references or References.of(project)
             yield from (path for each in _FILES for path in sorted(state.glob(each)) if not references.to_path(path))

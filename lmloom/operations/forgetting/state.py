@@ -43,7 +43,7 @@ def _discard(paths: list[Path]) -> None:
 
 def python_data(home: Workspace, readings: list[Reading], forgotten: Forgotten) -> Iterator[Copy]:
     """Data that params name loses the records' lines, and other data goes whole."""
-    for path in list(python_inputs.unused(home.project, lambda: References.of(home.project))):
+    for path in list(python_inputs.unused(home.project)):
         if path.parent.name == "data":
             yield Copy("data from Python", nearby(path), partial(atomic.remove, path))
     lines: dict[Path, set[int | None]] = {}
