@@ -47,10 +47,8 @@ class ForkServers(ExitStack):
         self._project, self._awaits_ranks = project, has_ranks and last_stage in STAGES[STAGES.index("train") :]
 
     def __enter__(self) -> "ForkServers":
-        with ExitStack() as stack:
-            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lmloom-forks-")))
-            stack.callback(fork_servers.reset, fork_servers.set(self._folder))
-            self.push(stack.pop_all())
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="lmloom-forks-")))
+        self.callback(fork_servers.reset, fork_servers.set(self._folder))
         self._start("stages", {})
         return self
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from lmloom.base import atomic, stopping
@@ -87,7 +88,7 @@ class TrialRun:
         require_own_files(self._workspace)
         stages = _TrialStages(self._run, self._common.notifier, None)
         stages.prefix = f"trial {self.trial.number}: "
-        with self._run.opened(), following(self._workspace.events_file, self._hear):
+        with self._run.opened(), following(self._workspace.events_file, partial(self._common.hear, self.trial)):
             with self._common.preparing:
                 self._prepare(stages)
             if earlier := self._common.stopped_before.get(self.trial.training_hash):
@@ -139,9 +140,6 @@ class TrialRun:
         sizes = {name: ingested["sources"][name]["kept"] for name in guards}
         gate.require_large_enough(sizes, judging, workspace.events("ingest"))
         require_answers(workspace, judging)
-
-    def _hear(self, event: Event) -> None:
-        self._common.hear(self.trial, event)
 
     def _watch(self, event: Event) -> None:
         if "tenths" not in event or self._is_hopeless:

@@ -42,7 +42,8 @@ class Recordings:
             name = next((name for name, each in params.sources.items() if recording.is_read_by(each)), "")
             fields = FieldSettings(group=params.sources[name].fields.group if name else None)
             settings = replace(recording.source, fields=fields, keep_unrated=True)
-            reading = Reading(name or "recorded", settings, self._scratch, params.ingest.max_record_bytes, _ignore)
+            limit = params.ingest.max_record_bytes
+            reading = Reading(name or "recorded", settings, self._scratch, limit, lambda message: None)
             self._found.setdefault(recording.place, (record, reading))
 
     def readings(self) -> list[Reading]:
@@ -86,7 +87,3 @@ def _texts_in(path: Path, reading: Reading) -> Iterator[str]:
 
 def _unsearched(error: Exception) -> str:
     return f"The conversations that `lmloom serve` has recorded were NOT searched. {explain(error)}"
-
-
-def _ignore(message: str) -> None:
-    pass
