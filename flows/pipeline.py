@@ -222,7 +222,7 @@ def _recorded(run: CheckedRun, entry: run_state.RunState, notifier: Notifier) ->
 
 def _to_go_on_with(run: CheckedRun, entry: run_state.RunState) -> tuple[Workspace, run_state.RunState] | None:
     """This flow run's own workspace if it is being retried, or that of the retraining before it if that died."""
-    found = [pair for pair in run_state.entries(run.workspace.project) if pair[0].root != pair[0].project]
+    found = [pair for pair in run_state.entries(run.workspace.project) if pair[0].run_name]
     if retried := next((pair for pair in found if pair[1].flow_run == entry.flow_run), None):
         return retried
     if entry.series and (last := next((pair for pair in found if pair[1].series == entry.series), None)):

@@ -45,20 +45,18 @@ class CheckedRun:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Takes the workspace for this run. One under `runs/` gets this run's params and the project's cache."""
-        root, project = self.workspace.root, self.workspace.project
-        waiting = partial(
-            self.workspace.events("run").info, "Waiting for a stage that is still running in this workspace."
-        )
-        with shared(self.workspace.in_use), self.lock(), ExitStack() as stack:
-            with locked(self.workspace.activity, waiting):  # That of a dead run may be saving its checkpoint.
+        workspace, root, project = self.workspace, self.workspace.root, self.workspace.project
+        waiting = partial(workspace.events("run").info, "Waiting for a stage that is still running in this workspace.")
+        with shared(workspace.in_use), self.lock(), ExitStack() as stack:
+            with locked(workspace.activity, waiting):  # That of a dead run may be saving its checkpoint.
                 pass
-            stack.enter_context(shared(self.workspace.activity))
-            if root != project:
-                sweep.loan_in(self.workspace).unlink(missing_ok=True)  # A sweep that was killed may have left it.
-                self.workspace.mark()
-                atomic.write_text(root / "params.yaml", dump(self.raw_params))
+            stack.enter_context(shared(workspace.activity))
+            if workspace.run_name:
+                sweep.loan_in(workspace).unlink(missing_ok=True)  # A sweep that was killed may have left it.
+                workspace.mark()
+                atomic.write_text(workspace.params_file, dump(self.raw_params))
                 atomic.write_text(root / "dvc.yaml", (project / "dvc.yaml").read_text(encoding="utf-8"))
-                dvc.share_cache(self.workspace)
+                dvc.share_cache(workspace)
             yield
 
 
@@ -74,8 +72,8 @@ def check_run(
     """Chooses the workspace and loads the params, or raises what is wrong with the arguments or the project."""
     check_name(until)
     here, overrides = Workspace.at(project), flatten(overrides)
-    if here.root != here.project:
-        raise UserError(f"{here.root} is a run's workspace. Run from {here.project}, with --name {here.root.name}.")
+    if here.run_name:
+        raise UserError(f"{here.root} is a run's workspace. Run from {here.project}, with --name {here.run_name}.")
     project = here.project
     if name is None and (overrides or params_file):
         name = _name_for(project, params_file, overrides)
@@ -110,7 +108,7 @@ def check_run(
 def require_own_files(workspace: Workspace) -> None:
     """Stops if a flow run here would replace a file that lmloom did not write."""
     is_marked = (marker := workspace.root / MARKER).is_file() and b'"format_version"' in marker.read_bytes()
-    if workspace.root != workspace.project and not is_marked:
+    if workspace.run_name and not is_marked:
         names = (MARKER, "params.yaml", "dvc.yaml", "dvc.lock", ".dvc")
         if found := next((name for name in names if (workspace.root / name).exists()), None):
             raise UserError(
