@@ -14,13 +14,12 @@ def off_main_branch(folder: Path, wanted: str | None) -> str | None:
         return None
     if not git(folder, "rev-parse", "--git-dir"):
         return "Git cannot read this repository, so the branch is unknown (`git status` says why)"
-    if not (branches := _branches(folder)) and not wanted:
-        return (
-            None if current_branch(folder) else "this repository has no branch (name its main branch in publish.branch)"
-        )
+    branches, current = _branches(folder), current_branch(folder)
+    if not branches and not wanted:
+        return None if current else "this repository has no branch (name its main branch in publish.branch)"
     if not (wanted := wanted or _main_among(branches, folder)):
         return "this repository has no branch called main or master (name its main branch in publish.branch)"
-    if current := current_branch(folder):
+    if current:
         return None if fnmatchcase(current, wanted) else f"the branch is `{current}`, not `{wanted}`"
     # Many CI services check out a branch's last commit, and not the branch.
     is_at_tip = any(fnmatchcase(name, wanted) for name in _branches(folder, "--points-at", "HEAD"))

@@ -11,10 +11,8 @@ _known: set[str] = set()
 def read_secret(variable: str) -> str:
     """Returns the variable's value, or "". From now on `redact` hides it."""
     value = os.environ.get(variable, "").strip()
-    _known.update(part for part in (value, *value.split()) if len(part) >= 8)
-    _known.update(
-        form for each in _URL_PASSWORD.findall(value) for form in (each[1], unquote(each[1])) if len(form) >= 8
-    )
+    passwords = [password for _, password in _URL_PASSWORD.findall(value)]
+    _known.update(form for form in (value, *value.split(), *passwords, *map(unquote, passwords)) if len(form) >= 8)
     return value
 
 
