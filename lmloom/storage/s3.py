@@ -118,17 +118,15 @@ def _known_fix(error: BaseException) -> str | None:
         return "This machine's clock is wrong. Set the correct time."
     if has_checksum and _REFUSED_CHECKSUM.fullmatch(code):
         return f"The server may not accept CRC32 checksums. If so, {no_checksums}"
-    if status == 501 and is_write:
-        fix = "A registry needs conditional writes (If-Match and If-None-Match). Upgrade the server, or use a folder."
-        return (
-            f"{fix} If the server does have conditional writes, it may not accept CRC32 checksums. In that case, "
-            f"{no_checksums}"
-            if has_checksum
-            else fix
-        )
-    return (
-        "The server does not implement this part of S3. Upgrade the server, or use a folder." if status == 501 else None
-    )
+    if status != 501:
+        return None
+    if not is_write:
+        return "The server does not implement this part of S3. Upgrade the server, or use a folder."
+    fix = "A registry needs conditional writes (If-Match and If-None-Match). Upgrade the server, or use a folder."
+    if has_checksum:
+        fix += " If the server does have conditional writes, it may not accept CRC32 checksums."
+        fix += f" In that case, {no_checksums}"
+    return fix
 
 
 @contextmanager
