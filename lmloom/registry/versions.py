@@ -169,8 +169,8 @@ class Versions:
         version: int,
         files: dict[str, tuple[Path, str]],
         inputs: dict[str, Path],
-        notes: dict[str, bytes] | None = None,
-        known: dict[str, str] | None = None,
+        notes: dict[str, bytes],
+        known: dict[str, str],
     ) -> list[str]:
         """Replaces what is missing or damaged of a stored version, where these are the very files. Returns which.
 
@@ -178,19 +178,19 @@ class Versions:
         """
         at_hand = {checksum: path for path, checksum in files.values()}
         at_hand |= {hash_file(path): path for path in inputs.values()}
-        texts = {hashlib.sha256(content).hexdigest(): content for content in (notes or {}).values()}
+        texts = {hashlib.sha256(content).hexdigest(): content for content in notes.values()}
         mended = []
         for key, checksum in self._checksums_in(self.manifest(version), version).items():
             if checksum not in at_hand and checksum not in texts:
                 continue
-            if self._checksum(key) != checksum:
-                if checksum in at_hand:
-                    self.store.upload(key, at_hand[checksum])
-                else:
-                    self.store.write(key, texts[checksum])
-                mended.append(self.store.uri(key))
-            elif known is not None:
+            if self._checksum(key) == checksum:
                 known[key] = checksum
+                continue
+            if checksum in at_hand:
+                self.store.upload(key, at_hand[checksum])
+            else:
+                self.store.write(key, texts[checksum])
+            mended.append(self.store.uri(key))
         return mended
 
     def amend(self, version: int, change: Callable[[Manifest], object]) -> None:

@@ -163,8 +163,8 @@ def test_damage_never_reaches_production_and_is_mended_from_the_same_files(regis
     spoil(registry, f"blobs/{blobs['own']}", None)
     with pytest.raises(Damaged, match="weights differs from its checksum"):
         publish(registry.location, tmp_path, "first")
-    assert versions.repair(1, *stand_ins(tmp_path, "other files")) == []
-    assert len(versions.repair(1, *stand_ins(tmp_path, "first"))) == 2
+    assert versions.repair(1, *stand_ins(tmp_path, "other files"), {}, {}) == []
+    assert len(versions.repair(1, *stand_ins(tmp_path, "first"), {}, {})) == 2
     assert (served(registry)["version"], any(registry.verify().values())) == (2, False)
     versions.pull_inputs(1, tmp_path / "inputs", "own".__eq__)
     assert [path.read_text() for path in (tmp_path / "inputs").iterdir()] == ["first's"]
