@@ -26,15 +26,10 @@ _GAP = 100
 """How many numbers are passed over when nothing says which were given to versions that have been deleted."""
 
 
-def read(store: Store, name: str) -> RegistryIndex:
-    """Returns the index. It writes nothing, so that a registry which can only be read opens too."""
-    return _load(store, name)[0]
-
-
 def change(store: Store, name: str, edit: Callable[[RegistryIndex], object]) -> RegistryIndex:
     """Applies `edit`, which works in place and may be called several times. Both files are whole afterwards."""
     while True:
-        index, stored, tag = _load(store, name)
+        index, stored, tag = load(store, name)
         edit(index)
         if index == stored:
             break
@@ -67,8 +62,11 @@ def once_promoted(store: Store, name: str) -> Iterator[Manifest]:
             yield manifest
 
 
-def _load(store: Store, name: str) -> tuple[RegistryIndex, RegistryIndex | None, str | None]:
-    """The index in today's format, what `index.json` itself holds, and that file's tag."""
+def load(store: Store, name: str) -> tuple[RegistryIndex, RegistryIndex | None, str | None]:
+    """Returns the index in today's format, what `index.json` itself holds, and that file's tag.
+
+    It writes nothing, so that a registry which can only be read opens too.
+    """
     while True:
         stored, tag = _stored(store, name, "index.json")
         index = copy.deepcopy(max(stored, _stored(store, name, "index.copy.json")[0], key=_revision))

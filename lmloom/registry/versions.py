@@ -76,7 +76,7 @@ class Versions:
         return cls(open_store(params.registry, params.registry_s3, workspace, warn), params.name)
 
     def uri(self, version: int, part: str = "") -> str:
-        return self.store.uri(f"{self._folder(version)}/{part}".rstrip("/"))
+        return self.store.uri(self.file_key(version, part))
 
     def path(self, version: int) -> Path | None:
         """Returns the version's folder, if the store is on this machine."""
@@ -93,7 +93,7 @@ class Versions:
         return set(self.store.keys(f"{self.name}/blobs"))
 
     def index(self) -> RegistryIndex:
-        return index.read(self.store, self.name)
+        return index.load(self.store, self.name)[0]
 
     def change_index(self, change: Callable[[RegistryIndex], object]) -> RegistryIndex:
         """Applies `change`, which works in place and may be called several times."""
