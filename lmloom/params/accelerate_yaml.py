@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.params.load import apply, named_text, parse, validated, value_at
@@ -32,17 +32,13 @@ _Value = tuple[str, str, Any]
 """A setting that the file decides: its key in the file, its key in `train`, and its value."""
 
 
-class Merged(NamedTuple):
-    params: Params
-    raw: dict[str, Any]
-    notes: list[str]
-    """What the file asks for, and lmloom does in another way."""
+def with_accelerate(
+    params: Params, raw: dict[str, Any], path: Path, *, params_win: bool
+) -> tuple[Params, dict[str, Any], list[str]]:
+    """Returns `params` and `raw` with the file's values, and notes on what lmloom does in another way than it asks.
 
-
-def with_accelerate(params: Params, raw: dict[str, Any], path: Path, *, params_win: bool = False) -> Merged:
-    """Returns the params with the file's values. `raw` shows which keys the user has set.
-
-    `params_win` is for a reproduction, which sets the processes and the strategy that really ran.
+    `raw` shows which keys the user has set. `params_win` is for a reproduction, which sets the processes and the
+    strategy that really ran.
     """
     place = f"train.accelerate: {params.train.accelerate}"
     config, taken, conflicts = _read(path, place), dict[str, tuple[str, Any]](), []
@@ -62,7 +58,7 @@ def with_accelerate(params: Params, raw: dict[str, Any], path: Path, *, params_w
     merged = dict(raw)
     apply(merged, {key: value for key, (_, value) in taken.items()})
     params = validated(merged, lambda key: f"{place}: {taken[dotted(key)][0]}" if dotted(key) in taken else place)
-    return Merged(params, merged, [f"{place}: {note}" for note in _notes(config, params)])
+    return params, merged, [f"{place}: {note}" for note in _notes(config, params)]
 
 
 def deepspeed_file_in(path: Path) -> list[str]:
