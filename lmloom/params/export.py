@@ -8,7 +8,7 @@ from lmloom.base.settings import SettingError, setting
 
 UNQUANTIZED = ("F16", "BF16")
 # Those of llama-quantize's types that need no importance matrix.
-_QUANTIZED = ("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q2_K")
+_TYPES = (*UNQUANTIZED, "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_0", "Q3_K_M", "Q2_K")
 
 
 @dataclass(kw_only=True)
@@ -18,10 +18,7 @@ class ExportSettings:
         "The formats to add to each version. `gguf` adds a file for llama.cpp, and a Modelfile for Ollama. Changing "
         "this section reruns the evaluate stage, but not the training.",
     )
-    quantize: str = setting(
-        "F16",
-        f"The type of the GGUF file's weights: {', '.join(f'`{each}`' for each in (*UNQUANTIZED, *_QUANTIZED))}.",
-    )
+    quantize: str = setting("F16", f"The type of the GGUF file's weights: {', '.join(f'`{each}`' for each in _TYPES)}.")
     llama_cpp: str | None = setting(
         None,
         "The folder of your clone of llama.cpp. lmloom looks for the converter and the programs in this folder, in its "
@@ -32,7 +29,7 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         self.formats, self.quantize = sorted(set(self.formats)), self.quantize.upper()
-        if self.quantize not in (known := (*UNQUANTIZED, *_QUANTIZED)):
-            raise SettingError(f"there is no such type. {did_you_mean(self.quantize, known)}", "quantize")
+        if self.quantize not in _TYPES:
+            raise SettingError(f"there is no such type. {did_you_mean(self.quantize, _TYPES)}", "quantize")
         if self.quantize != "F16" and not self.formats:
             raise SettingError("this key applies to a GGUF file. Add `formats: [gguf]` beside it.", "quantize")

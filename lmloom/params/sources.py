@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -217,8 +217,7 @@ class FilterSettings:
         return [self.redact] if isinstance(self.redact, str) else list(self.redact or ())
 
     def given(self) -> dict[str, Any]:
-        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return {name: value for name, value in values.items() if value is not None and name != "deps"}
+        return {name: value for name, value in vars(self).items() if value is not None and name != "deps"}
 
     def __post_init__(self) -> None:
         given = self.given()
