@@ -25,7 +25,6 @@ from lmloom.registry.versions import Versions
 from lmloom.storage.checkpoints import fetch_if_stored
 from lmloom.storage.store import Store
 from lmloom.stored import adapters, checkpoints
-from lmloom.stored.adapters import is_adapter
 from lmloom.stored.checkpoints import Checkpoint, Origin, Rules
 from lmloom.stored.pins import Architecture, FolderPin, HubPin, ModelPin, StateDictPin, TokenizerPin
 from lmloom.trainer.job import Start
@@ -64,7 +63,7 @@ class Catalog:
             )
         fetch_if_stored(folder := self.workspace.resolve(reference), self.workspace)
         if (folder / checkpoints.INDEX).exists() or (folder.name.startswith("step-") and not folder.exists()):
-            checkpoints.Checkpoint.named(folder, key)
+            Checkpoint.named(folder, key)
             return {"reference": reference, "checkpoint": hash_folder(folder)}
         if folder.exists():
             return _pin_folder(reference, folder, key, tokenizer_only)
@@ -110,7 +109,7 @@ class Catalog:
         if "checkpoint" in pinned:
             origin = Checkpoint.named(folder, "model.base").index["origin"]
             return self.architecture(origin["base"]) if origin["base"] else origin["architecture"] or {}
-        if is_adapter(folder):
+        if adapters.is_adapter(folder):
             return self.architecture(adapters.read_note(folder)["base"])
         return atomic.read_json(folder / "config.json")
 
@@ -253,7 +252,7 @@ def _pin_folder(reference: str, folder: Path, key: str, tokenizer_only: bool) ->
             f"{key}: {folder} is a file. Name a model's folder. A state dict goes in model.weights, together with a "
             "base model. A config file goes in model.config."
         )
-    if not (tokenizer_only or (folder / "config.json").is_file() or is_adapter(folder)):
+    if not (tokenizer_only or (folder / "config.json").is_file() or adapters.is_adapter(folder)):
         wholes = (each for each in (folder / "model", folder.parent / "model") if (each / "config.json").is_file())
         fix = next((f"Did you mean {each}?" for each in wholes), "Name the folder of a whole, merged model.")
         if (folder / "params.yaml").is_file():
