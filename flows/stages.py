@@ -6,7 +6,7 @@ from typing import Any, cast
 from prefect import task
 from prefect.states import Completed, State
 
-from lmloom.base.errors import LmloomError, TransientError, explain
+from lmloom.base.errors import Interrupted, LmloomError, TransientError, explain
 from lmloom.base.events import Event, Events, following
 from lmloom.catalog.production import pin_production_again
 from lmloom.flows import handover
@@ -112,6 +112,8 @@ class Stages:
     def _transfer(self, direction: str, events: Events, minutes: float | None) -> bool:
         try:
             dvc.transfer(self._workspace, direction, events.stage, minutes, self._bucket)
+        except Interrupted:
+            raise
         except LmloomError as error:
             events.warn(f"The run goes on without `dvc {direction}`: {error}")
             return False
