@@ -35,8 +35,10 @@ def unused(store: Store, outputs: set[str]) -> list[str]:
 
 
 def _is_among(outputs: set[str], store: Store, entry: str) -> bool:
+    """A damaged entry is of no use. One that the store refuses to give may still be needed, so that error is raised."""
+    text = _text(store, entry)
     with suppress(UserError, LookupError, TypeError):
-        return {each["md5"] for each in parse(_text(store, entry), entry)["outs"]} <= outputs
+        return {each["md5"] for each in parse(text, entry)["outs"]} <= outputs
     return False
 
 
