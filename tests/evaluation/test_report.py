@@ -35,7 +35,9 @@ def test_the_page_shows_the_run_wide_and_narrow_and_record_text_stays_text(proje
     page.goto((project.artifacts / "report.html").as_uri())
 
     assert page.locator("body > :first-child h1").inner_text() == "loom, version 2: promoted"
-    assert verdict["reason"][1:] in page.locator("#verdict").inner_text()
+    assert page.locator("#verdict").inner_text().count(verdict["reason"]) == 1
+    assert f"Why: {verdict['reason']}." in page.locator("#verdict").inner_text()
+    assert verdict["gate"]["reason"] in page.locator("#gate").text_content()
     scores = project.metrics("evaluate")
     notes = [each["sources"]["notes"]["bits_per_byte"] for each in (scores, scores["base"], verdict["production"])]
     assert page.locator("#sources tr", has_text="notes").locator("td").all_inner_texts()[1:4] == [
