@@ -104,7 +104,7 @@ class Writer(ExitStack):
 
         def text_of(new: list[int], *, is_whole: bool = False) -> str:
             nonlocal shown
-            new = [token for token in new if not (show and token in sample.stops)]  # A stop need not be special.
+            new = [token for token in new if token not in sample.stops]  # A stop need not be special.
             text = self.text(new) if as_chat else self.continuation(ids, new)
             if show and (is_whole or not text.endswith("\ufffd")):  # A character can take several tokens.
                 show(text[shown:])

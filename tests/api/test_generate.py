@@ -180,3 +180,12 @@ def test_piped_text_is_one_prompt_and_a_wrong_mix_of_options_is_named(gpt2, argu
 def test_a_word_alone_on_its_line_ends_a_chat(llama, monkeypatch, capsys, word):
     asked, printed, _ = chat_with(llama, ["exit now", word, "B"], monkeypatch, capsys, max_new_tokens=1)
     assert ([turns for turns, _ in asked], "type exit" in printed.err) == ([["exit now"]], True)
+
+
+def test_a_stop_token_that_is_not_special_is_left_out_of_the_text(llama):
+    with Writer(llama) as writer:
+        *words, stop = writer.tokenizer.encode("The weaver", add_special_tokens=False)
+        writer._sample = Mock(return_value=[*words, stop], stops=[stop])
+        written = writer.write(Prompt("Who", True), SampleSettings(), 0)
+        assert written == (writer.text(words), True, None)
+        assert written.text != writer.text([*words, stop])
