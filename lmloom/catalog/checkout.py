@@ -93,7 +93,8 @@ def _lineage(folder: Path, named: list[str], overrides: Settings, changed_data: 
     for path in named:  # One at a time, since Git refuses a path outside the repository.
         patterns = (f":(glob){path}", f":(glob){path}/**", f":(glob){path}.dvc")
         changed += names_from(folder, "ls-files", "-z", "--others", "--exclude-standard", "--", *patterns)
-        if Path(path).parts[0] in ("..", "/") and git(folder, "diff", "--name-only", "HEAD", "--", *patterns):
+        may_be_outside = Path(path).parts[:1] in [("..",), ("/",)]
+        if may_be_outside and git(folder, "diff", "--name-only", "HEAD", "--", *patterns):
             changed.append(path)
     files = sorted({name for name in changed if not name.startswith(_NO_INPUTS)})
     return GitLineage(

@@ -9,7 +9,7 @@ import lmloom
 from lmloom.base.branches import off_main_branch
 from lmloom.base.hashing import hash_file
 from lmloom.base.workspace import Workspace
-from lmloom.catalog.checkout import differences
+from lmloom.catalog.checkout import _lineage, differences
 from lmloom.flows.dvc import commands, tracked
 from lmloom.flows.workspace import check_run
 from lmloom.params.load import apply, flatten
@@ -60,6 +60,11 @@ _PARAMS = st.fixed_dictionaries({"sources": st.dictionaries(st.sampled_from("xy"
 def test_the_overrides_turn_the_committed_params_into_the_runs(before, after):
     apply(before, flatten(dict(differences(before, after))))
     assert before == after
+
+
+def test_params_may_name_the_projects_own_folder(tmp_path):
+    shell(tmp_path, f"{START.format('main')} && touch new.jsonl")
+    assert _lineage(tmp_path, ["."], {}, [])["changed_files"] == ["new.jsonl"]
 
 
 def test_a_version_names_the_commit_and_branch_that_its_run_started_on(project, in_process):
