@@ -89,8 +89,8 @@ class _Searcher:
             for (_, contents), (_, more) in zip(records, self._collector.take(), strict=True):
                 contents.update(more)
         for rejection in converted.rejected:
-            if marks := rejection.marks(source) & self._wanted:
-                yield Hit(source, [], marks, set())
+            if rejection.id is not None and (marks := rejection.marks(source) & self._wanted):
+                yield Hit(source, [rejection.id], marks, set())  # If it parses, it has a second hit with this id.
         for (value, contents), position in zip(records, self._positions, strict=False):
             ids = [form for each in id_of(value, self._names) for form in (each, hashed(each))]
             marks = marks_of_value(source, self._names, value) | marks_of_ids(source, [*ids[1:], *contents]) | contents
