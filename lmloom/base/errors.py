@@ -135,10 +135,12 @@ def first_line(error: BaseException) -> str:
     return lines[0][:400].rstrip(".: ") + "."
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Returns a sentence that names the nearest known word, or all of them if none is near."""
+def did_you_mean(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """Returns a sentence that names the nearest known word. If none is near, it is `otherwise`, or lists them all."""
     by_lower = {name.lower(): name for name in known}
     endings = [name for name in by_lower if name.endswith(f"_{word.lower()}")]  # `batch_size` has two.
     if near := endings[:3] or get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {' or '.join(f'`{by_lower[name]}`' for name in near)}?"
+    if otherwise is not None:
+        return otherwise
     return f"Known: {', '.join(by_lower.values())}." if by_lower else "There are none."

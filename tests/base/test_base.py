@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from lmloom.base import atomic
-from lmloom.base.errors import NoRecords, TransientError, UserError, explain
+from lmloom.base.errors import NoRecords, TransientError, UserError, did_you_mean, explain
 from lmloom.base.events import EventReader, Events, append, first_error
 from lmloom.base.secrets import read_secret
 from tests.projects import wait_until
@@ -86,3 +86,9 @@ def test_a_file_appears_whole_or_not_at_all(tmp_path):
         assert path.read_text() == "old"
         raise RuntimeError
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_a_hint_of_the_callers_stands_in_only_if_no_word_is_near():
+    assert did_you_mean("txet", ["text"], otherwise="Look again.") == "Did you mean `text`?"
+    hints = [did_you_mean("zzz", ["text"], otherwise=each) for each in ("Look again.", "", None)]
+    assert hints == ["Look again.", "", "Known: text."]

@@ -187,8 +187,8 @@ def _require_columns(prompt: list[str], completion: str, rows: list[Fields], pla
     asked = Prompt(prompt).columns(columns)
     for option, name in [*(("--prompt", each) for each in asked), ("--completion", completion)]:
         if not any(has_field(row, name) for row in rows):
-            near = did_you_mean(name, list(map(masked, columns)))
-            near = f" {near}" if near.startswith("Did") else ""
+            near = did_you_mean(name, map(masked, columns), otherwise="")
+            near = near and f" {near}"
             several = " For several columns, repeat --prompt." if option == "--prompt" and "," in name else ""
             raise OptionError(
                 f"{option}: {place} has no column `{name}`.{near} Its columns are {listing(columns)}.{several}"

@@ -183,8 +183,8 @@ def _find_local(pattern: str, reading: Reading) -> list[FilePin]:
     files = [workspace.resolve(name) for name in names]
     if not files:
         beside = [each.name for each in literal.parent.iterdir()] if literal.parent.is_dir() else []
-        near = did_you_mean(literal.name, beside) if not literal.exists() else ""
-        hint = near if near.startswith("Did") else f"Correct the path, which is relative to {workspace.project}."
+        fix = f"Correct the path, which is relative to {workspace.project}."
+        hint = fix if literal.exists() else did_you_mean(literal.name, beside, otherwise=fix)
         if (workspace.project / ".gitignore").exists() and git(workspace.project, "check-ignore", "--", pattern):
             hint += " Git ignores this path, so a new clone lacks the data. Copy it here, or track it with `dvc add`."
         raise UserError(f"{key}: no file matches `{pattern}`. {hint}")
