@@ -124,7 +124,7 @@ def test_the_fused_adapter_has_pefts_loss_and_gradients(family, dropout):
     for name, weight in reference.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
-    wrapped, forms = tuned(reference).train(), layers.quicker_forms(reference.train(), plain_weights=True)
+    wrapped, forms = tuned(reference).train(), layers.quicker_forms(reference.train(), plain_weights=True, lean=True)
     wrapped.paths = replace(wrapped.paths, trimmed=not dropout)  # With fewer positions, dropout draws otherwise.
     layers.install({each: form for each, form in forms.items() if isinstance(each, torch.nn.Dropout)})  # Same draws.
     for model in (wrapped.model, reference):
@@ -144,7 +144,7 @@ def test_a_fused_adapter_that_is_disabled_gives_the_bases_logits(family):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
-    layers.install(layers.quicker_forms(model.eval(), plain_weights=True))
+    layers.install(layers.quicker_forms(model.eval(), plain_weights=True, lean=True))
     with adapter.disable_adapter():
         torch.testing.assert_close(model(ids).logits, base)
     assert (model(ids).logits - base).abs().max() > 0.01

@@ -22,7 +22,7 @@ Forward = Callable[..., Tensor]
 Forms = dict[nn.Module, Forward]
 
 
-def quicker_forms(model: Any, *, plain_weights: bool, lean: bool = True) -> Forms:
+def quicker_forms(model: Any, *, plain_weights: bool, lean: bool) -> Forms:
     """A `forward` for each module that has a quicker one.
 
     Without `plain_weights`, a weight is there only while its own module runs, and its gradient must be dense.

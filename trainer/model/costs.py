@@ -16,7 +16,7 @@ from lmloom.trainer.data.preferences import most_answers
 from lmloom.trainer.data.savings import Saving, Savings
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Start
-from lmloom.trainer.kernels import fast_paths
+from lmloom.trainer.kernels import balancing, fast_paths
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model import lora, quantizing
 from lmloom.trainer.model.building import blocks, config_of
@@ -47,7 +47,7 @@ class Shape:
         matrices = [each.weight for block in blocks(model) for each in block.modules() if isinstance(each, kinds)]
         # Experts are stacked in one weight, and a token goes through a few of them.
         stacks = [each for block in blocks(model) for each in block.parameters() if each.ndim == 3]
-        matrices += [each[0] for each in stacks for _ in range(getattr(text, "num_experts_per_tok", None) or 1)]
+        matrices += [each[0] for each in stacks for _ in range(balancing.experts_per_token(config) or 1)]
         self.vocab_size, self.width = model.get_input_embeddings().weight.shape
         self.layers = max(len(blocks(model)), 1)
         self.can_share = fast_paths.expected(model, 0).shared
