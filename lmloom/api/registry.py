@@ -309,7 +309,7 @@ def _standing(versions: Versions, manifest: Manifest, current: Pointer | None) -
     is_overtaken = any(entry["version"] >= manifest["version"] for entry in pointer.history_of(current))
     if current and is_current:
         verdict |= {"promoted": True, "held": False, "reason": current["reason"]}
-        if current["history"][-1]["action"] not in pointer.BY_VERDICT:  # The run's comparison is not why it is there.
+        if not pointer.is_by_verdict(current):  # The run's comparison is not why it is there.
             verdict |= {"gate": None, "production": None}
         if current["history"][-1]["action"] == pointer.ROLLBACK:
             verdict["reason"] = f"restored in place of version {current['history'][-2]['version']}: {current['reason']}"

@@ -107,8 +107,7 @@ class Candidate:
 
     def carried_by(self, current: Pointer) -> Carried:
         """A promotion by hand starts the count afresh, and an approval does not."""
-        by_run = current["history"][-1]["action"] in pointer.BY_VERDICT
-        verdict = self.versions.verdict(current["version"]) if by_run else None
+        verdict = self.versions.verdict(current["version"]) if pointer.is_by_verdict(current) else None
         return (verdict.get("carried") if verdict else None) or gate.NO_LOSSES
 
     def _uniform(self, by_accuracy: bool) -> tuple[pa.Table, pa.Table | None]:
@@ -192,8 +191,7 @@ def _in_production(current: Pointer, candidate: Candidate) -> Verdict:
     """A retry repeats the verdict that has just put the version there. Any older comparison is not about today."""
     versions, number = candidate.versions, current["version"]
     before = versions.verdict(number)
-    is_by_verdict = current["history"][-1]["action"] in pointer.BY_VERDICT
-    if before and before["promoted"] and is_by_verdict and versions.has(number):
+    if before and before["promoted"] and pointer.is_by_verdict(current) and versions.has(number):
         stored = versions.manifest(number)["metrics"]["evaluate"]["protocol"]
         if stored == candidate.lineage["metrics"]["evaluate"]["protocol"]:
             return _verdict("passed", current["reason"]) | before

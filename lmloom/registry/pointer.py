@@ -12,8 +12,6 @@ from lmloom.stored.registry import POINTER_VERSION, Manifest, Pointer, Promotion
 
 # What moved the pointer: a run, or a person.
 PUBLISH, APPROVE, PROMOTE, ROLLBACK = "publish", "approve", "promote", "rollback"
-BY_VERDICT = (PUBLISH, APPROVE)
-"""The moves that follow a run's verdict. The others overrule it."""
 Check = Callable[[Versions, int], None]
 """Raises `Damaged` unless a version can be loaded. That may take other versions, which only the catalog can find."""
 
@@ -33,6 +31,11 @@ def version_of(pointer: Pointer | None) -> int | None:
 
 def history_of(pointer: Pointer | None) -> list[Promotion]:
     return pointer["history"] if pointer else []
+
+
+def is_by_verdict(pointer: Pointer) -> bool:
+    """Says whether the last move followed a run's verdict. A promotion by hand or a rollback overrules it."""
+    return pointer["history"][-1]["action"] in (PUBLISH, APPROVE)
 
 
 def refresh(versions: Versions) -> None:
