@@ -11,6 +11,7 @@ from lmloom.base import forking
 from lmloom.base.errors import UserError, did_you_mean, first_line
 from lmloom.base.workspace import Workspace
 from lmloom.data.secrets import masked
+from lmloom.params.functions import function_in
 
 
 class UserFunction:
@@ -18,7 +19,7 @@ class UserFunction:
 
     def __init__(self, key: str, reference: str, project: Path) -> None:
         """Compiles the file anew, since Python's cache misses an edit that keeps the file's size and second."""
-        file, _, name = reference.rpartition(":")
+        file, name = function_in(reference)
         self._path = _file_of(key, reference, project)
         module = ModuleType(f"lmloom_user_{self._path.stem}")
         module.__file__ = str(self._path)
@@ -74,6 +75,6 @@ def _imported(key: str, file: Path, roots: list[Path]) -> Iterator[Path]:
 
 
 def _file_of(key: str, reference: str, project: Path) -> Path:
-    if not (path := Workspace.at(project).resolve(reference.rpartition(":")[0])).is_file():
+    if not (path := Workspace.at(project).resolve(function_in(reference).file)).is_file():
         raise UserError(f"{key}: there is no file {path}. Correct the path, which is relative to the project.")
     return path

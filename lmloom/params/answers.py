@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from lmloom.base.settings import SettingError, setting, variable_name
+from lmloom.params.functions import function_in
 
 BuiltIn = Literal["exact_match", "json", "valid_json", "tool_calls", "tool_names", "chrf", "stops"]
 LOSS = "bits_per_byte"
@@ -66,13 +67,13 @@ class MetricSettings:
 
     @property
     def figure(self) -> str:
-        return self.name or (self.python.rpartition(":")[2] if self.python else "json" if self.json else "judge")
+        return self.name or (function_in(self.python).name if self.python else "json" if self.json else "judge")
 
     def __post_init__(self) -> None:
         if [self.name, self.json, self.python, self.judge].count(None) != 3:
             raise SettingError("give one metric in each entry, as in [exact_match, {python: checks.py:score}].")
-        if self.python is not None and not re.fullmatch(r".+\.py:\w+", self.python):
-            raise SettingError("expected FILE.py:FUNCTION, such as checks.py:score.", "python")
+        if self.python is not None:
+            function_in(self.python, example="checks.py:score")
         if self.python and self.figure in _RESERVED:
             raise SettingError(f"lmloom already has a metric called `{self.figure}`. Rename the function.", "python")
 

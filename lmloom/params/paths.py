@@ -2,6 +2,7 @@
 
 from pathlib import PurePosixPath
 
+from lmloom.params.functions import function_in
 from lmloom.params.schema import Params
 
 
@@ -18,5 +19,5 @@ def named_paths(params: Params) -> list[str]:
         paths += [source.dataset, *(path for each in source.filters for path in each.deps)]
         functions += [each.python for each in source.filters]
     # A function's file may import the files beside it.
-    paths += [str(PurePosixPath(each.rpartition(":")[0]).parent / "*.py") for each in functions if each]
+    paths += [str(PurePosixPath(function_in(each).file).parent / "*.py") for each in functions if each]
     return [path for path in dict.fromkeys(paths) if path and "://" not in path and "\n" not in path]

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from lmloom.base.settings import SettingError, setting, variable_name
+from lmloom.params.functions import function_in
 
 SOURCE_KINDS = ("path", "dataset", "mongo")
 """The keys that say where a source's data is."""
@@ -226,8 +227,8 @@ class FilterSettings:
             raise SettingError("this filter tests nothing. Try {min_chars: 20} or {field: rating, min: 4}.")
         if tests and not self.field:
             raise SettingError(f"`{tests[0]}` tests a field. Name that field with `field`, in the same filter.")
-        if self.python is not None and not re.fullmatch(r".+\.py:\w+", self.python):
-            raise SettingError("expected FILE.py:FUNCTION, such as filters.py:keep.", "python")
+        if self.python is not None:
+            function_in(self.python, example="filters.py:keep")
         if self.deps and not self.python:
             raise SettingError("this key applies only to a `python` filter. Remove the key.", "deps")
         for name in ("min", "max"):
