@@ -18,7 +18,7 @@ from lmloom.catalog.models import Catalog
 from lmloom.data.forgetting import Sieve
 from lmloom.data.ingest import ingest
 from lmloom.data.reading import FILE_ARGUMENT, PinnedData, Reading, file_settings
-from lmloom.data.sources import source_for
+from lmloom.data.sources import pin_now
 from lmloom.evaluation.answers.questions import Answers, Question, questions_in
 from lmloom.evaluation.answers.server import Server
 from lmloom.evaluation.answers.tables import answer_figures, confusions, judge_fault, score_answers
@@ -157,7 +157,7 @@ def _source(file: str | Path, keys: Mapping[str, Any] | None, scratch: Workspace
     most_bytes = IngestSettings().max_record_bytes
     # As a sample, though of all its records, the file need not be hashed.
     reading = Reading(FILE_ARGUMENT, settings, scratch, most_bytes, events.warn, sys.maxsize, events.info)
-    return PinnedData(reading, source_for(settings).pin(reading))
+    return pin_now(reading)
 
 
 def _method(settings: EvaluateSettings, model: Path, *, add_eos: bool) -> Method:

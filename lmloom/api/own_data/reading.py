@@ -13,7 +13,7 @@ from lmloom.data.ingest import ingest
 from lmloom.data.joining import joined
 from lmloom.data.reading import Chunk, PinnedData, Reading
 from lmloom.data.records import Record, read_split
-from lmloom.data.sources import source_for
+from lmloom.data.sources import pin_now, source_for
 from lmloom.data.tally import metrics_of
 from lmloom.params.schema import Params
 from lmloom.params.sources import SourceSettings
@@ -82,7 +82,7 @@ def try_ingest(params: Params, sample: Sample, scratch: Workspace) -> Trial:
 def _pinned(settings: SourceSettings, params: Params, scratch: Workspace, events: Events, rows: int) -> PinnedData:
     """A reading with a limit on its `rows` hashes no file."""
     reading = Reading("data", settings, scratch, params.ingest.max_record_bytes, events.warn, rows, events.info)
-    return PinnedData(reading, source_for(settings).pin(reading))
+    return pin_now(reading)
 
 
 def _first(chunks: Iterable[Chunk], sample: Sample) -> Iterator[Chunk]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from lmloom.data.reading import Chunk, Reading
+from lmloom.data.reading import Chunk, PinnedData, Reading
 from lmloom.params.sources import SourceSettings
 
 _KINDS = {
@@ -24,3 +24,7 @@ class Source(Protocol):
 
 def source_for(settings: SourceSettings) -> Source:
     return cast(Source, import_module(next(module for key, module in _KINDS.items() if getattr(settings, key))))
+
+
+def pin_now(reading: Reading) -> PinnedData:
+    return PinnedData(reading, source_for(reading.settings).pin(reading))
