@@ -14,7 +14,6 @@ from lmloom.api.holdings import Holdings
 from lmloom.base.errors import LmloomError, UserError, did_you_mean, explain
 from lmloom.base.locks import required
 from lmloom.data.fields import key_text, with_leaves
-from lmloom.data.forgetting import group_mark
 from lmloom.data.reading import Reading
 from lmloom.data.records import Record
 from lmloom.data.search import Hit, search_source
@@ -87,7 +86,7 @@ def forget(
             if source and source not in holdings.sources:
                 raise UserError(f"--source: there is no source `{source}`. {did_you_mean(source, holdings.sources)}")
             request = Request(ids, groups, [source] if source else holdings.sources, anywhere=not source)
-            plan = _plan(request, groups, holdings, force=force)
+            plan = _plan(request, holdings, force=force)
             for name, sources in () if force or dry_run else request.ambiguous().items():
                 raise UserError(
                     f"The id {name} means different records in {' and '.join(sources)}, so nothing was changed. Name "
@@ -130,7 +129,7 @@ def _texts(given: Names) -> list[str]:
     return [key_text(each) for each in (given if isinstance(given, Iterable) and type(given) is not str else [given])]
 
 
-def _plan(request: Request, groups: list[str], holdings: Holdings, *, force: bool) -> Forgetting:
+def _plan(request: Request, holdings: Holdings, *, force: bool) -> Forgetting:
     home, listed, tables = holdings.home, holdings.listed(), [keys for keys, _ in holdings.files()]
     with scratch_workspace(home.project) as scratch:
         recordings = holdings.recordings(scratch)
@@ -146,11 +145,11 @@ def _plan(request: Request, groups: list[str], holdings: Holdings, *, force: boo
             for hit in _hits(readings, frozenset(request.contents), holdings, unread):
                 request.contents |= hit.contents
         if not force:
-            _require_matches(request, groups, holdings, listed, list(unread.values()))
+            _require_matches(request, holdings, listed, list(unread.values()))
         forgotten, contents = listed | request.marks, frozenset(request.contents)
         found = [*holdings.copies(forgotten, contents), *state.python_data(home, readings, forgotten)]
         found += recordings.copies(forgotten)
-        notes = list(_about_ungrouped(holdings, recorded)) if request.has_groups else []
+        notes = list(_about_ungrouped(holdings, {each.name for each in recorded})) if request.group_marks else []
     with_datasets = any(each.settings.dataset and each.name in (*request.counts(), *unread) for each in readings)
     copies = [*state.caches(home, with_datasets=with_datasets), *(each for each in found if isinstance(each, Copy))]
     notes += [*unread.values(), *map(str, holdings.dvc.faults), *(each for each in found if isinstance(each, str))]
@@ -171,9 +170,7 @@ def _hits(readings: list[Reading], wanted: Forgotten, holdings: Holdings, unread
                 unread[reading.name] = f"Only the stored records of `{reading.name}` were searched. {explain(error)}"
 
 
-def _require_matches(
-    request: Request, groups: list[str], holdings: Holdings, listed: Forgotten, unread: list[str]
-) -> None:
+def _require_matches(request: Request, holdings: Holdings, listed: Forgotten, unread: list[str]) -> None:
     """A record that is stored nowhere may still have been forgotten before, or be known to a version by its hash."""
     own = [model for model in holdings.models if model.is_own]
     missing = {
@@ -183,7 +180,7 @@ def _require_matches(
     }
     if missing:
         has_groups = any(each.fields.group for each in holdings.params.sources.values())
-        misses_group = any(group_mark(each) in marks for each in groups for marks in missing.values())
+        misses_group = any(marks & request.group_marks for marks in missing.values())
         lack = "No source has `fields.group`. " if misses_group and not has_groups else ""
         raise UserError(
             f"No record has {' or '.join(missing)}, so nothing was changed. {lack}{' '.join([*unread, ''])}Ids and "
@@ -204,9 +201,10 @@ def _versions(holdings: Holdings, marks: Forgotten, contents: Forgotten) -> Iter
             yield f"{model.versions.name}@{number}", how
 
 
-def _about_ungrouped(holdings: Holdings, recorded: list[Reading]) -> Iterator[str]:
-    ungrouped = (name for name, each in holdings.params.sources.items() if not each.fields.group)
-    if names := [f"`{name}`" for name in ungrouped if all(name != each.name for each in recorded)]:
+def _about_ungrouped(holdings: Holdings, recorded: set[str]) -> Iterator[str]:
+    """`recorded` names the sources of recorded conversations, whose group is their `user`."""
+    sources = holdings.params.sources
+    if names := [f"`{name}`" for name, each in sources.items() if not each.fields.group and name not in recorded]:
         yield (
             f"These sources were NOT searched for the group, because they have no `fields.group`: {', '.join(names)}. "
             "If the group has records there, set that key and repeat this command."

@@ -25,9 +25,9 @@ class Request:
             marks |= {id_anywhere(form) for form in forms if anywhere}
             self._terms[f"the id `{each}`"] = marks
             self._own_ids |= dict.fromkeys(marks, f"`{each}`")
-        for each in groups:
-            self._terms[f"the group `{each}`"] = {group_mark(each), group_mark(hashed(each))}
-        self.has_groups = bool(groups)
+        by_group = {f"the group `{each}`": {group_mark(each), group_mark(hashed(each))} for each in groups}
+        self._terms |= by_group
+        self.group_marks: Forgotten = frozenset().union(*by_group.values())
         self.named: Forgotten = frozenset().union(*self._terms.values())
         self.contents: set[str] = set()
         self._matched: set[str] = set()
