@@ -16,7 +16,7 @@ from lmloom.params.sources import SourceSettings
 @pytest.mark.parametrize("rest", ['"text": "Sound."}', '"messages": 3}', '"text": "Cut'])
 def test_a_document_counts_once_whether_it_is_kept_rejected_or_unreadable(tmp_path, rest):
     reading = Reading("notes", SourceSettings(path="dump"), Workspace.at(tmp_path), 1000, print)
-    chunks = json_lines(io.StringIO(f'{{"_id": "a1", {rest}\n'), "", 1000, _Documents)
+    chunks = json_lines(io.StringIO(f'{{"_id":"a1",{rest}\n'), "", 1000, _Documents)
     request = Request(["a1"], [], ["notes"], anywhere=True)
     for hit in search(reading, chunks, request.named):
         request.add(hit)
