@@ -26,7 +26,7 @@ from data import MODELS, STAGE, cpu_of_children
 
 from lmloom.base.processes import child_environment
 from lmloom.params.load import dump
-from lmloom.trainer.data.dividing import Layout
+from lmloom.trainer.data.dividing import BatchLayout
 from lmloom.trainer.data.loader import Loader
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.settings import TrainSettings
@@ -88,7 +88,7 @@ def planning_seconds(tokens: Tokens, ranks: int, *, shared: bool) -> float:
     settings = TrainSettings(global_batch_size=ranks * _STEP_TOKENS // tokens.max_length)
     job: Any = SimpleNamespace(train=settings, start=SimpleNamespace(seed=0, rules=SimpleNamespace(narrow_rows=False)))
     world: Any = SimpleNamespace(rank=0, size=ranks)
-    loader, times = Loader(job, tokens, world, packed=True, layout=Layout(flat=True, shared=shared)), []
+    loader, times = Loader(job, tokens, world, packed=True, layout=BatchLayout(flat=True, shared=shared)), []
     for step in range(1, 4):
         started = time.process_time()
         loader._step(step, _STEP_TOKENS // tokens.max_length)

@@ -18,7 +18,7 @@ from turns import GPU, Runner
 
 from lmloom.base.events import EventReader
 from lmloom.base.processes import child_environment
-from lmloom.trainer.data.dividing import Divider, Layout
+from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import order_of
 from lmloom.trainer.data.packing import cut
 from lmloom.trainer.data.prefixes import Trie
@@ -131,7 +131,7 @@ class Work:
         """What looking for shared prefixes adds to a step."""
 
         def seconds(*, shared: bool) -> float:
-            divider = Divider(self.tokens.split("train"), Layout(flat=True, shared=shared), self.length)
+            divider = Divider(self.tokens.split("train"), BatchLayout(flat=True, shared=shared), self.length)
             return timeit(partial(divider.divide, self._order.rows(1), 1, 1), number=100) / 100
 
         return seconds(shared=True) - seconds(shared=False)

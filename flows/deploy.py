@@ -14,7 +14,7 @@ FETCH_STEP = f"{__name__}.fetch_project"
 _TOKEN = "LMLOOM_GIT_TOKEN"
 
 
-class Source(TypedDict):
+class ProjectLocation(TypedDict):
     """Where a worker finds the project. Prefect stores it, so it holds no secret."""
 
     directory: str
@@ -34,7 +34,7 @@ def describe_project(project: Path = Path()) -> dict[str, Any]:
     return {"path": path, "source": source, "name": params.name, **schedule}
 
 
-async def fetch_project(source: Source) -> dict[str, str]:
+async def fetch_project(source: ProjectLocation) -> dict[str, str]:
     """Clones the project if it is in Git, and enters its folder."""
     from prefect.deployments.steps.pull import agit_clone, set_working_directory
 
@@ -63,16 +63,18 @@ def check_schedule(settings: RetrainSettings) -> None:
         ) from None
 
 
-def _source_of(params: Params, project: Path) -> Source:
+def _source_of(params: Params, project: Path) -> ProjectLocation:
     if not params.cluster.repository:
-        return Source(directory=str(project.absolute()))
+        return ProjectLocation(directory=str(project.absolute()))
     _require_lasting(params.registry, params.cluster.storage, "Then deploy again.")
     if (file := project / "prefect.yaml").exists() and FETCH_STEP.encode() not in file.read_bytes():
         raise UserError(
             f"cluster.repository: {file.absolute()} has no step that clones the project. Delete the file, and run "
             "`lmloom init` to write it again."
         )
-    source = Source(directory=git(project, "rev-parse", "--show-prefix") or "", repository=params.cluster.repository)
+    source = ProjectLocation(
+        directory=git(project, "rev-parse", "--show-prefix") or "", repository=params.cluster.repository
+    )
     # Never the branch that is checked out here, since a deployment promotes from whatever it clones.
     if (branch := params.publish.branch) and not set(branch) & set("*?["):
         source["branch"] = branch

@@ -15,31 +15,33 @@ from lmloom.stored.snapshot import ReplayPins, Settings
 from lmloom.tasks.inputs import Setup
 
 
-class Start(NamedTuple):
+class RetrainingStart(NamedTuple):
     setup: Setup
     """With the chosen overrides applied."""
     chosen: Settings
     replay: ReplayPins | None = None
 
 
-def start_of(given: Setup, forgotten: Forgotten) -> Start:
+def start_of(given: Setup, forgotten: Forgotten) -> RetrainingStart:
     """Under `retrain.start_from: production`, a retraining goes on from that version. Other runs choose nothing."""
     if not (_is_retraining(given) and given.params.retrain.start_from == "production"):
-        return Start(given, {})
+        return RetrainingStart(given, {})
     if not (current := pointer.version_of(pointer.production(given.versions))):
-        return Start(given, {})
+        return RetrainingStart(given, {})
     if ancestry.is_affected(given.versions, current, forgotten):
         given.events.info(
             f"Version {current} has learnt from forgotten records, so this run starts from model.base, and trains on "
             "all records."
         )
-        return Start(given, {})
+        return RetrainingStart(given, {})
     raw, chosen = dict(given.raw), starting_from_production(given.versions.name, current, given.raw)
     replay = _pin_replay(given, current)
     if replay and replay["mixture"]:  # It has shaped the sample, and would now repeat a small source's few records.
         chosen["train.mixture"] = None
     apply(raw, chosen)
-    return Start(replace(given, params=validated(raw, lambda key: "retrain.start_from"), raw=raw), chosen, replay)
+    return RetrainingStart(
+        replace(given, params=validated(raw, lambda key: "retrain.start_from"), raw=raw), chosen, replay
+    )
 
 
 def require_unaffected(base: ModelPin | None, given: Setup, forgotten: Forgotten) -> None:

@@ -15,7 +15,7 @@ from lmloom.stored import checkpoints
 from lmloom.stored.checkpoints import History
 from lmloom.stored.metrics import TrainMetrics
 from lmloom.trainer.checkpoint.saver import Saver
-from lmloom.trainer.checkpoint.selection import candidates, is_out_of_patience, to_export
+from lmloom.trainer.checkpoint.selection import candidates, should_stop_early, to_export
 from lmloom.trainer.data.batches import StepBatches
 from lmloom.trainer.data.loader import Loader
 from lmloom.trainer.data.shards import Tokens
@@ -102,7 +102,7 @@ class _Run:
         job, history, saver, validation = self.job, self.history, self.saver, self.job.train.validation
         if history.step == 0:
             self._validate_and_sample()
-        is_finished = history.step == self.total_steps or is_out_of_patience(job, history)
+        is_finished = history.step == self.total_steps or should_stop_early(job, history)
         steps, stop = self.loader.steps(history.step + 1, self.micro_batch_size), 0.0
         while not (is_finished or stop):
             started = time.monotonic()
@@ -111,7 +111,7 @@ class _Run:
             self.log.step(history, self.total_steps)
             has_validated = self._validate_and_sample()
             is_finished = history.step == self.total_steps
-            if has_validated and not is_finished and is_out_of_patience(job, history):
+            if has_validated and not is_finished and should_stop_early(job, history):
                 job.events.info(
                     f"Stopping early: {plural(validation.patience or 0, 'validation')} brought no improvement."
                 )

@@ -8,7 +8,7 @@ import torch
 from lmloom.base.errors import UserError
 from lmloom.stored.checkpoints import Validation
 from lmloom.trainer.data.batches import StepBatches, weights_of
-from lmloom.trainer.data.dividing import Divider, Layout
+from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import validation_rows
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.launch import heartbeat
@@ -21,7 +21,7 @@ _PARTS = 20
 
 class Validator:
     def __init__(
-        self, objective: Objective, tokens: Tokens, settings: ValidationSettings, *, packed: bool, layout: Layout
+        self, objective: Objective, tokens: Tokens, settings: ValidationSettings, *, packed: bool, layout: BatchLayout
     ) -> None:
         shards = tokens.split("validation")
         self._objective, self._divider = objective, Divider(shards, layout, tokens.max_length)

@@ -26,7 +26,7 @@ def config_of(project: Path) -> dict[str, Any]:
         raise UserError(f"{project / '.dvc' / 'config'}: {first_line(error)} Correct it.") from None
 
 
-class Cache:
+class CacheFolder:
     """DVC's objects, which are named by their hashes, and the entries of its run cache, which point to them."""
 
     def __init__(self, project: Path) -> None:
@@ -91,7 +91,7 @@ def remove(paths: Sequence[Path]) -> None:
 
 def outputs_in(workspace: Workspace) -> set[Path]:
     """Returns the files that lmloom's stages wrote in the workspace, as far as its dvc.lock and the cache still say."""
-    cache, stages = Cache(workspace.project), filter(is_ours, locked_stages(workspace))
+    cache, stages = CacheFolder(workspace.project), filter(is_ours, locked_stages(workspace))
     return {workspace.root / path for stage in stages for path, _ in cache.outputs_of(stage)}
 
 

@@ -17,7 +17,7 @@ from lmloom.base.git import git
 from lmloom.base.processes import child_environment, python_module, supervised
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.flows.dvc import bucket
-from lmloom.flows.dvc.cache import Cache, config_of, outputs_in, remove
+from lmloom.flows.dvc.cache import CacheFolder, config_of, outputs_in, remove
 from lmloom.operations.cleanup import DvcCache
 from lmloom.stored.stages import has_finished
 
@@ -40,7 +40,7 @@ def initialize(folder: Path, *options: str) -> None:
 def share_cache(workspace: Workspace) -> None:
     """Makes the workspace a DVC repository of its own, with its own locks, on the project's cache and run cache."""
     folder = workspace.root / ".dvc"
-    cache = os.path.relpath(Cache(workspace.project).root, folder)  # So that the project can be moved.
+    cache = os.path.relpath(CacheFolder(workspace.project).root, folder)  # So that the project can be moved.
     config = f'{_CORE_CONFIG}    no_scm = true\n[cache]\n    dir = """{cache}"""\n    type = "{_LINKS}"\n'
     atomic.write_text(folder / "config.local", config)
 
@@ -114,7 +114,7 @@ def unused(project: Path, leaving: Sequence[Workspace], stale: float) -> list[Pa
 
     `dvc gc` would also take the user's own data, and leave the run cache.
     """
-    cache = Cache(project)
+    cache = CacheFolder(project)
     staying = [each for each in Workspace.all_of(project) if each not in leaving]
     hashes = (cache.locked_in(leaving) | cache.made_before(stale)) - cache.locked_in(staying)
     if not hashes and not leaving:

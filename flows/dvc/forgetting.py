@@ -20,7 +20,7 @@ from lmloom.base.workspace import Workspace, nearby
 from lmloom.catalog.checkout import committed
 from lmloom.data.record_keys import forgotten_in, read_keys
 from lmloom.flows.dvc.bucket import Remote
-from lmloom.flows.dvc.cache import Cache, config_of, files_in, is_ours
+from lmloom.flows.dvc.cache import CacheFolder, config_of, files_in, is_ours
 from lmloom.operations.forgetting import Copy
 from lmloom.operations.own_files import locked_stages
 from lmloom.params.load import parse_leniently, read_leniently
@@ -161,7 +161,7 @@ def _cache(project: Path) -> Iterator[_Place]:
     if (project / ".dvc").is_dir():
         from dvc.fs import localfs
 
-        root = Cache(project).root
+        root = CacheFolder(project).root
         yield _Place("DVC's cache", nearby(root), localfs, str(root))
 
 

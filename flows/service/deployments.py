@@ -12,7 +12,7 @@ from lmloom.base import atomic
 from lmloom.base.errors import UserError
 from lmloom.base.events import Say
 from lmloom.base.workspace import Workspace
-from lmloom.flows.deploy import FETCH_STEP, Source
+from lmloom.flows.deploy import FETCH_STEP, ProjectLocation
 from lmloom.params.load import parse
 from lmloom.stored import run_state
 
@@ -97,10 +97,10 @@ def _named(client: Any, project: Path, described: Described) -> list[Any]:
     return [each for each in client.read_deployments(deployment_filter=names) if (each.name, each.entrypoint) in wanted]
 
 
-def _source_of(deployment: Any) -> Source:
+def _source_of(deployment: Any) -> ProjectLocation:
     """A deployment that does not say where its project is counts as being in `.`."""
     sources = (step[FETCH_STEP]["source"] for step in deployment.pull_steps or () if FETCH_STEP in step)
-    return next(sources, Source(directory=deployment.parameters.get("project", ".")))
+    return next(sources, ProjectLocation(directory=deployment.parameters.get("project", ".")))
 
 
 def _is_from(deployment: Any, project: Path, described: Described) -> bool:

@@ -173,7 +173,7 @@ def _run_server(ready: Path) -> None:
     gc.freeze()
     gc.enable()
 
-    class Server(uvicorn.Server):
+    class PrefectUvicorn(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
@@ -185,7 +185,7 @@ def _run_server(ready: Path) -> None:
 
     with socket.create_server((LOOPBACK, 0)) as listener:
         app = create_app(ephemeral=True)
-        Server(uvicorn.Config(app, log_level="error", lifespan="on")).run([listener])
+        PrefectUvicorn(uvicorn.Config(app, log_level="error", lifespan="on")).run([listener])
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def after_death(flow: Any, flow_run: Any, state: Any) -> None:
         recover_dead_runs(Workspace.at(project).project)
 
 
-def _resubmit(workspace: Workspace, entry: run_state.RunState, is_taken_over: bool) -> tuple[run_state.Outcome, str]:
+def _resubmit(workspace: Workspace, entry: run_state.RunState, is_taken_over: bool) -> tuple[run_state.RunStatus, str]:
     """Marks the flow run as crashed, and resubmits it if it should go on. Returns its outcome, and what comes next."""
     with get_client(sync_client=True) as client:
         try:

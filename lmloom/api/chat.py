@@ -8,7 +8,7 @@ from lmloom.api.calls import in_project
 from lmloom.api.models import find_model, opening
 from lmloom.base.events import Say
 from lmloom.data.records import Message
-from lmloom.evaluation.samples import Prompt, Writer
+from lmloom.evaluation.samples import SamplePrompt, Writer
 from lmloom.trainer.settings import SampleSettings
 
 
@@ -26,7 +26,9 @@ class Conversation:
         room = writer.limit - min(self._settings.max_new_tokens, writer.limit // 4)
         while history and len(writer.ids_of(text, [*self.start, *history])) > room:
             history = history[2:]
-        reply = writer.write(Prompt(text, self.is_chat), self._settings, self._seed, [*self.start, *history], show)
+        reply = writer.write(
+            SamplePrompt(text, self.is_chat), self._settings, self._seed, [*self.start, *history], show
+        )
         show("\n")
         if dropped := (len(self.history) - len(history)) // 2:
             oldest = f"{dropped} oldest exchanges" if dropped > 1 else "oldest exchange"

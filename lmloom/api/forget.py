@@ -19,7 +19,7 @@ from lmloom.data.records import Record
 from lmloom.data.search import Hit, search_source
 from lmloom.operations import run_records
 from lmloom.operations.forgetting import Copy, CopyStays, state
-from lmloom.operations.forgetting.request import Request, relatives
+from lmloom.operations.forgetting.request import ForgetRequest, relatives
 from lmloom.params.load import load
 from lmloom.storage import cluster_store
 from lmloom.stored.forgotten import Forgotten
@@ -85,7 +85,7 @@ def forget(
             holdings = Holdings(here.project)
             if source and source not in holdings.sources:
                 raise UserError(f"--source: there is no source `{source}`. {did_you_mean(source, holdings.sources)}")
-            request = Request(ids, groups, [source] if source else holdings.sources, anywhere=not source)
+            request = ForgetRequest(ids, groups, [source] if source else holdings.sources, anywhere=not source)
             plan = _plan(request, holdings, force=force)
             for name, sources in () if force or dry_run else request.ambiguous().items():
                 raise UserError(
@@ -129,7 +129,7 @@ def _texts(given: Names) -> list[str]:
     return [key_text(each) for each in (given if isinstance(given, Iterable) and type(given) is not str else [given])]
 
 
-def _plan(request: Request, holdings: Holdings, *, force: bool) -> Forgetting:
+def _plan(request: ForgetRequest, holdings: Holdings, *, force: bool) -> Forgetting:
     home, listed, tables = holdings.home, holdings.listed(), [keys for keys, _ in holdings.files()]
     with scratch_workspace(home.project) as scratch:
         recordings = holdings.recordings(scratch)
@@ -170,7 +170,7 @@ def _hits(readings: list[Reading], wanted: Forgotten, holdings: Holdings, unread
                 unread[reading.name] = f"Only the stored records of `{reading.name}` were searched. {explain(error)}"
 
 
-def _require_matches(request: Request, holdings: Holdings, listed: Forgotten, unread: list[str]) -> None:
+def _require_matches(request: ForgetRequest, holdings: Holdings, listed: Forgotten, unread: list[str]) -> None:
     """A record that is stored nowhere may still have been forgotten before, or be known to a version by its hash."""
     own = [model for model in holdings.models if model.is_own]
     missing = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from lmloom.api import own_data, sample_data
 from lmloom.api.own_data.columns import Ask
-from lmloom.api.own_data.draft import Draft
+from lmloom.api.own_data.draft import ParamsDraft
 from lmloom.api.own_data.recipe import CHAT_MODEL
 from lmloom.base import atomic
 from lmloom.base.errors import UserError, did_you_mean
@@ -126,7 +126,7 @@ def _example_files(example: str) -> dict[str, str]:
 
 def _first_draft(
     folder: Path, data: str | Path | None, model: str | None, system: str | None, overrides: Mapping[str, Any]
-) -> Draft:
+) -> ParamsDraft:
     """Returns what the options alone decide."""
     if data is not None and not is_s3(str(data)):
         path = Path(data).expanduser()
@@ -137,7 +137,7 @@ def _first_draft(
                 f"--data: {path.resolve()} would hold the project itself. Name only the files or the folder of your "
                 "data."
             )
-    draft = Draft(overrides)
+    draft = ParamsDraft(overrides)
     draft.choose("name", re.sub(r"[^\w.-]+", "-", folder.name).strip(".-")[:100] or "model")
     draft.choose("path", next(iter(sample_data.FILES)) if data is None else _as_seen_from(folder, str(data)))
     if system:

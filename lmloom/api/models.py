@@ -10,7 +10,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.catalog.models import Catalog
 from lmloom.catalog.prompting import Prompting, prompting_of
 from lmloom.data.records import Message
-from lmloom.evaluation.samples import Prompt, Writer
+from lmloom.evaluation.samples import SamplePrompt, Writer
 from lmloom.flows.dvc.revisions import local_model
 from lmloom.params.validate import as_option, validate
 from lmloom.trainer.settings import SampleSettings
@@ -40,7 +40,7 @@ def generate(
         folder, trained = find_model(model, workspace)
         with Writer(folder) as writer:
             before = opening(system, trained, writer, raw=raw)
-            sample = writer.write(Prompt(prompt, as_chat=not raw), settings, seed, before)
+            sample = writer.write(SamplePrompt(prompt, as_chat=not raw), settings, seed, before)
     return sample.text if sample.is_reply else prompt + sample.text
 
 

@@ -14,7 +14,7 @@ from lmloom.cli import display
 from lmloom.cli.options import parse_overrides
 
 if TYPE_CHECKING:
-    from lmloom.api.own_data.columns import Question
+    from lmloom.api.own_data.columns import ColumnQuestion
 
 _EXAMPLE = (
     "Start from an example: quickstart (the default), offline, wikitext, mongo, mixture, chat-lora, routing, "
@@ -71,7 +71,7 @@ def init(
     _print_next_steps(folder, written, shown)
 
 
-def _ask(question: "Question") -> tuple[list[str], str | None]:
+def _ask(question: "ColumnQuestion") -> tuple[list[str], str | None]:
     columns = list(question.examples)
     names = [" ".join(name.split()) for name in columns]
     width = min(max(map(len, names)), 30)

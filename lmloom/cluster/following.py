@@ -11,7 +11,7 @@ import ray
 from lmloom.base.errors import LmloomError, TransientError
 from lmloom.base.events import Events
 from lmloom.cluster.connection import Machine, machines, require_alive
-from lmloom.cluster.node import RANKS_LOG, Outcome, Prepared, Report
+from lmloom.cluster.node import RANKS_LOG, NodeReport, NodeResult, Prepared
 from lmloom.cluster.parcels import OUTPUT
 from lmloom.trainer.launch.workload import Seat, Workload
 
@@ -25,7 +25,7 @@ class Member:
 
     machine: Machine
     actor: Any
-    outcome: Outcome | None = None
+    outcome: NodeResult | None = None
     question: Any = None
     """The call of `report` that is still open. A dead machine leaves it open, and must not hold up the others."""
     answered_at: float = 0.0
@@ -95,13 +95,13 @@ class Follower:
                 report = None
             except ray.exceptions.RayError as error:
                 cause = f"lmloom's process there has ended ({type(error).__name__}). See Ray's logs on that node."
-                report = Report([], {}, Outcome(error=TransientError(f"node {member.machine.address}: {cause}")))
+                report = NodeReport([], {}, NodeResult(error=TransientError(f"node {member.machine.address}: {cause}")))
             member.question = None
             if report:
                 self._take(member, report)
         time.sleep(max(0.0, started + _POLL_SECONDS - time.monotonic()))
 
-    def _take(self, member: Member, report: Report) -> None:
+    def _take(self, member: Member, report: NodeReport) -> None:
         member.answered_at = time.monotonic()
         for name, text in report.logs.items():
             self._append(member, name, text)

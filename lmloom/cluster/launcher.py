@@ -18,7 +18,7 @@ from lmloom.base.plurals import plural
 from lmloom.cluster import connection, files, libraries
 from lmloom.cluster.connection import Machine
 from lmloom.cluster.following import Follower, Member
-from lmloom.cluster.node import Node, Outcome, Prepared
+from lmloom.cluster.node import Node, NodeResult, Prepared
 from lmloom.cluster.parcels import Parcel, packed
 from lmloom.params.schema import Params
 from lmloom.storage.store import Store
@@ -112,7 +112,7 @@ class RayLauncher(Launcher):
                     _announce(machines, prepared, events)
                     follower.launch(prepared[0].free_port)
         finally:
-            outcome = (members[0].outcome if members else None) or Outcome()
+            outcome = (members[0].outcome if members else None) or NodeResult()
             if outcome.outputs and workload.output:
                 files.receive(self._store, outcome.outputs, workload.output)
         return outcome.value

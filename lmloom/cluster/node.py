@@ -35,17 +35,17 @@ RANKS_LOG = "ranks.log"
 _SILENCE_SECONDS, _CLOSING_SECONDS = 60, 5
 
 
-class Outcome(NamedTuple):
+class NodeResult(NamedTuple):
     value: Any = None
     error: LmloomError | None = None
     outputs: files.Listing | None = None
 
 
-class Report(NamedTuple):
+class NodeReport(NamedTuple):
     events: list[Event]
     logs: dict[str, bytes]
     """What has been added to each log, by its path in the launch's folder."""
-    outcome: Outcome | None
+    outcome: NodeResult | None
     """Of the last call, once that has ended."""
 
 
@@ -62,7 +62,7 @@ class Node:
         self._folder = self._cache.folder
         self._events, self._read_to = SimpleQueue[Event](), dict[Path, int]()
         self._interrupts, self._is_closed = SimpleQueue[None](), threading.Event()
-        self._outcome: Outcome | None = None
+        self._outcome: NodeResult | None = None
         self._thread: threading.Thread | None = None
         self._asked_at = time.monotonic()
         os.environ["OMP_NUM_THREADS"] = str(max(1, cores() // gpus) if gpus else 1)  # Each rank's share.
@@ -74,12 +74,12 @@ class Node:
     def prepare(self, variables: dict[str, str]) -> None:
         """Fetches the inputs that this machine lacks."""
 
-        def work() -> Outcome:
+        def work() -> NodeResult:
             self._stack.enter_context(self._cache.launching())
             fetched = self._cache.fill(self._parcel.inputs)
             for folder in (OUTPUT, SCRATCH):
                 (self._folder / folder).mkdir()
-            return Outcome(Prepared(free_port(host=""), fetched))
+            return NodeResult(Prepared(free_port(host=""), fetched))
 
         take_over(variables)
         self._begin(work)
@@ -87,7 +87,7 @@ class Node:
     def launch(self, stage: str, seat: Seat, port: int) -> None:
         """Runs this machine's ranks. Node 0 then uploads what rank 0 has written."""
 
-        def work() -> Outcome:
+        def work() -> NodeResult:
             workload = pickle.loads(self._parcel.workload)
             workload = replace(workload, folder=self._folder, log=self._folder / RANKS_LOG)
             with listening(LOOPBACK) as (address, receive):
@@ -101,19 +101,19 @@ class Node:
                     return receive()
 
                 attempt, events = Attempt(workload, stage, address, port, seat=seat), Events(stage, self._events.put)
-                outcome = self._tried(lambda: Outcome(supervise(attempt, events, hear, leads=not seat.node)))
+                outcome = self._tried(lambda: NodeResult(supervise(attempt, events, hear, leads=not seat.node)))
             if seat.node or self._is_closed.is_set():
                 return outcome
             sent = self._tried(self._send_outputs)  # Also after an error, for a tracker's files.
-            return Outcome(outcome.value, outcome.error or sent.error, sent.outputs)
+            return NodeResult(outcome.value, outcome.error or sent.error, sent.outputs)
 
         self._begin(work)
 
-    def report(self) -> Report:
+    def report(self) -> NodeReport:
         self._asked_at, outcome = time.monotonic(), self._outcome  # First, so that nothing comes after the outcome.
         events = [self._events.get() for _ in range(self._events.qsize())]
         logs = {path.relative_to(self._folder).as_posix(): self._added_to(path, bool(outcome)) for path in self._logs()}
-        return Report(events, {name: text for name, text in logs.items() if text}, outcome)
+        return NodeReport(events, {name: text for name, text in logs.items() if text}, outcome)
 
     def interrupt(self) -> None:
         """Does what Ctrl-C does on one machine."""
@@ -126,12 +126,12 @@ class Node:
             self._thread.join(_CLOSING_SECONDS)
         self._stack.close()
 
-    def _begin(self, work: Callable[[], Outcome]) -> None:
+    def _begin(self, work: Callable[[], NodeResult]) -> None:
         self._outcome = None
         self._thread = threading.Thread(target=lambda: setattr(self, "_outcome", self._tried(work)), daemon=True)
         self._thread.start()
 
-    def _tried(self, work: Callable[[], Outcome]) -> Outcome:
+    def _tried(self, work: Callable[[], NodeResult]) -> NodeResult:
         try:
             return work()
         except (Exception, KeyboardInterrupt) as error:
@@ -141,14 +141,14 @@ class Node:
                     file.write(redact(traceback.format_exc()))
             explained = explain(error, log)
         place = "" if isinstance(explained, Interrupted) else f"node {self._address}: "
-        return Outcome(error=explained.reworded(lambda text: place + text.replace(str(log), self._parcel.log)))
+        return NodeResult(error=explained.reworded(lambda text: place + text.replace(str(log), self._parcel.log)))
 
-    def _send_outputs(self) -> Outcome:
+    def _send_outputs(self) -> NodeResult:
         output, logs = self._folder / OUTPUT, self._logs()
         written = {path.relative_to(output).as_posix(): path for path in visible_files(output) if path not in logs}
         listing = files.send(self._store, written)
         self._cache.keep(output, listing)
-        return Outcome(outputs=listing)
+        return NodeResult(outputs=listing)
 
     def _logs(self) -> list[Path]:
         """These come back line by line, so that they outlast this machine."""

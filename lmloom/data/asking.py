@@ -15,7 +15,7 @@ from lmloom.data.containers import RECORD_SUFFIXES, read_container, suffix_of
 from lmloom.data.containers.tables import UnknownColumns
 from lmloom.data.fields import Fields, has_field, is_empty, listed, lookup
 from lmloom.data.formats import MESSAGES, Shapes
-from lmloom.data.prompts import Prompt
+from lmloom.data.prompts import PromptTemplate
 from lmloom.data.reading import CHUNK_BYTES, FILE_ARGUMENT, Reading, file_settings
 from lmloom.data.records import BadRecord, Chat, Filtered, stored
 from lmloom.data.secrets import masked
@@ -51,7 +51,7 @@ class QuestionFile:
     def read(self, prompt: str | list[str] | None, trained: Iterable[Mapping[str, Any]]) -> Iterator[Asked]:
         """Yields each row. `trained` are the sources of the model's params, which count unless `prompt` is given."""
         settings = self._chosen(prompt or self._keys.get("fields.prompt"), [*trained])
-        shapes, columns = Shapes(settings), Prompt(settings.fields.prompt or [], settings.fields.optional)
+        shapes, columns = Shapes(settings), PromptTemplate(settings.fields.prompt or [], settings.fields.optional)
         self._columns(settings)  # This refuses a file that has only a header.
         lone = next(iter(_needed(settings, {})), "prompt")
         for place, value in self._values(self._reading(settings)):
@@ -157,7 +157,7 @@ def _prompt_of(source: Mapping[str, Any]) -> str | list[str] | None:
 
 def _needed(settings: SourceSettings, row: Fields) -> list[str]:
     names = settings.fields
-    columns = dict.fromkeys([*Prompt(names.prompt or []).columns(row), *names.context])
+    columns = dict.fromkeys([*PromptTemplate(names.prompt or []).columns(row), *names.context])
     return [name for name in columns if name not in names.optional]
 
 

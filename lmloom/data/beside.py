@@ -15,7 +15,7 @@ from lmloom.data.findings import Findings
 from lmloom.data.layouts import CHECKS
 from lmloom.data.layouts.layout import require_finished
 from lmloom.data.preferences import SFT, is_pair, rated
-from lmloom.data.prompts import Prompt
+from lmloom.data.prompts import PromptTemplate
 from lmloom.data.records import BadRecord, Chat, Filtered, Message
 from lmloom.data.turns import MEDIA
 from lmloom.params.sources import FieldSettings
@@ -32,7 +32,7 @@ class Beside:
     def __init__(self, names: FieldSettings, used_elsewhere: Collection[str], found: Findings, objective: str) -> None:
         self._names, self._found, self._keeps_bad = names, found, objective != SFT
         self._parts = [name for name in _PARTS if name not in used_elsewhere]
-        asked = Prompt(names.prompt).columns() if names.prompt else []
+        asked = PromptTemplate(names.prompt).columns() if names.prompt else []
         own = (*asked, names.completion, names.chosen, names.rejected)
         sides = {folded(name) for name in own if name}  # These cannot judge the answer.
         labels = _LABELS if names.label is None else [names.label]

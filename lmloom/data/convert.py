@@ -14,14 +14,14 @@ from lmloom.data.fields import has_field, key_text, own_id, required
 from lmloom.data.filters import Draft, Step, steps_of
 from lmloom.data.filters.redaction import count_personal, redacted
 from lmloom.data.findings import Findings
-from lmloom.data.forgetting import Rejection, Sieve
+from lmloom.data.forgetting import RejectedRecord, Sieve
 from lmloom.data.formats import Shapes
 from lmloom.data.preferences import SFT
 from lmloom.data.reading import Chunk
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Row, not_utf8, stored
 from lmloom.data.secrets import masked, replace_secrets, without_secrets
 from lmloom.data.split import PLACEMENTS, key_of, opening_key, placements_of
-from lmloom.data.spool import Part
+from lmloom.data.spool import SpoolFile
 from lmloom.params.schema import SplitSettings
 from lmloom.params.sources import FieldSettings, SourceSettings
 from lmloom.stored.served import CONVERSATION
@@ -38,8 +38,8 @@ class Task(NamedTuple):
 class Converted(NamedTuple):
     source: str
     found: Findings
-    rejected: list[Rejection]
-    part: Part | None
+    rejected: list[RejectedRecord]
+    part: SpoolFile | None
 
 
 def needed_fields(settings: SourceSettings) -> dict[str, str]:
@@ -104,7 +104,7 @@ class Converter:
                     found.filtered[str(reason)] += 1
                 except BadRecord as reason:
                     location = without_secrets(chunk.locate(number))
-                    rejected.append(Rejection(location, masked(str(reason)), chunk.id_at(number)))
+                    rejected.append(RejectedRecord(location, masked(str(reason)), chunk.id_at(number)))
         if rows and not self._keep_secrets:  # After the filters, which may drop a record for its secret or copy one.
             found.secrets = replace_secrets(rows, names.id or "_id")
         if self._sieve:
@@ -117,7 +117,7 @@ class Converter:
         else:
             placements = np.full(len(rows), PLACEMENTS[task.given_split][0], np.uint8)
         is_grouped = by_prompt or bool(names.group)
-        part = Part.write(task.source, task.given_split, task.spool, rows, placements, is_grouped=is_grouped)
+        part = SpoolFile.write(task.source, task.given_split, task.spool, rows, placements, is_grouped=is_grouped)
         return Converted(task.source, found, rejected, part)
 
 

@@ -19,7 +19,7 @@ from lmloom.stored.served import CONVERSATION
 REASON = "it has been forgotten"
 
 
-class Rejection(NamedTuple):
+class RejectedRecord(NamedTuple):
     location: str
     reason: str
     id: str | None
@@ -90,8 +90,8 @@ class Sieve:
             raise Filtered(REASON)
 
     def sift(
-        self, source: str, rows: list[Row], rejected: list[Rejection], found: Findings
-    ) -> tuple[list[Row], list[Rejection]]:
+        self, source: str, rows: list[Row], rejected: list[RejectedRecord], found: Findings
+    ) -> tuple[list[Row], list[RejectedRecord]]:
         """At the end, when each row is as it will be stored. Returns what stays."""
         kept = [row for row in rows if not self._holds_back(source, row)]
         listed = [each for each in rejected if self._forgotten.isdisjoint(each.marks(source))]

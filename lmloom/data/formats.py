@@ -18,7 +18,7 @@ from lmloom.data.findings import Findings
 from lmloom.data.layouts import templated
 from lmloom.data.layouts.layout import Layout
 from lmloom.data.preferences import SFT
-from lmloom.data.prompts import Prompt
+from lmloom.data.prompts import PromptTemplate
 from lmloom.data.records import BadRecord, Chat, Content, Filtered, Message, UnnamedFields
 from lmloom.data.turns import USUAL_TURNS, TurnReader
 from lmloom.params.sources import SourceSettings
@@ -62,7 +62,7 @@ class Shapes:
     def __init__(self, settings: SourceSettings, objective: str = SFT) -> None:
         self.found, self._settings, self._objective = Findings(), settings, objective
         self._format, self._names = shape_of(settings), (names := settings.fields)
-        self._prompt = Prompt(names.prompt or [], names.optional)
+        self._prompt = PromptTemplate(names.prompt or [], names.optional)
         self.declared = names.text or names.messages or next(iter(self._prompt.columns()), names.chosen)
         """The first field that the settings name for a record's content."""
         self._turns = TurnReader(names, self.found.notes)

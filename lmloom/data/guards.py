@@ -10,7 +10,7 @@ from lmloom.base.events import Events
 from lmloom.data.forgetting import Sieve
 from lmloom.data.records import Record, Row, stored
 from lmloom.data.split import Placement
-from lmloom.data.spool import Part, read_spool
+from lmloom.data.spool import SpoolFile, read_spool
 from lmloom.data.tally import Tally
 
 _ENOUGH_RECORDS = 10
@@ -20,7 +20,7 @@ _SHORTEST_TO_CUT = 60
 _ENDS = [re.compile(end) for end in (r"\n\s*\n", r"\n", r"[.!?]\s|[\u3002\uff01\uff1f]", r"\s", r"[^\x00-\u2e7f]")]
 
 
-def cut_finer(tally: Tally, events: Events, sieve: Sieve | None) -> list[Part]:
+def cut_finer(tally: Tally, events: Events, sieve: Sieve | None) -> list[SpoolFile]:
     """Returns the parts that passages have replaced. A train record that copies one of their texts must still go."""
     if not tally.settings.evaluate_only or tally.figures()["kept"] >= _ENOUGH_RECORDS:
         return []
@@ -34,7 +34,7 @@ def cut_finer(tally: Tally, events: Events, sieve: Sieve | None) -> list[Part]:
         return whole
     placements = np.full(len(rows), Placement.GIVEN_TEST, np.uint8)
     path = whole[0].path.with_stem(f"{whole[0].path.stem}-passages")
-    tally.parts = [Part.write(tally.name, "test", path, rows, placements, is_grouped=whole[0].is_grouped)]
+    tally.parts = [SpoolFile.write(tally.name, "test", path, rows, placements, is_grouped=whole[0].is_grouped)]
     events.info(
         f"{tally.key}: this source has too few records to judge a model by, so the records are cut into {len(rows)} "
         "passages."

@@ -15,7 +15,7 @@ class Built(str):
     """A question that was built from several parts. It stays text, even if it looks like a logged conversation."""
 
 
-class Prompt:
+class PromptTemplate:
     """Each entry of a list becomes a paragraph. A row may lack the `optional` columns."""
 
     def __init__(self, given: str | list[str], optional: Collection[str] = ()) -> None:

@@ -17,7 +17,7 @@ from lmloom.base.locks import locked
 from lmloom.base.workspace import Workspace, nearby
 from lmloom.params.serving import CollectionSettings, RecordSettings
 from lmloom.params.sources import MongoSettings, SourceSettings
-from lmloom.stored.served import ID, Conversation, Feedback
+from lmloom.stored.served import ID, Feedback, RecordedConversation
 
 _KINDS = ("conversations", "feedback")
 
@@ -45,7 +45,7 @@ class Recording(AbstractContextManager["Recording"]):
         """Makes the place, so that a source can name it before anything has been recorded."""
         raise NotImplementedError
 
-    def add(self, conversation: Conversation) -> None:
+    def add(self, conversation: RecordedConversation) -> None:
         raise NotImplementedError
 
     def rate(self, feedback: Feedback) -> bool:
@@ -78,7 +78,7 @@ class _Folder(Recording):
             add_ignore_lines(ignored, [f"/{kind}-*.jsonl" for kind in _KINDS])
         os.close(os.open(self._file("conversations", new_id()), os.O_WRONLY | os.O_CREAT, 0o600))
 
-    def add(self, conversation: Conversation) -> None:
+    def add(self, conversation: RecordedConversation) -> None:
         self._append(self._file("conversations", conversation["id"]), conversation)
 
     def rate(self, feedback: Feedback) -> bool:
@@ -117,7 +117,7 @@ class _Folder(Recording):
         day = ID.sub(r"\1-\2-\3", identity)
         return self._folder / f"{kind}-{day}.jsonl"
 
-    def _append(self, path: Path, record: Conversation | Feedback) -> None:
+    def _append(self, path: Path, record: RecordedConversation | Feedback) -> None:
         line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_OMIT_MICROSECONDS)
         if not self._folder.is_dir():
             self.create()
@@ -171,7 +171,7 @@ class _Mongo(Recording):
         with self._explained():
             self._collection.create_index("time")
 
-    def add(self, conversation: Conversation) -> None:
+    def add(self, conversation: RecordedConversation) -> None:
         with self._explained():
             self._collection.insert_one({"_id": conversation["id"], **conversation})
 

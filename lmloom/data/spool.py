@@ -18,7 +18,7 @@ from lmloom.data.split import PLACEMENTS, Placement
 
 
 @dataclass
-class Part:
+class SpoolFile:
     """One spool file, with its size in bytes. Of each record, only the byte for its placement is in memory."""
 
     source: str
@@ -34,7 +34,7 @@ class Part:
     @classmethod
     def write(
         cls, source: str, given_split: str, path: Path, rows: list[Row], placements: np.ndarray, *, is_grouped: bool
-    ) -> "Part":
+    ) -> "SpoolFile":
         """Writes uncompressed Arrow, so that each record is compressed only once. A group is stored as its key."""
         *contents, digests, keys, own_ids = zip(*rows, strict=True)
         hashes, empty = [digest.hex().encode() for digest in digests], [None] * len(rows)
@@ -83,7 +83,7 @@ def mark_duplicates(hashes: np.ndarray, placements: np.ndarray, exempt: np.ndarr
     return leaks
 
 
-def joined_placements(parts: list[Part]) -> np.ndarray:
+def joined_placements(parts: list[SpoolFile]) -> np.ndarray:
     """Returns the placements of all the parts as one array, of which each part's own become a view."""
     placements = np.concatenate([part.placements for part in parts])
     ends = np.cumsum([len(part.placements) for part in parts])
@@ -92,7 +92,7 @@ def joined_placements(parts: list[Part]) -> np.ndarray:
     return placements
 
 
-def deduplicate(parts: list[Part], exempt_sources: Container[str]) -> int:
+def deduplicate(parts: list[SpoolFile], exempt_sources: Container[str]) -> int:
     """Marks the duplicates in the placements of all `parts`, and returns the number of leaks."""
     placements, leaks, start = joined_placements(parts), 0, 0
     with Piles(parts[0].path.parent, 4) as table:
@@ -107,7 +107,7 @@ def deduplicate(parts: list[Part], exempt_sources: Container[str]) -> int:
     return leaks
 
 
-def write_records(folder: Path, file: tuple[str, list[Part]]) -> None:
+def write_records(folder: Path, file: tuple[str, list[SpoolFile]]) -> None:
     """Writes the file in every split, even an empty one, so that readers find the columns and DVC keeps the folder."""
     name, parts = file
     with writing(folder / "*" / name), ExitStack() as stack:

@@ -18,7 +18,7 @@ from lmloom.data.findings import Findings
 from lmloom.data.reading import source_key
 from lmloom.data.secrets import masked
 from lmloom.data.split import PLACEMENTS, Placement
-from lmloom.data.spool import Part
+from lmloom.data.spool import SpoolFile
 from lmloom.params.schema import IngestSettings
 from lmloom.params.sources import SourceSettings
 from lmloom.stored.metrics import IngestMetrics
@@ -35,7 +35,7 @@ class Tally:
     pin: Any
     is_whole: bool = True
     """False in a dry run that has read only the first records."""
-    parts: list[Part] = field(default_factory=list)
+    parts: list[SpoolFile] = field(default_factory=list)
     found: Findings = field(default_factory=Findings)
     read: int = 0
     rejected: int = 0

@@ -13,7 +13,7 @@ from lmloom.evaluation.likelihood import fair_losses
 from lmloom.evaluation.preference import has_reference
 from lmloom.evaluation.scores import of_sources
 from lmloom.params.answers import LOSS
-from lmloom.stored.registry import Comparison
+from lmloom.stored.registry import LossComparison
 
 _FEW_GROUPS = 10
 
@@ -42,13 +42,13 @@ def paired(candidate: pa.Table, baseline: pa.Table, trained_on: np.ndarray | Non
     return Paired(pa.table(columns | {"loss": ours, "baseline": theirs}).filter(pa.array(counted)), *counts)
 
 
-def compare(pairs: pa.Table, confidence: float) -> Comparison:
+def compare(pairs: pa.Table, confidence: float) -> LossComparison:
     """Documents of one group, and copies of one document, rise and fall together. So each group counts once."""
     ours, theirs = _by_group(pairs)
     loss, baseline, weight = (float(pairs[name].to_numpy().sum()) for name in ("loss", "baseline", "weight"))
     can_compare = weight and np.isfinite(loss)
     return cast(
-        Comparison,
+        LossComparison,
         {
             "documents": len(pairs),
             "groups": len(ours),

@@ -16,7 +16,7 @@ from lmloom.evaluation.comparison import compare, is_clearly_worse, with_loss
 from lmloom.evaluation.scores import of_sources
 from lmloom.params.answers import LOSS
 from lmloom.params.schema import PublishSettings
-from lmloom.stored.registry import Comparison
+from lmloom.stored.registry import LossComparison
 
 _LEAST_SHARE = 0.5  # A source that keeps less than this of its records, or of its size, has changed.
 
@@ -27,7 +27,7 @@ class Continuity:
     """Signs that a source has gone bad. A person should hear of these even if the model fails the gate anyway."""
     losses: list[str] = field(default_factory=list)
     """Where the model is worse than publish.max_regression allows, on data that is much as it was."""
-    sources: dict[str, Comparison] = field(default_factory=dict)
+    sources: dict[str, LossComparison] = field(default_factory=dict)
     """The comparison on production's test records."""
     carried: dict[str, float] = field(default_factory=dict)
     """By how much the model is behind the best before it, on each source."""

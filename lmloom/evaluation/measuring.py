@@ -18,7 +18,7 @@ from lmloom.base.plurals import plural
 from lmloom.base.workspace import Workspace
 from lmloom.evaluation.answers.local import answers_of
 from lmloom.evaluation.answers.questions import Answer, Answers, Question
-from lmloom.evaluation.samples import Prompt, draw
+from lmloom.evaluation.samples import SamplePrompt, draw
 from lmloom.evaluation.scoring import Method, Scored, score_records
 from lmloom.params.schema import EvaluateSettings
 from lmloom.stored.stages import STAGE_VERSIONS
@@ -45,7 +45,7 @@ class Subject:
     """The same for the same files, in every run."""
     records: list[Path]
     """The folders of records to score."""
-    prompts: list[Prompt] = field(default_factory=list)
+    prompts: list[SamplePrompt] = field(default_factory=list)
     tolerated: tuple[type[LmloomError], ...] = ()
     """The errors that end only this model's measuring."""
 

@@ -22,7 +22,7 @@ _FILE = "samples.json"
 _COUNT, _WORDS, _CHARACTERS = 3, 8, 300
 
 
-class Prompt(NamedTuple):
+class SamplePrompt(NamedTuple):
     text: str
     as_chat: bool
     """Whether it is a question, if the model can chat."""
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
     """The system prompt that goes before it, if it is asked as a question."""
 
 
-class Generation(NamedTuple):
+class GeneratedText(NamedTuple):
     text: str
     is_reply: bool
     """Otherwise it continues the prompt."""
@@ -39,10 +39,10 @@ class Generation(NamedTuple):
     """If the model did not end the text itself: where it was cut off, in words."""
 
 
-def prompts_for(settings: SampleSettings, test_records: Path, system: str | None) -> list[Prompt]:
+def prompts_for(settings: SampleSettings, test_records: Path, system: str | None) -> list[SamplePrompt]:
     """The user's prompts, or else the openings of a few test records, from each source in turn."""
     if settings.prompts:
-        return [Prompt(text, not settings.raw, system=system) for text in settings.prompts]
+        return [SamplePrompt(text, not settings.raw, system=system) for text in settings.prompts]
     files = (path for path in record_files(test_records) if row_groups(path))
     by_file = [list(islice(_openings(read_file(path, 0), system), _COUNT)) for path in islice(files, 20)]
     return list(islice(in_turn(by_file), _COUNT))
@@ -76,7 +76,7 @@ class Writer(ExitStack):
             fix = ' If the model takes no system prompt, give --system "".' * (before[0]["role"] == "system")
             raise UserError(f"PROMPT: {str(error).rstrip('.')}.{fix}") from None
 
-    def encode(self, prompt: Prompt, before: Sequence[Message] = ()) -> tuple[list[int], bool]:
+    def encode(self, prompt: SamplePrompt, before: Sequence[Message] = ()) -> tuple[list[int], bool]:
         """The prompt's tokens, and whether they ask for a reply. Raises `UserError` if the model cannot read them."""
         # A base without a template gets a record's question as `plain`, as it does when it is scored.
         as_chat = prompt.as_chat and (prompt.is_record or self.can_chat)
@@ -92,12 +92,12 @@ class Writer(ExitStack):
 
     def write(
         self,
-        prompt: Prompt,
+        prompt: SamplePrompt,
         settings: SampleSettings,
         seed: int,
         before: Sequence[Message] = (),
         show: Say | None = None,
-    ) -> Generation:
+    ) -> GeneratedText:
         """Raises `UserError` if the model cannot read the prompt. `show` gets the text piece by piece."""
         ids, as_chat = self.encode(prompt, before)
         count, sample, shown = min(settings.max_new_tokens, self.limit - len(ids)), self.load(), 0
@@ -114,7 +114,7 @@ class Writer(ExitStack):
         limits = {"top_k": settings.top_k, "top_p": settings.top_p}
         new = sample(ids, count, settings.temperature, seed, text_of if show else None, **limits)
         cut_off = None if new[-1] in sample.stops else self.cut_off(count, settings)
-        return Generation(text_of(new, is_whole=True), as_chat, cut_off)
+        return GeneratedText(text_of(new, is_whole=True), as_chat, cut_off)
 
     def continuation(self, ids: list[int], new: list[int]) -> str:
         """Decoded alone, a continuation would lose its first space under some tokenizers."""
@@ -129,7 +129,7 @@ class Writer(ExitStack):
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, events: Events) -> list[str | None]:
+def draw(folder: Path, prompts: list[SamplePrompt], settings: SampleSettings, events: Events) -> list[str | None]:
     """What the model writes for each prompt, in batches. A prompt that the model cannot read gets None."""
     from lmloom.trainer.inference.answer import Batcher, Request
     from lmloom.trainer.inference.sample import Draws
@@ -148,7 +148,7 @@ def draw(folder: Path, prompts: list[Prompt], settings: SampleSettings, events: 
     return texts
 
 
-def save(folder: Path, prompts: list[Prompt], by_model: dict[str, list[str | None]]) -> None:
+def save(folder: Path, prompts: list[SamplePrompt], by_model: dict[str, list[str | None]]) -> None:
     samples = [
         {"prompt": each.text, "is_record": each.is_record, **{name: texts[at] for name, texts in by_model.items()}}
         for at, each in enumerate(prompts)
@@ -160,11 +160,11 @@ def load(folder: Path) -> list[dict[str, Any]]:
     return atomic.read_json(folder / _FILE, FORMAT_VERSION)["samples"]
 
 
-def _openings(records: list[Record], system: str | None) -> Iterator[Prompt]:
+def _openings(records: list[Record], system: str | None) -> Iterator[SamplePrompt]:
     for record in records:
         if record.messages is None:
             text = " ".join((record.text or "").split()[:_WORDS])[: _CHARACTERS // 4]
         else:
             text = next((turn["content"] for turn in record.chat().messages if turn["role"] == "user"), "")
         if text and len(text) <= _CHARACTERS:
-            yield Prompt(text, record.messages is not None, True, system)
+            yield SamplePrompt(text, record.messages is not None, True, system)

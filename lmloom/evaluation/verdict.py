@@ -15,7 +15,7 @@ from lmloom.evaluation.scores import figures_of, summarize
 from lmloom.registry import approval, pointer
 from lmloom.registry.versions import Damaged, Versions, weights_of
 from lmloom.stored.checkout import Checkout
-from lmloom.stored.registry import Carried, Lineage, Outcome, Pointer, ProductionFigures, Verdict
+from lmloom.stored.registry import Carried, GateOutcome, Lineage, Pointer, ProductionFigures, Verdict
 
 _NO_REGISTRY = (
     "the project's dvc.lock shows that a version has been published before, but this clone does not have that "
@@ -30,16 +30,16 @@ _WOULD_HAVE = {
 }
 
 
-class Finding(NamedTuple):
+class Assessment(NamedTuple):
     """What the comparison alone says, before `publish.promote` and rollbacks are weighed in."""
 
-    outcome: Outcome
+    outcome: GateOutcome
     reason: str
     judgement: Judgement | None = None
     production: ProductionFigures | None = None
 
     @classmethod
-    def of(cls, found: Judgement) -> "Finding":
+    def of(cls, found: Judgement) -> "Assessment":
         doubts = "; ".join([*found.doubts, *found.setbacks])
         return cls("held", doubts, found) if doubts else cls(found.gate["outcome"], found.gate["reason"], found)
 
@@ -53,36 +53,36 @@ class Candidate:
     lineage: Lineage
     checkout: Checkout
 
-    def against_base(self) -> Finding:
+    def against_base(self) -> Assessment:
         """For the first model to reach production."""
         scores, by_accuracy = self.contest.scores, self.contest.settings.decide_by == "exact_match"
         model, base = scores.model, scores.base
         if self.checkout["lacks_registry"]:
-            return Finding("held", _NO_REGISTRY)
+            return Assessment("held", _NO_REGISTRY)
         if base is not None and (summarize(base)["documents"] or not summarize(model)["documents"]):
-            return Finding.of(self.contest.today(Baseline("its base", base, scores.base_answers)))
+            return Assessment.of(self.contest.today(Baseline("its base", base, scores.base_answers)))
         name = "a constant answer" if by_accuracy else "a uniform guess"
         found = self.contest.today(Baseline(name, *self._uniform(by_accuracy)))
-        if self.lineage["base"] and Finding.of(found).outcome == "passed":
+        if self.lineage["base"] and Assessment.of(found).outcome == "passed":
             found.doubts.append("its base cannot be scored, so nothing shows that training has improved it")
-        return Finding.of(found)
+        return Assessment.of(found)
 
-    def against(self, current: Pointer) -> Finding:
+    def against(self, current: Pointer) -> Assessment:
         """Evaluate has scored the version in production, or has said why it could not."""
         try:
             return self._against(current)
         except (Damaged, UserError) as error:
             cause = f"it cannot be compared with version {current['version']}, which is in production. {error}"
-            return Finding("held", cause.rstrip("."))
+            return Assessment("held", cause.rstrip("."))
 
-    def as_other_export(self, current: Pointer) -> Finding:
+    def as_other_export(self, current: Pointer) -> Assessment:
         """For a version with production's own weights, which need not be better. Only its exported files are judged."""
         lost, doubts = exported.check(self.contest.exports, self.contest.scores, self.contest.settings)
         if lost or doubts:
-            return Finding("failed" if lost else "held", lost or "; ".join(doubts))
-        return Finding("passed", f"it has the weights of version {current['version']}, and other exported files")
+            return Assessment("failed" if lost else "held", lost or "; ".join(doubts))
+        return Assessment("passed", f"it has the weights of version {current['version']}, and other exported files")
 
-    def _against(self, current: Pointer) -> Finding:
+    def _against(self, current: Pointer) -> Assessment:
         scores, ancestry, number = self.contest.scores, self.contest.ancestry, current["version"]
         if scores.production is None:
             raise UserError(scores.production_fault or "")
@@ -92,7 +92,7 @@ class Candidate:
             name, scores.production, scores.production_answers, theirs, self.carried_by(current), must_go
         )
         found = self.contest.today_and_then(baseline, sources_of(self.versions.manifest(number)))
-        outcome, reason, *_ = Finding.of(found)
+        outcome, reason, *_ = Assessment.of(found)
         if must_go:
             cause = f"{name} has learnt from forgotten records"
             if outcome == "passed":
@@ -103,7 +103,7 @@ class Candidate:
                     f"{cause} and is still in production, since the new version is not shown to be as good: {reason}"
                 )
         figures = figures_of(scores.production, scores.production_answers, self.contest.sources.evaluate_only)
-        return Finding(outcome, reason, found, {"version": number, **figures})
+        return Assessment(outcome, reason, found, {"version": number, **figures})
 
     def carried_by(self, current: Pointer) -> Carried:
         """A promotion by hand starts the count afresh, and an approval does not."""
@@ -140,7 +140,7 @@ def verdict_on(number: int, identity: str, candidate: Candidate) -> tuple[Verdic
     has_same_weights = bool(serving and weights_of(serving) == weights_of(identity))
     is_outdated = bool(serving and serving != scores.production_identity and not has_same_weights)
     if is_outdated:
-        outcome, reason, found, production = Finding("held", "")
+        outcome, reason, found, production = Assessment("held", "")
     elif current and has_same_weights:
         outcome, reason, found, production = candidate.as_other_export(current)
     else:
@@ -199,7 +199,7 @@ def _in_production(current: Pointer, candidate: Candidate) -> Verdict:
     return verdict | {"carried": before.get("carried") if before else None}
 
 
-def _verdict(outcome: Outcome, reason: str) -> Verdict:
+def _verdict(outcome: GateOutcome, reason: str) -> Verdict:
     return Verdict(
         promoted=outcome == "passed", held=outcome == "held", reason=reason, gate=None, production=None, carried=None
     )

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from lmloom.base.workspace import Workspace
 from lmloom.exports.gguf import Gguf
-from lmloom.exports.llama_cpp import Endpoint
+from lmloom.exports.llama_cpp import LocalServer
 from lmloom.params.export import ExportSettings
 
 
@@ -26,7 +26,7 @@ class Exporter(Protocol):
     def write(self, model: Path, folder: Path, row_length: int) -> None:
         """Fills the empty folder with the files that ship."""
 
-    def serving(self, folder: Path, length: int) -> AbstractContextManager[Endpoint]:
+    def serving(self, folder: Path, length: int) -> AbstractContextManager[LocalServer]:
         """Runs those files in the engine that they are made for, with room for requests of `length` tokens."""
 
 

@@ -56,7 +56,7 @@ class Gguf:
             else:
                 llama_cpp.convert(staged, folder / _FILE, ["--outtype", self._type.lower()], self._checkout)
 
-    def serving(self, folder: Path, length: int) -> AbstractContextManager[llama_cpp.Endpoint]:
+    def serving(self, folder: Path, length: int) -> AbstractContextManager[llama_cpp.LocalServer]:
         return llama_cpp.running_server(folder / _FILE, length, self._checkout)
 
 

@@ -29,7 +29,7 @@ _LAST_LINES = 3
 _CACHED_TOKENS, _FEWEST_SLOTS, _MOST_SLOTS = 8192, 4, 32  # From 32 tokens a step, llama.cpp uses BLAS on a CPU.
 
 
-class Endpoint(NamedTuple):
+class LocalServer(NamedTuple):
     """An OpenAI-compatible server that lmloom has started."""
 
     url: str
@@ -81,7 +81,7 @@ def server_environment() -> dict[str, str]:
 
 
 @contextmanager
-def running_server(gguf: Path, length: int, checkout: Path | None = None) -> Iterator[Endpoint]:
+def running_server(gguf: Path, length: int, checkout: Path | None = None) -> Iterator[LocalServer]:
     """Starts a server that only the caller can use, and waits until it has loaded the file.
 
     Each request has room for `length` tokens. The server's output may quote a request, so that is not kept.
@@ -101,7 +101,7 @@ def running_server(gguf: Path, length: int, checkout: Path | None = None) -> Ite
                     f"{_KEY}: {SERVER} has not loaded the GGUF file in {_START_SECONDS // 60} minutes. Run again."
                 )
             time.sleep(0.05)
-        yield Endpoint(f"http://{LOOPBACK}:{port}/v1", key, slots)
+        yield LocalServer(f"http://{LOOPBACK}:{port}/v1", key, slots)
 
 
 def _is_ready(port: int) -> bool:

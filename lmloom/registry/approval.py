@@ -71,9 +71,9 @@ def _obstacle(known: RegistryIndex, number: int, verdict: Verdict | None) -> str
     if not (verdict and (then := verdict.get("awaits_approval"))):
         return f"It does not wait for approval. Its verdict is: {verdict['reason'] if verdict else 'lost'}".rstrip(".")
     if {current, *(entry["version"] for entry in known["history"][then["moves"] :])} != {then["version"]}:
-        rival = f"version {then['version']}" if then["version"] else "its base"
+        baseline = f"version {then['version']}" if then["version"] else "its base"
         return (
-            f"Production has changed since the gate compared this version with {rival}. Run the pipeline again to "
+            f"Production has changed since the gate compared this version with {baseline}. Run the pipeline again to "
             "compare the model with the version that is in production now"
         )
     return None

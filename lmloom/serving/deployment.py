@@ -23,7 +23,7 @@ from lmloom.data.copies import private_folder
 from lmloom.params.serving import ServeSettings
 from lmloom.registry.versions import Damaged, Versions
 from lmloom.serving.engines import ENVIRONMENT, Engine, Files, piece_of
-from lmloom.serving.prompts import Prompt, Prompts
+from lmloom.serving.prompts import EncodedPrompt, Prompts
 from lmloom.serving.replies import Piece
 from lmloom.serving.requests import ChatRequest, Generation, Refusal
 from lmloom.serving.threads import in_thread
@@ -37,7 +37,7 @@ class EngineLost(Exception):
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServingSetup:
     """What all deployments share."""
 
     settings: ServeSettings
@@ -51,7 +51,7 @@ class Deployment:
     prompts: Prompts
     _process: subprocess.Popen[bytes]
 
-    def __init__(self, setup: Setup, number: int) -> None:
+    def __init__(self, setup: ServingSetup, number: int) -> None:
         self._setup, self.number, self.name = setup, number, f"{setup.versions.name}@{number}"
         self.log = setup.workspace.cached("engines", f"{self.name}.log")
         self.is_lost, self._url, self._stack = False, "", ExitStack()
@@ -112,7 +112,7 @@ class Deployment:
         finally:
             self._requests -= 1
 
-    async def pieces(self, prompt: Prompt, asked: Generation) -> AsyncGenerator[Piece, None]:
+    async def pieces(self, prompt: EncodedPrompt, asked: Generation) -> AsyncGenerator[Piece, None]:
         """Yields the engine's answer. Closing it early ends the engine's work. Raises `EngineLost` or `Refusal`."""
         url, body = f"{self._url}/v1/completions", self._setup.engine.request(prompt, asked)
         headers, has_finished = {"Content-Type": "application/json"}, False

@@ -12,7 +12,7 @@ from lmloom.serving.production import Alerts, Production
 from lmloom.serving.recorder import Recorder
 from lmloom.serving.replies import Piece
 from lmloom.serving.requests import ChatRequest, FeedbackRequest, Generation, Refusal, TextRequest
-from lmloom.serving.responses import Answer, error_of, json_response
+from lmloom.serving.responses import Responder, error_of, json_response
 
 _ATTEMPTS = 2  # A request that itself kills the engine must not do so for ever.
 _NOT_RECORDING = "This server records no conversations. To record them, set serve.record in params.yaml."
@@ -79,7 +79,7 @@ class Endpoint:
         lost = Refusal("The model's engine has died during this request. Send the request again.", status=503)
         for _ in range(_ATTEMPTS):
             async with self._production.answering() as deployment:
-                answer = Answer(http, asked, deployment.name)
+                answer = Responder(http, asked, deployment.name)
                 try:
                     return await self._answer(deployment, asked, answer)
                 except (EngineLost, Refusal) as error:
@@ -89,7 +89,7 @@ class Endpoint:
                         raise
         raise lost
 
-    async def _answer(self, deployment: Deployment, asked: Generation, answer: Answer) -> web.StreamResponse:
+    async def _answer(self, deployment: Deployment, asked: Generation, answer: Responder) -> web.StreamResponse:
         prompt = deployment.prompts.of(asked)
         reader = deployment.prompts.reader(prompt, asked)
         async with aclosing(deployment.pieces(prompt, asked)) as pieces:

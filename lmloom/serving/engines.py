@@ -16,7 +16,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.exports import llama_cpp
 from lmloom.params.schema import Params
 from lmloom.serving import spelling
-from lmloom.serving.prompts import Prompt
+from lmloom.serving.prompts import EncodedPrompt
 from lmloom.serving.replies import Piece
 from lmloom.serving.requests import Generation, Refusal
 from lmloom.stored.served import Json
@@ -49,7 +49,7 @@ class Engine:
         """The address comes after the user's arguments, so that these cannot change it."""
         return [*self._command(files), *self._params.serve.arguments, "--host", LOOPBACK, "--port", str(port)]
 
-    def request(self, prompt: Prompt, asked: Generation) -> Json:
+    def request(self, prompt: EncodedPrompt, asked: Generation) -> Json:
         """Returns the body of the request to the engine's `/v1/completions`. Raises `Refusal`."""
         for name in (each for each in self.lacks if getattr(asked, each) is not None):
             fix = "Leave it out, or set serve.engine to llama-server or vllm"
@@ -64,7 +64,7 @@ class Engine:
     def _command(self, files: Files) -> list[str]:
         raise NotImplementedError
 
-    def _request(self, prompt: Prompt, asked: Generation, body: Json) -> Json:
+    def _request(self, prompt: EncodedPrompt, asked: Generation, body: Json) -> Json:
         raise NotImplementedError
 
 
@@ -78,7 +78,7 @@ class _Transformers(Engine):
     def _command(self, files: Files) -> list[str]:
         return [*python_module("transformers.cli.transformers", "serve", str(files.model)), *_trust()]
 
-    def _request(self, prompt: Prompt, asked: Generation, body: Json) -> Json:
+    def _request(self, prompt: EncodedPrompt, asked: Generation, body: Json) -> Json:
         """Its chat route parses the answers of Qwen and Gemma 4, as if each had its base's template."""
         config: Json = {"repetition_penalty": 1.0}
         config |= {"do_sample": True, "top_k": 0} if body["temperature"] else {}  # Or a temperature has no effect.
@@ -101,7 +101,7 @@ class _LlamaServer(Engine):
         unset = [f"-u{name}" for name in os.environ.keys() - llama_cpp.server_environment().keys()]
         return ["env", *unset, *command, "--special"]
 
-    def _request(self, prompt: Prompt, asked: Generation, body: Json) -> Json:
+    def _request(self, prompt: EncodedPrompt, asked: Generation, body: Json) -> Json:
         body |= {"json_schema": asked.json_schema} if asked.response_format else {}
         body |= {"top_k": 0, "min_p": 0.0, "repeat_penalty": 1.0}
         return body | {"prompt": prompt.ids, "stop": [*asked.stops, *prompt.end_tokens]}
@@ -123,7 +123,7 @@ class _Vllm(Engine):
         # During a switch, two versions share the GPU.
         return [str(program), "serve", str(files.model), *options, "--gpu-memory-utilization", "0.45"]
 
-    def _request(self, prompt: Prompt, asked: Generation, body: Json) -> Json:
+    def _request(self, prompt: EncodedPrompt, asked: Generation, body: Json) -> Json:
         if asked.response_format:
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": asked.json_schema}}
         body |= {"model": self._MODEL, "skip_special_tokens": False, "spaces_between_special_tokens": False}

@@ -15,7 +15,7 @@ from lmloom.base.events import Say
 from lmloom.base.workspace import nearby
 from lmloom.operations.notify import Notifier
 from lmloom.registry import pointer
-from lmloom.serving.deployment import Deployment, Setup
+from lmloom.serving.deployment import Deployment, ServingSetup
 from lmloom.serving.requests import Refusal
 from lmloom.serving.threads import in_thread
 
@@ -48,7 +48,7 @@ def _because(start: str, error: BaseException) -> LmloomError:
 class Production:
     current: Deployment
 
-    def __init__(self, setup: Setup, alerts: Alerts, say: Say) -> None:
+    def __init__(self, setup: ServingSetup, alerts: Alerts, say: Say) -> None:
         self._setup, self._alerts, self._say = setup, alerts, say
         self._running, self._tasks = set[Deployment](), set[asyncio.Task[None]]()
         self._keeper: asyncio.Task[None] | None = None

@@ -17,7 +17,7 @@ from lmloom.tokenization.tool_calls import CallSyntax
 DEFAULT_MAX_TOKENS = 1024
 
 
-class Prompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
     text: str
     ids: list[int]
     tokens: list[str]
@@ -39,7 +39,7 @@ class Prompts:
         self._syntax = CallSyntax(self._encoder.chat(True))
         self._can_call = self._syntax.is_known()
 
-    def of(self, request: Generation) -> Prompt:
+    def of(self, request: Generation) -> EncodedPrompt:
         if isinstance(request, ChatRequest):
             return self._of_chat(request)
         assert isinstance(request, TextRequest)
@@ -47,15 +47,15 @@ class Prompts:
             ids = self._encoder.prompt_ids(request.prompt, "`prompt`", as_chat=False, limit=self._limit)
         except UserError as error:
             raise Refusal(str(error), "prompt") from None
-        return Prompt(request.prompt, ids, [*map(self._token_of, ids)], self._room(request, ids), [self._eos])
+        return EncodedPrompt(request.prompt, ids, [*map(self._token_of, ids)], self._room(request, ids), [self._eos])
 
-    def reader(self, prompt: Prompt, request: Generation) -> ReplyReader:
+    def reader(self, prompt: EncodedPrompt, request: Generation) -> ReplyReader:
         tools = prompt.chat and prompt.chat.tools
         calls = Calls(self._syntax.start, partial(self._calls_in, tools)) if tools else None
         stops = [*request.stops, *prompt.end_tokens]
         return ReplyReader(stops, self._special, calls, after=prompt.text if prompt.chat else None)
 
-    def _of_chat(self, request: ChatRequest) -> Prompt:
+    def _of_chat(self, request: ChatRequest) -> EncodedPrompt:
         messages, tools = chat = request.chat()
         if tools and not self._can_call:
             cause = "This model's chat template writes no tool calls that lmloom can read"
@@ -77,7 +77,7 @@ class Prompts:
             cause = f"the conversation is {len(ids):,} tokens long, but the model reads only {self._limit:,} at once"
             raise Refusal(f"`messages`: {cause}. Shorten the conversation.", "messages")
         tokens = [*map(self._token_of, ids)]
-        return Prompt(rendered.text, ids, tokens, self._room(request, ids), template.stops, chat, system)
+        return EncodedPrompt(rendered.text, ids, tokens, self._room(request, ids), template.stops, chat, system)
 
     def _room(self, request: Generation, ids: list[int]) -> int:
         """Some engines fail, and others answer wrongly, past the end of the model's context."""

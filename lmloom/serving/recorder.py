@@ -12,12 +12,12 @@ from lmloom.base.errors import LmloomError, TransientError, explain
 from lmloom.data.recordings import Recording
 from lmloom.data.records import BadRecord, Chat, Message, stored
 from lmloom.data.secrets import replace_secrets, without_secrets
-from lmloom.serving.prompts import Prompt
+from lmloom.serving.prompts import EncodedPrompt
 from lmloom.serving.replies import Piece
 from lmloom.serving.requests import ChatRequest, FeedbackRequest, Refusal
-from lmloom.stored.served import FORMAT_VERSION, Conversation, Feedback
+from lmloom.stored.served import FORMAT_VERSION, Feedback, RecordedConversation
 
-_PATIENCE = 0.05  # In seconds. After this long, the client gets its answer while the conversation is still written.
+_WAIT_SECONDS = 0.05  # After this long, the client gets its answer while the conversation is still written.
 _MOST_WAITING, _LAST_SECONDS = 1000, 10
 
 
@@ -27,7 +27,7 @@ class Recorder:
         self._writer, self._raters = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
         self._waiting: dict[str, asyncio.Future[None]] = {}
 
-    async def add(self, identity: str, model: str, request: ChatRequest, prompt: Prompt, reply: Piece) -> None:
+    async def add(self, identity: str, model: str, request: ChatRequest, prompt: EncodedPrompt, reply: Piece) -> None:
         if len(self._waiting) >= _MOST_WAITING:
             cause = f"{self._recording.place} is too slow, so some conversations are not recorded"
             self._alert(TransientError.quoting_nothing(f"serve.record: {cause}. Check the disk or the server."))
@@ -35,7 +35,7 @@ class Recorder:
         arguments = identity, model, request, prompt, reply
         written = self._waiting[identity] = asyncio.wrap_future(self._writer.submit(self._add, *arguments))
         written.add_done_callback(lambda _: self._finish(identity))
-        await asyncio.wait([written], timeout=_PATIENCE)
+        await asyncio.wait([written], timeout=_WAIT_SECONDS)
 
     async def rate(self, request: FeedbackRequest) -> None:
         """Returns only when the feedback would survive a crash."""
@@ -67,13 +67,13 @@ class Recorder:
         cause, start = explain(error), "A conversation or its feedback was not recorded."
         self._alert(LmloomError(f"{start} {cause}", public=f"{start} {cause.public or ''}"))
 
-    def _add(self, identity: str, model: str, request: ChatRequest, prompt: Prompt, reply: Piece) -> None:
+    def _add(self, identity: str, model: str, request: ChatRequest, prompt: EncodedPrompt, reply: Piece) -> None:
         assert prompt.chat
         asked = [{name: each for name, each in turn.items() if name != "weight"} for turn in prompt.chat.messages]
         turns: list[Any] = [*asked, {"role": "assistant", "content": "", **reply.as_fields()}]
         (*messages, answer), tools = self._cleaned(Chat(turns, prompt.chat.tools))
         clean = str if self._keep_secrets else without_secrets
-        conversation = Conversation(
+        conversation = RecordedConversation(
             id=identity,
             lmloom_conversation=FORMAT_VERSION,
             model=model,

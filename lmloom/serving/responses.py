@@ -20,7 +20,7 @@ def error_of(refusal: Refusal) -> Json:
     return {"error": {"message": str(refusal), "type": kind, "param": refusal.field, "code": None}}
 
 
-class Answer:
+class Responder:
     """A stream begins only with its first words. Until then, another deployment can still take the request."""
 
     def __init__(self, http: web.Request, asked: Generation, model: str) -> None:

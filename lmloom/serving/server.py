@@ -19,7 +19,7 @@ from lmloom.operations.notify import Audience, Notifier
 from lmloom.params.schema import Params
 from lmloom.params.serving import ServeSettings
 from lmloom.registry.versions import Versions
-from lmloom.serving.deployment import Setup
+from lmloom.serving.deployment import ServingSetup
 from lmloom.serving.endpoint import Endpoint
 from lmloom.serving.engines import ENGINES
 from lmloom.serving.production import Alerts, Production
@@ -84,7 +84,7 @@ async def _run(
         await stack.enter_async_context(session)
         engine = ENGINES[settings.engine](params, workspace)
         production = Production(
-            Setup(settings, workspace, Versions.of(params, workspace), engine, session), alerts, say
+            ServingSetup(settings, workspace, Versions.of(params, workspace), engine, session), alerts, say
         )
         stack.push_async_callback(production.stop)
         await production.start()

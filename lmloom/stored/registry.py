@@ -7,12 +7,12 @@ from lmloom.stored.checkout import GitLineage
 from lmloom.stored.metrics import ModelFigures, StageMetrics
 from lmloom.stored.pins import ModelPin, SourcePin, TokenizerPins
 
-Outcome = Literal["passed", "failed", "inconclusive", "held"]
+GateOutcome = Literal["passed", "failed", "inconclusive", "held"]
 MANIFEST = "manifest.json"
 MANIFEST_VERSION, VERDICT_VERSION, INDEX_VERSION, POINTER_VERSION = 1, 1, 2, 1
 
 
-class Comparison(TypedDict):
+class LossComparison(TypedDict):
     """Of the new model with its baseline. It also has `bits_per_byte` and `rival_bits_per_byte`."""
 
     documents: int
@@ -34,10 +34,10 @@ class Gain(TypedDict):
     interval: list[float] | None
 
 
-class Gate(Comparison):
+class Gate(LossComparison):
     """Its own comparison is that of the loss."""
 
-    outcome: Outcome
+    outcome: GateOutcome
     reason: str
     rival: str
     """The baseline's name, such as `version 3` or `its base`."""
@@ -46,14 +46,14 @@ class Gate(Comparison):
     """A loss on a smaller share of the documents may be missing from the test split altogether."""
     left_out: dict[str, int]
     refused: int
-    sources: dict[str, Comparison]
+    sources: dict[str, LossComparison]
     decided_by: NotRequired[str]
     answers: NotRequired[dict[str, Gain]]
     worse: NotRequired[str]
     """Where the model is clearly worse than its baseline, if it is. A model can also fail by being no better."""
     more_records: NotRequired[int]
     """About how many more test records would settle an open verdict."""
-    earlier_records: NotRequired[dict[str, Comparison]]
+    earlier_records: NotRequired[dict[str, LossComparison]]
     """For each source, on the test records that production was judged on."""
 
 

@@ -15,7 +15,7 @@ from lmloom.base.workspace import Workspace
 FORMAT_VERSION = 1
 MOST_CRASHES = 3
 """A run that has died more often is not started again, since it may be what kills the machine."""
-Outcome = Literal["running", "finished", "skipped", "failed", "cancelled", "crashed"]
+RunStatus = Literal["running", "finished", "skipped", "failed", "cancelled", "crashed"]
 
 
 @dataclass
@@ -28,7 +28,7 @@ class RunState:
     """Of a retraining: which earlier attempts it is compared with."""
     settings: str
     """A hash of the params that it started with."""
-    state: Outcome = "running"
+    state: RunStatus = "running"
     crashes: int = 0
     was_signalled: bool = False
     """It was asked to stop, which does not count as a crash."""

@@ -15,7 +15,7 @@ ID = re.compile(r"chatcmpl-(\d{4})(\d\d)(\d\d)-[0-9a-f]{24}")
 Json = dict[str, Any]
 
 
-class Conversation(TypedDict):
+class RecordedConversation(TypedDict):
     """In MongoDB, it also gets the `good` and the `correction` of its feedback."""
 
     id: str

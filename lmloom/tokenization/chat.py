@@ -16,7 +16,7 @@ _MARK = "Lm7oomMark"
 _TAG = re.compile(r"(?!.*think)[<\[].*[>\]]")
 
 
-class Answer(NamedTuple):
+class AnswerSpan(NamedTuple):
     """The characters of an assistant's turn, with its end token."""
 
     turn: Message
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 class Rendered(NamedTuple):
     text: str
-    answers: list[Answer]
+    answers: list[AnswerSpan]
     markers: list[tuple[int, int]] | None
     """Where the template wrote its own tokens. Given only if the user's text spells one too."""
 
@@ -85,7 +85,7 @@ class ChatTemplate:
                 so_far = shared_start(self.renderer(twin[: at + 1], twin_tools), structure)
                 end = max(len(so_far), start if calls else self._position_of_mark(twin, twin_tools, at)[0])
             is_whole = all(call["function"]["name"] in text[start:end] for call in calls)
-            answers.append(Answer(turn, start, end, is_whole and start < end))
+            answers.append(AnswerSpan(turn, start, end, is_whole and start < end))
         return Rendered(text, answers, markers)
 
     def _end(self, structure: str, start: int, limit: int, has_calls: bool) -> int | None:

@@ -13,7 +13,7 @@ from lmloom.catalog.prompting import shared_system_prompt
 from lmloom.cli import app, display
 from lmloom.cli.generate import generate
 from lmloom.data.recordings import new_id
-from lmloom.evaluation.samples import Prompt, Writer, draw
+from lmloom.evaluation.samples import SamplePrompt, Writer, draw
 from lmloom.tokenization.encoder import Encoder
 from lmloom.trainer.settings import SampleSettings
 from tests import samples
@@ -33,12 +33,16 @@ def test_generate_writes_what_the_report_shows(project, llama, raw):
 
 @pytest.mark.parametrize("drawing", [{"temperature": 0}, {"temperature": 1.5, "top_k": 20, "top_p": 0.9}])
 def test_samples_in_a_batch_are_those_of_each_prompt_alone(llama, drawing):
-    prompts = [Prompt("The weaver", False), Prompt("A loom holds the warp", True), Prompt("Who", False)]
+    prompts = [
+        SamplePrompt("The weaver", False),
+        SamplePrompt("A loom holds the warp", True),
+        SamplePrompt("Who", False),
+    ]
     settings = SampleSettings(max_new_tokens=12, **drawing)
     with Writer(llama) as writer:
         alone = [writer.write(each, settings, 0).text for each in prompts]
     assert any(alone)
-    assert draw(llama, [*prompts, Prompt("a b " * 999, False)], settings, Mock()) == [*alone, None]
+    assert draw(llama, [*prompts, SamplePrompt("a b " * 999, False)], settings, Mock()) == [*alone, None]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +161,7 @@ def test_a_reply_is_shown_piece_by_piece_and_in_whole_characters(llama):
             logits[..., next(tokens)] = 1e4
 
         writer.load().model.lm_head.register_forward_hook(choose)
-        reply = writer.write(Prompt("Hi", True), SampleSettings(), 0, show=pieces.append)
+        reply = writer.write(SamplePrompt("Hi", True), SampleSettings(), 0, show=pieces.append)
     assert (list(filter(None, pieces)), reply.text, reply.cut_off) == ([*"né 日"], "né 日", None)
 
 
@@ -186,6 +190,6 @@ def test_a_stop_token_that_is_not_special_is_left_out_of_the_text(llama):
     with Writer(llama) as writer:
         *words, stop = writer.tokenizer.encode("The weaver", add_special_tokens=False)
         writer._sample = Mock(return_value=[*words, stop], stops=[stop])
-        written = writer.write(Prompt("Who", True), SampleSettings(), 0)
+        written = writer.write(SamplePrompt("Who", True), SampleSettings(), 0)
         assert written == (writer.text(words), True, None)
         assert written.text != writer.text([*words, stop])

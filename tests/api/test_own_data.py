@@ -12,7 +12,7 @@ from hypothesis import given, strategies as st
 from openpyxl import Workbook, load_workbook
 
 import lmloom
-from lmloom.api.own_data.draft import Draft
+from lmloom.api.own_data.draft import ParamsDraft
 from lmloom.api.own_data.reading import read_sample
 from lmloom.base.workspace import Workspace
 from lmloom.params.load import load, parse
@@ -154,7 +154,7 @@ def test_a_column_may_have_any_name(tmp_path, init, header):
     | st.sampled_from(["No", "1e3", "a: b", "a #b", "2026-01-01", "~", "x ", "\x85😀"])
 )
 def test_the_users_text_stays_text_in_params(text):
-    draft = Draft({})
+    draft = ParamsDraft({})
     draft.choose("system", text, "a comment")
     draft.choose("filters", [{"field": text}])
     assert parse(draft.text(), "")["sources"]["data"] == {"system": text, "filters": [{"field": text}]}

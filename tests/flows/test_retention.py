@@ -230,7 +230,7 @@ def test_objects_of_dvcs_cache_are_found_again_after_their_entry_has_gone(tmp_pa
     aged(write(tmp_path / ".dvc/cache/runs/a/b/c", "{cmd: lmloom stage train, outs: [{md5: abcdef}]}"))
 
     def unused():
-        cache = dvc_cache.Cache(tmp_path)
+        cache = dvc_cache.CacheFolder(tmp_path)
         return cache.files_of(cache.made_before(time.time() - 60))
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

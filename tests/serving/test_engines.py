@@ -131,7 +131,9 @@ def test_a_long_log_is_emptied_and_an_engine_that_hangs_counts_as_lost(project, 
     async def watch():
         async with aiohttp.ClientSession() as session:
             engine = ENGINES["vllm"](params, workspace)
-            watched = deployment.Deployment(deployment.Setup(params.serve, workspace, versions, engine, session), 1)
+            watched = deployment.Deployment(
+                deployment.ServingSetup(params.serve, workspace, versions, engine, session), 1
+            )
             try:
                 await watched.start()
                 os.killpg(watched._process.pid, signal.SIGSTOP)

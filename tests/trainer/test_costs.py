@@ -9,7 +9,7 @@ from lmloom.trainer.kernels import layers
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model import lora
 from lmloom.trainer.model.costs import Shape
-from lmloom.trainer.model.footprint import Rehearsal
+from lmloom.trainer.model.footprint import FakeModel
 from lmloom.trainer.settings import LoraSettings, ModelSettings
 from tests import samples
 
@@ -51,6 +51,6 @@ def test_a_token_costs_as_many_experts_as_it_goes_through_under_either_name():
 
 def test_the_memory_estimate_takes_the_kernels_that_an_older_run_goes_on_with(monkeypatch):
     monkeypatch.setattr(layers, "quicker_forms", forms := Mock(return_value={}))
-    fake = Rehearsal(samples.model("llama").config, ModelSettings(base="any"), Rules(lean_kernels=False), [], 64)
+    fake = FakeModel(samples.model("llama").config, ModelSettings(base="any"), Rules(lean_kernels=False), [], 64)
     fake.place(torch.float32, recomputes=False, is_plain=True)
     assert forms.call_args.kwargs["lean"] is False

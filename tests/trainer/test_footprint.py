@@ -78,7 +78,7 @@ def run_and_peak(job):
 def estimate_and_peak(job):
     run, peak = run_and_peak(job)
     costs = Costs.of(job.start, run.job.train, run.tokens, run.world.size)
-    costs._rough_step_bytes = None  # Only the rehearsal may answer.
+    costs._rough_step_bytes = None  # Only the simulated step may answer.
     estimate = costs.tensor_bytes()
     print(f"estimate {estimate / 1e6:.1f} MB, measured {peak / 1e6:.1f} MB, {estimate / peak - 1:+.1%}")
     return estimate, peak
@@ -169,12 +169,12 @@ def test_the_estimate_follows_the_strategy(job, tmp_path, strategy):
     assert estimate == pytest.approx(peak, rel=0.15)
 
 
-def test_a_model_that_cannot_be_rehearsed_gets_a_generous_figure(job, monkeypatch):
+def test_a_model_that_cannot_be_simulated_gets_a_generous_figure(job, monkeypatch):
     tokens = Tokens.open(job.tokens)
     costs = Costs(config_of(job.start, tokens), job.start.model, job.train, 1, 128, 128)
-    rehearsed = costs.tensor_bytes()
+    simulated = costs.tensor_bytes()
     monkeypatch.setattr(footprint, "skeleton", None)
-    assert rehearsed < costs.changed(_rehearsals={}).tensor_bytes() < 5 * rehearsed
+    assert simulated < costs.changed(_fake_models={}).tensor_bytes() < 5 * simulated
 
 
 def test_the_measured_peak_is_that_of_the_tensors_that_live_at_one_time_without_mapped_files(tmp_path):

@@ -4,7 +4,7 @@ from hypothesis import given, strategies as st
 
 from lmloom.trainer import optimizer
 from lmloom.trainer.data.batches import collate
-from lmloom.trainer.data.dividing import Divider, Layout
+from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import StepOrder
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.settings import TrainSettings
@@ -35,7 +35,7 @@ def test_an_epoch_trains_each_target_once_on_any_number_of_ranks(lengths, global
     order = StepOrder(Rows(cut(shards, 32), 32, packed=True), global_size, seed=1)
     seen = []
     for step in range(order.steps_per_epoch + 1, 2 * order.steps_per_epoch + 1):
-        divider = Divider(shards, Layout(), 32)
+        divider = Divider(shards, BatchLayout(), 32)
         division = divider.divide(order.rows(step), world_size, micro_size)
         ranks = [list(divider.batches(division, rank)) for rank in range(world_size)]
         assert len({len(batches) for batches in ranks}) == 1

@@ -6,14 +6,14 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from lmloom.trainer.data.dividing import Divider, Layout
+from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import MixtureOrder, StepOrder
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.prefixes import Trie
 from tests import samples
 from tests.trainer.trees import random_trees
 
-SHARED = Layout(flat=True, shared=True)
+SHARED = BatchLayout(flat=True, shared=True)
 
 
 def prefixes(documents):

@@ -125,7 +125,7 @@ def test_a_size_that_the_user_has_set_is_kept_with_a_warning(auto):
     assert warning.startswith("Training may not fit in memory. In a trial")
 
 
-def test_a_run_with_ample_room_makes_no_trial_and_no_rehearsal(auto, monkeypatch):
+def test_a_run_with_ample_room_makes_no_trial_and_simulates_no_step(auto, monkeypatch):
     monkeypatch.setattr(trial, "measured_peak", None)
     monkeypatch.setattr(Costs, "_step_bytes", None)
     assert settled(auto) == (4, (4, False), [])

@@ -13,7 +13,7 @@ _NEGLIGIBLE_RISE, _PLAIN_RISE = 0.01, 0.1
 _STANDARD_ERRORS = 2
 
 
-def is_out_of_patience(job: Job, history: History) -> bool:
+def should_stop_early(job: Job, history: History) -> bool:
     """Whether early stopping is due. Only this run's own validations use up its patience."""
     settings, best, waited = job.train.validation, math.inf, 0
     for each in history.validations:

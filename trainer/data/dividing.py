@@ -14,11 +14,11 @@ from lmloom.trainer.data.prefixes import Trie
 from lmloom.trainer.data.shards import Shard
 
 _LEAST_SAVING = 0.02  # For less, full rows and the plainer attention are as quick.
-Part = Sequence[np.ndarray] | Trie
+StepPart = Sequence[np.ndarray] | Trie
 """A micro-batch: some rows, or a tree."""
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """How a model takes its documents."""
 
     flat: bool = False
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 
 class Division(NamedTuple):
-    parts: list[list[Part]]
+    parts: list[list[StepPart]]
     """Each rank's micro-batches. Every rank has as many."""
     computed_tokens: int
 
@@ -38,7 +38,7 @@ class Division(NamedTuple):
 @dataclass(frozen=True)
 class Divider:
     shards: Sequence[Shard]
-    layout: Layout
+    layout: BatchLayout
     row_length: int
     prompt_weight: float = 0.0
 
@@ -66,7 +66,7 @@ class Divider:
     def trie(self, rows: Sequence[np.ndarray]) -> Trie:
         return Trie.of(self.shards, np.concatenate([np.empty(0, PIECE), *rows]), whole=self.layout.whole)
 
-    def batch(self, part: Part) -> Batch:
+    def batch(self, part: StepPart) -> Batch:
         if isinstance(part, Trie):
             return collate_tree(self.shards, part, self.prompt_weight)
         if are_judged(self.shards):  # The model may not be able to keep two documents of one row apart.

@@ -8,7 +8,7 @@ import numpy as np
 
 from lmloom.base.plurals import plural
 from lmloom.trainer.data.batches import StepBatches, weights_of
-from lmloom.trainer.data.dividing import Divider, Layout
+from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import MixtureOrder, order_of, total_steps
 from lmloom.trainer.data.preferences import completed
 from lmloom.trainer.data.shards import Tokens
@@ -19,7 +19,7 @@ _FEW_STEPS = 10
 
 
 class Loader:
-    def __init__(self, job: Job, tokens: Tokens, world: World, *, packed: bool, layout: Layout) -> None:
+    def __init__(self, job: Job, tokens: Tokens, world: World, *, packed: bool, layout: BatchLayout) -> None:
         self._job, self._tokens, self._world = job, tokens, world
         self._shards, settings = tokens.split("train"), job.train
         self.order = order_of(tokens, settings, job.start.seed, packed=packed, narrow=job.start.rules.narrow_rows)

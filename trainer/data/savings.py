@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from lmloom.trainer.data.dividing import Divider, Layout
+from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import order_of
 from lmloom.trainer.data.preferences import completed
 from lmloom.trainer.data.shards import Tokens
@@ -27,7 +27,7 @@ class Savings:
         order = order_of(tokens, settings, 0, packed=settings.packing, narrow=narrow)
         shards, steps = tokens.split("train"), max(1, min(_STEPS, order.steps_per_epoch - 1))
         self._steps = [completed(shards, order.rows(step + 1)) for step in range(steps)]
-        self._divider = Divider(shards, Layout(flat=True, shared=True), order.row_length)
+        self._divider = Divider(shards, BatchLayout(flat=True, shared=True), order.row_length)
         self.at = cache(self._at)
 
     def _at(self, ranks: int, micro_batch_size: int) -> Saving:

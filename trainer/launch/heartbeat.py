@@ -14,7 +14,7 @@ from lmloom.base.locks import is_held
 
 # A rank is UNWATCHED until its work beats, and may then be silent for any time.
 UNWATCHED, STARTING, COMPUTING, WRITING = "unwatched", "starting", "computing", "writing"
-_PATIENT_MINUTES = 30  # The least that loading or writing a model may take, however short a step is.
+_LOADING_MINUTES = 30  # The least that loading or writing a model may take, however short a step is.
 _COUNT_AT = 22  # In a beat, after the process id and the phase.
 stop_requested = threading.Event()
 _files: list[int] = []
@@ -50,7 +50,7 @@ class Monitor:
     """Reads the heartbeats of the ranks on the launcher's own machine."""
 
     def __init__(self, folder: Path, minutes: float | None) -> None:
-        self._folder, self._minutes = folder, minutes or _PATIENT_MINUTES
+        self._folder, self._minutes = folder, minutes or _LOADING_MINUTES
         self._seen: dict[int, list[str]] = {}
         self._changed_at = time.monotonic()
 
@@ -66,7 +66,7 @@ class Monitor:
 
     def is_stalled(self) -> bool:
         phases = self.phases()
-        minutes = self._minutes if phases == {COMPUTING} else max(self._minutes, _PATIENT_MINUTES)
+        minutes = self._minutes if phases == {COMPUTING} else max(self._minutes, _LOADING_MINUTES)
         return UNWATCHED not in phases and self._has_been_silent_for(minutes)
 
     def _has_been_silent_for(self, minutes: float) -> bool:

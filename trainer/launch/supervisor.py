@@ -15,7 +15,7 @@ from lmloom.base.events import Events
 from lmloom.base.parallel import cores
 from lmloom.base.processes import LOOPBACK, python_module, supervised
 from lmloom.trainer.launch import devices, heartbeat, worker
-from lmloom.trainer.launch.workload import Attempt, Receive, Result
+from lmloom.trainer.launch.workload import Attempt, RankResult, Receive
 
 _WAITING = "Another run is using the GPUs. Waiting until they are free."
 _JOIN_SECONDS = 900
@@ -24,7 +24,7 @@ _LAST_WORDS_SECONDS = 8  # After one rank's error, for the others to finish a ch
 
 def supervise(attempt: Attempt, events: Events, receive: Receive, *, leads: bool = True) -> Any:
     """Returns rank 0's result once the ranks have ended, or None on a machine that has only joined."""
-    workload, results = attempt.workload, list[Result]()
+    workload, results = attempt.workload, list[RankResult]()
 
     def wait() -> LmloomError | None:
         """Passes events on until the process ends, a rank fails or the ranks stall."""
@@ -33,7 +33,7 @@ def supervise(attempt: Attempt, events: Events, receive: Receive, *, leads: bool
             for message in receive():
                 if isinstance(message, LmloomError):
                     errors.append(message)
-                elif isinstance(message, Result):
+                elif isinstance(message, RankResult):
                     results.append(message)
                 else:
                     events.sink(message)

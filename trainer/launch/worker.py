@@ -14,7 +14,7 @@ from lmloom.base.processes import spare_full_collections, watch_parent
 from lmloom.base.remote_code import trusting
 from lmloom.base.secrets import redact
 from lmloom.trainer.launch import devices, heartbeat
-from lmloom.trainer.launch.workload import Result
+from lmloom.trainer.launch.workload import RankResult
 
 ATTEMPT_FILE = "attempt.pickle"  # In the launcher's private temporary folder.
 
@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
         with trusting(workload.trusts_remote_code):
             result = workload.work(Events(stage, launcher.send if rank == 0 else lambda event: None))
         if rank == 0:
-            launcher.send(Result(result))
+            launcher.send(RankResult(result))
         status = 0
     except Exception as error:
         with suppress(OSError):

@@ -21,11 +21,11 @@ from lmloom.base.events import Event, Events
 T = TypeVar("T")
 
 
-class Result(NamedTuple):
+class RankResult(NamedTuple):
     value: Any
 
 
-Message = Event | LmloomError | Result
+Message = Event | LmloomError | RankResult
 Receive = Callable[[], list[Message]]
 
 

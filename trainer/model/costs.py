@@ -20,7 +20,7 @@ from lmloom.trainer.kernels import balancing, fast_paths
 from lmloom.trainer.launch import devices
 from lmloom.trainer.model import lora, quantizing
 from lmloom.trainer.model.building import blocks, config_of
-from lmloom.trainer.model.footprint import Rehearsal
+from lmloom.trainer.model.footprint import FakeModel
 from lmloom.trainer.model.loading import DTYPES, skeleton
 from lmloom.trainer.settings import ModelSettings, TrainSettings
 from lmloom.trainer.strategies.strategy import resolve_precision
@@ -91,7 +91,7 @@ class Costs:
         self.precision = resolve_precision(train.precision)
         self._config, self._rules, self._new_ids = config, Rules(), list[int]()
         self._element_bytes = DTYPES[self.precision].itemsize
-        self._rehearsals: dict[tuple[Any, ...], Rehearsal] = {}
+        self._fake_models: dict[tuple[Any, ...], FakeModel] = {}
         self._savings: Savings | None = None
         self._answers = 1  # A row of preference pairs is two documents.
 
@@ -153,7 +153,7 @@ class Costs:
         return RUNTIME_BYTES[self.device] + (self.state_bytes() if is_tiny else self.tensor_bytes())
 
     def fits(self, room: float) -> bool:
-        """Whether `tensor_bytes` is at most `room`. A clear case is decided with no rehearsal, which takes a second."""
+        """Whether `tensor_bytes` is at most `room`. A clear case needs no simulated step, which takes a second."""
         left = room - self.state_bytes()
         return left > 0 and (_ROUGH_MARGIN * self._rough_step_bytes() <= left or self._step_bytes() <= left)
 
@@ -230,21 +230,21 @@ class Costs:
         return state / self.ranks + size * gathered + (size + 4) * (outer + block) + 4 * block
 
     def _step_bytes(self) -> float:
-        """What a micro-batch adds to the state, from a rehearsal of the model's own code."""
+        """What a micro-batch adds to the state, from running the model's own code on fake tensors."""
         try:
-            return self._rehearsal().step_bytes(
+            return self._fake_model().step_bytes(
                 self.micro_batch_size * self._answers, self.max_length, has_gradients=self._holds_gradients
             )
         except Exception:  # Each model whose shapes depend on its values fails in its own way.
             return self._rough_step_bytes()
 
-    def _rehearsal(self) -> Rehearsal:
+    def _fake_model(self) -> FakeModel:
         key = repr(self.model), self._recomputes, self._is_plain
-        if key not in self._rehearsals:
-            new = Rehearsal(self._config, self.model, self._rules, self._new_ids, self.max_length)
+        if key not in self._fake_models:
+            new = FakeModel(self._config, self.model, self._rules, self._new_ids, self.max_length)
             new.place(DTYPES[self.precision], recomputes=self._recomputes, is_plain=self._is_plain)
-            self._rehearsals[key] = new
-        return self._rehearsals[key]
+            self._fake_models[key] = new
+        return self._fake_models[key]
 
     def _rough_step_bytes(self) -> float:
         """A generous figure from the model's sizes alone, as if no fast path suited the model."""

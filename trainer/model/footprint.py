@@ -1,4 +1,4 @@
-"""The memory that tensors take: in a step that is rehearsed without any values, and in real work."""
+"""The memory that tensors take: in a step that is simulated with fake tensors, and in real work."""
 
 import copy
 import gc
@@ -59,7 +59,7 @@ def measured_peak(device: torch.device) -> Iterator[Peak]:
         peak.bytes = max(each.extra_fields.total_allocated for each in made) - first.total_allocated + first.alloc_size
 
 
-class Rehearsal:
+class FakeModel:
     """The model with fake tensors for weights. They have shapes and types, and take no memory."""
 
     def __init__(self, config: Any, settings: ModelSettings, rules: Rules, new_ids: list[int], length: int) -> None:

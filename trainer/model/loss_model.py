@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lmloom.trainer.data.batches import Batch
-from lmloom.trainer.data.dividing import Layout
+from lmloom.trainer.data.dividing import BatchLayout
 from lmloom.trainer.kernels import balancing, cpu, loss, trimming
 from lmloom.trainer.kernels.documents import AttentionKind, Documents
 from lmloom.trainer.kernels.mixers import mixers_of
@@ -50,8 +50,8 @@ class FastPaths:
     """For each path that was tried and is not used, a sentence that says why."""
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.flat, self.shared, whole=self.balanced)
+    def layout(self) -> BatchLayout:
+        return BatchLayout(self.flat, self.shared, whole=self.balanced)
 
     def used(self) -> list[str]:
         names = (each.name for each in fields(self) if each.compare and each.name != "auxiliary")

@@ -19,7 +19,7 @@ from lmloom.trainer.data.preferences import completed
 from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.job import Job
 from lmloom.trainer.objectives.objective import Model, Objective
-from lmloom.trainer.objectives.reference import FILE, Documents, Reference
+from lmloom.trainer.objectives.reference import FILE, NumberedDocuments, Reference
 from lmloom.trainer.strategies import Strategy
 
 
@@ -36,7 +36,7 @@ class Preference(Objective):
     def __init__(self, job: Job, tokens: Tokens) -> None:
         super().__init__(job, tokens)
         order = order_of(tokens, job.train, job.start.seed, packed=False, narrow=job.start.rules.narrow_rows)
-        self.documents = documents = Documents(tokens, order.row_length)
+        self.documents = documents = NumberedDocuments(tokens, order.row_length)
         wanted = [np.empty(0, np.int64)]
         for row in validation_rows(tokens, job.train.validation, packed=False):
             wanted.append(documents.keys(documents.numbers(row, "validation")))

@@ -33,7 +33,7 @@ _CHUNK_BATCHES = 16  # For each rank. After each chunk, the ranks see whether th
 _PROGRESS_SECONDS = 2
 
 
-class Documents:
+class NumberedDocuments:
     """The train and validation documents, numbered through. A key stands for one's prompt with another's answer."""
 
     def __init__(self, tokens: Tokens, row_length: int) -> None:
@@ -88,7 +88,7 @@ class Documents:
 class Reference:
     """The log-probability for each of the `wanted` keys. Every rank holds them all."""
 
-    def __init__(self, job: Job, documents: Documents, wanted: np.ndarray) -> None:
+    def __init__(self, job: Job, documents: NumberedDocuments, wanted: np.ndarray) -> None:
         self._job, self._documents, self._wanted = job, documents, wanted
         self._keys, self._values = np.empty(0, np.int64), np.empty(0)
 

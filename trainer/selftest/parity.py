@@ -18,7 +18,7 @@ from lmloom.trainer.launch.world import local_device
 from lmloom.trainer.selftest import plain
 from lmloom.trainer.selftest.cases import Case
 from lmloom.trainer.selftest.report import Result
-from lmloom.trainer.selftest.runs import TREES, Outcome, as_new, job_of, training
+from lmloom.trainer.selftest.runs import TREES, TrainingResult, as_new, job_of, training
 from lmloom.trainer.strategies.strategy import resolve_precision
 
 
@@ -99,7 +99,7 @@ def tolerance(precision: str) -> Errors:
     return _IN_32_BITS if precision == "fp32" else _IN_16_BITS
 
 
-def compare(ours: Outcome, theirs: Outcome, most: Errors, other: str) -> Result:
+def compare(ours: TrainingResult, theirs: TrainingResult, most: Errors, other: str) -> Result:
     if len(ours.losses) != len(theirs.losses) or ours.moments.keys() != theirs.moments.keys():
         return Result(False, f"it trained other steps or weights than {other}")
     losses = [abs(one / two - 1) for one, two in zip(ours.losses, theirs.losses, strict=True)]
@@ -111,7 +111,7 @@ def compare(ours: Outcome, theirs: Outcome, most: Errors, other: str) -> Result:
     return Result(passed, detail, figures)
 
 
-def _gradient_errors(ours: Outcome, theirs: Outcome) -> list[float]:
+def _gradient_errors(ours: TrainingResult, theirs: TrainingResult) -> list[float]:
     """One for each kind of weight, over all layers. In the whole gradient, that of the queries would be lost."""
     device, wrong, whole = local_device(), defaultdict[str, float](float), defaultdict[str, float](float)
     for name, moment in theirs.moments.items():
@@ -126,7 +126,7 @@ def _largest(errors: list[float]) -> float:
     return max(errors) if errors and all(map(math.isfinite, errors)) else math.inf
 
 
-def _reference(folder: Path, job: Job, skipped: list[int]) -> Outcome:
+def _reference(folder: Path, job: Job, skipped: list[int]) -> TrainingResult:
     """Most settings must not change the result, so most parts share one reference."""
     path = (
         folder / job.name / f"reference-{job.tokens.name}-{job.start.model.quantize}-{job.train.max_steps}-{skipped}.pt"
@@ -134,7 +134,7 @@ def _reference(folder: Path, job: Job, skipped: list[int]) -> Outcome:
     if not path.exists():
         torch.save(vars(plain.reference(job, skipped)), aside := path.with_suffix(".partial"))
         aside.replace(path)
-    return Outcome(**torch.load(path, weights_only=True, mmap=True))
+    return TrainingResult(**torch.load(path, weights_only=True, mmap=True))
 
 
 def _expected(job: Job, precision: str) -> list[str]:

@@ -20,7 +20,7 @@ from lmloom.trainer.launch.world import local_device
 from lmloom.trainer.model.building import trainable
 from lmloom.trainer.model.loading import DTYPES
 from lmloom.trainer.model.quantizing import import_bitsandbytes
-from lmloom.trainer.selftest.runs import Outcome, as_new
+from lmloom.trainer.selftest.runs import TrainingResult, as_new
 from lmloom.trainer.strategies.strategy import resolve_precision
 
 _NO_TARGET = -100
@@ -33,7 +33,7 @@ def steps_of(job: Job) -> list[list[np.ndarray]]:
     return [order.rows(step + 1) for step in range(job.train.max_steps or 0)]
 
 
-def reference(job: Job, skipped: Sequence[int]) -> Outcome:
+def reference(job: Job, skipped: Sequence[int]) -> TrainingResult:
     """Trains in fp32 on one document at a time, with the model's own loss. The `skipped` steps update nothing."""
     as_new()
     settings, shards = job.train, Tokens.open(job.tokens).split("train")
@@ -53,7 +53,9 @@ def reference(job: Job, skipped: Sequence[int]) -> Outcome:
         if step not in skipped:
             optimizer.step()
         optimizer.zero_grad()
-    return Outcome(losses, norms, {name: optimizer.state[each]["exp_avg"].cpu() for name, each in weights.items()})
+    return TrainingResult(
+        losses, norms, {name: optimizer.state[each]["exp_avg"].cpu() for name, each in weights.items()}
+    )
 
 
 @torch.no_grad()

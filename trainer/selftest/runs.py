@@ -35,7 +35,7 @@ TREES, ALL_TRAINED = "trees", "all-trained"
 
 
 @dataclass
-class Outcome:
+class TrainingResult:
     """How a training went, whoever trained."""
 
     losses: list[float]
@@ -63,12 +63,12 @@ class Run:
             self.messages.append(event["message"])
         self.fast_paths = event.get("fast_paths", self.fast_paths)
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> TrainingResult:
         last = checkpoints.latest(self.job.checkpoints, self.messages.append)
         assert last, "a training ends with a checkpoint"
         steps = last.history().steps
         losses, norms = [each["loss"] for each in steps], [each.get("grad_norm") for each in steps]
-        return Outcome(losses, norms, read_state(last)["exp_avg"])
+        return TrainingResult(losses, norms, read_state(last)["exp_avg"])
 
 
 def job_of(folder: Path, case: Case, model: dict[str, Any] | None = None, **train: Any) -> Job:

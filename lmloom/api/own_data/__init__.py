@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lmloom.api.calls import in_project, scratch_workspace
 from lmloom.api.own_data import account, columns, recipe
-from lmloom.api.own_data.draft import SOURCE, Draft, OptionError
+from lmloom.api.own_data.draft import SOURCE, OptionError, ParamsDraft
 from lmloom.api.own_data.identity import choose_identity
-from lmloom.api.own_data.reading import Sample, Trial
+from lmloom.api.own_data.reading import DataSample, IngestedSample
 from lmloom.base.errors import UserError
 from lmloom.base.events import Sink
 from lmloom.base.workspace import Workspace
@@ -16,7 +16,7 @@ _HOW_TO_SET = "To give `lmloom init` a setting, add --set KEY=VALUE, such as --s
 
 
 def complete(
-    draft: Draft, folder: Path, prompt: list[str], completion: str | None, ask: columns.Ask | None, on_event: Sink
+    draft: ParamsDraft, folder: Path, prompt: list[str], completion: str | None, ask: columns.Ask | None, on_event: Sink
 ) -> int | None:
     """Adds its choices to a draft that names the data and the model. Returns the number of records, if it read all."""
     notes: list[str] = []
@@ -36,7 +36,7 @@ def complete(
     return None if sample.cut_after else trial.counts["read"]
 
 
-def _require_that_it_runs(draft: Draft, sample: Sample, trial: Trial) -> None:
+def _require_that_it_runs(draft: ParamsDraft, sample: DataSample, trial: IngestedSample) -> None:
     """The share of bad records in a sample is only an estimate, and stays a warning."""
     if not sample.cut_after and (refusals := [event["refusal"] for event in trial.events if "refusal" in event]):
         raise UserError("\n".join(refusals))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lmloom.api.own_data.columns import listing, unused_answer
 from lmloom.api.own_data.draft import SOURCE
-from lmloom.api.own_data.reading import Sample, Trial
+from lmloom.api.own_data.reading import DataSample, IngestedSample
 from lmloom.api.own_data.recipe import FAIR_TEST, labels_as_written, labels_of
 from lmloom.base.events import Events, Sink
 from lmloom.base.plurals import plural
@@ -20,7 +20,7 @@ _TURNS, _CHARACTERS = 6, 240
 _LEFT_OUT = {"filtered": "skipped", "duplicate": "duplicate", "rejected": "unreadable"}
 
 
-def report(params: Params, sample: Sample, trial: Trial, notes: list[str], sink: Sink) -> None:
+def report(params: Params, sample: DataSample, trial: IngestedSample, notes: list[str], sink: Sink) -> None:
     for subject, line in _findings(params, sample, trial):
         Events(subject, sink).info(line)
     Events("Example", sink).emit("example", "\n".join(_example(trial.train[0])))
@@ -36,7 +36,7 @@ def report(params: Params, sample: Sample, trial: Trial, notes: list[str], sink:
         Events("Note", sink).warn(warning)
 
 
-def _findings(params: Params, sample: Sample, trial: Trial) -> Iterator[tuple[str, str]]:
+def _findings(params: Params, sample: DataSample, trial: IngestedSample) -> Iterator[tuple[str, str]]:
     source, counts = params.sources["data"], dict(trial.counts)
     kind = "conversation" if any(record.messages for record in trial.train) else "text"
     noun = "row" if source.fields.prompt else kind
@@ -87,7 +87,7 @@ def _example(record: Record) -> Iterator[str]:
         yield f"({len(turns) - _TURNS:,} more turns)"
 
 
-def _notes(params: Params, sample: Sample, trial: Trial) -> Iterator[str]:
+def _notes(params: Params, sample: DataSample, trial: IngestedSample) -> Iterator[str]:
     source = params.sources["data"]
     if not any(record.messages for record in trial.train) and (answer := unused_answer(sample)):
         yield (
@@ -104,7 +104,7 @@ def _notes(params: Params, sample: Sample, trial: Trial) -> Iterator[str]:
         yield "Some conversations have a system prompt of their own, which they keep."
 
 
-def _warnings(params: Params, sample: Sample, trial: Trial) -> Iterator[str]:
+def _warnings(params: Params, sample: DataSample, trial: IngestedSample) -> Iterator[str]:
     least, judged, train = params.publish.min_documents, trial.judged, trial.counts["train"]
     if len(labels_of(trial.train)) == 1:
         yield "Every answer that was read is the same, so the model would learn to give no other answer."

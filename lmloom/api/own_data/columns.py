@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lmloom.api.own_data.draft import Draft, OptionError
-from lmloom.api.own_data.reading import Sample, read_any_table, read_sample
+from lmloom.api.own_data.draft import OptionError, ParamsDraft
+from lmloom.api.own_data.reading import DataSample, read_any_table, read_sample
 from lmloom.base.errors import did_you_mean
 from lmloom.base.workspace import Workspace
 from lmloom.data.columns import ANSWERS
@@ -16,7 +16,7 @@ from lmloom.data.containers import RECORD_SUFFIXES, suffix_of, workbooks
 from lmloom.data.containers.tables import UnknownColumns
 from lmloom.data.fields import Fields, folded, has_field, is_empty, lookup
 from lmloom.data.formats import MESSAGES, Shapes, shape_of
-from lmloom.data.prompts import Prompt
+from lmloom.data.prompts import PromptTemplate
 from lmloom.data.records import BadRecord, Filtered, NotJson, UnnamedFields
 from lmloom.data.secrets import masked
 from lmloom.params.sources import SourceSettings
@@ -30,7 +30,7 @@ _NO_HEADER = (
 )
 
 
-class Question(NamedTuple):
+class ColumnQuestion(NamedTuple):
     """What is asked about data whose columns have no usual names."""
 
     examples: dict[str, str]
@@ -41,11 +41,13 @@ class Question(NamedTuple):
     remark: str
 
 
-Ask = Callable[[Question], tuple[list[str], str | None]]
+Ask = Callable[[ColumnQuestion], tuple[list[str], str | None]]
 """Returns the prompt's columns and the answer's column. With no answer, the prompt's column is learned as text."""
 
 
-def settle(draft: Draft, prompt: list[str], completion: str | None, ask: Ask | None, scratch: Workspace) -> Sample:
+def settle(
+    draft: ParamsDraft, prompt: list[str], completion: str | None, ask: Ask | None, scratch: Workspace
+) -> DataSample:
     """Chooses the source's `fields` and `filters`, and returns a sample that was read with them."""
     if not (prompt and completion):
         sample, doubt = _read_unnamed(draft, scratch, can_ask=ask is not None)
@@ -68,7 +70,7 @@ def settle(draft: Draft, prompt: list[str], completion: str | None, ask: Ask | N
         raise
     if rows := sample.rows:
         _require_columns(prompt, completion, rows, str(draft.value("path")))
-        _require_values(Prompt(prompt).columns(sample.columns), completion, rows)
+        _require_values(PromptTemplate(prompt).columns(sample.columns), completion, rows)
         spelt = {folded(name): name for name in sample.columns} | {name: name for name in sample.columns}
         *prompt, completion = (spelt.get(each) or spelt.get(folded(each), each) for each in (*prompt, completion))
         _choose_exchange(draft, prompt, completion)
@@ -76,7 +78,7 @@ def settle(draft: Draft, prompt: list[str], completion: str | None, ask: Ask | N
     return sample
 
 
-def unused_answer(sample: Sample) -> str | None:
+def unused_answer(sample: DataSample) -> str | None:
     """Names a column that looks like an answer or a label."""
     return next((name for name in sample.columns if _LIKE_ANSWERS.search(folded(name))), None)
 
@@ -91,7 +93,7 @@ def listing(columns: list[str]) -> str:
     return ", ".join(masked(name)[:60] for name in columns[:_LISTED]) + more
 
 
-def _read_unnamed(draft: Draft, scratch: Workspace, *, can_ask: bool) -> tuple[Sample, str | None]:
+def _read_unnamed(draft: ParamsDraft, scratch: Workspace, *, can_ask: bool) -> tuple[DataSample, str | None]:
     """Returns the sample with None if the readers know its records, and else with a remark that may be empty."""
     settings, params = draft.source(), draft.params()
     try:
@@ -120,7 +122,7 @@ def _read_unnamed(draft: Draft, scratch: Workspace, *, can_ask: bool) -> tuple[S
     return sample, f"As it stands, the first record cannot be read: {masked(str(reasons[0]))}."
 
 
-def _has_text(sample: Sample) -> bool:
+def _has_text(sample: DataSample) -> bool:
     usual = set(map(folded, sample.columns))
     return "text" in usual and usual.isdisjoint((*MESSAGES, "completion", "output"))
 
@@ -146,7 +148,7 @@ def _rejection(settings: SourceSettings, row: Fields) -> BadRecord | None:
     return None
 
 
-def _question(sample: Sample, prompt: list[str], completion: str | None, remark: str) -> Question:
+def _question(sample: DataSample, prompt: list[str], completion: str | None, remark: str) -> ColumnQuestion:
     """Guesses that the prompt is the column with the most letters, and the answer a column that is named like one."""
     rows = sample.rows[:_TRIED]
     if not rows:
@@ -158,15 +160,15 @@ def _question(sample: Sample, prompt: list[str], completion: str | None, remark:
     others = [name for name in by_words if folded(name) not in map(folded, [*prompt, completion or ""])]
     examples = {name: masked(own[0])[:60] if own else "" for name, own in texts.items()}
     if any(name in own or len(name.split()) > _NAME_WORDS for name, own in texts.items()):
-        return Question(examples, prompt, completion, f"{remark} {_NO_HEADER}".strip())
+        return ColumnQuestion(examples, prompt, completion, f"{remark} {_NO_HEADER}".strip())
     completion = completion or next((name for name in others if _LIKE_ANSWERS.search(folded(name))), None)
     prompt = prompt or [name for name in others if name != completion][:1]
     if len(by_words) == 2:
         completion = completion or next((name for name in others if name not in prompt), None)
-    return Question(examples, prompt, completion, remark)
+    return ColumnQuestion(examples, prompt, completion, remark)
 
 
-def _request_for_options(path: str, question: Question) -> str:
+def _request_for_options(path: str, question: ColumnQuestion) -> str:
     prompts = " ".join(f"--prompt {shlex.quote(each)}" for each in question.prompt or ["COLUMN"])
     lines = [
         f"{path} has the columns {listing(list(question.examples))}.",
@@ -177,14 +179,14 @@ def _request_for_options(path: str, question: Question) -> str:
     return "\n".join(filter(None, [*lines, question.remark]))
 
 
-def _choose_exchange(draft: Draft, prompt: list[str], completion: str) -> None:
+def _choose_exchange(draft: ParamsDraft, prompt: list[str], completion: str) -> None:
     draft.choose("fields.prompt", prompt if len(prompt) > 1 else prompt[0], "what the model reads")
     draft.choose("fields.completion", completion, "what it learns to answer")
 
 
 def _require_columns(prompt: list[str], completion: str, rows: list[Fields], place: str) -> None:
-    columns = Sample(list(rows)).columns
-    asked = Prompt(prompt).columns(columns)
+    columns = DataSample(list(rows)).columns
+    asked = PromptTemplate(prompt).columns(columns)
     for option, name in [*(("--prompt", each) for each in asked), ("--completion", completion)]:
         if not any(has_field(row, name) for row in rows):
             near = did_you_mean(name, map(masked, columns), otherwise="")
@@ -203,7 +205,7 @@ def _require_values(asked: list[str], completion: str, rows: list[Fields]) -> No
         raise OptionError(f"--completion: `{completion}` is part of the prompt too. Name another column as the answer.")
 
 
-def _skip_empty_cells(draft: Draft, sample: Sample) -> None:
+def _skip_empty_cells(draft: ParamsDraft, sample: DataSample) -> None:
     """A table often has rows that nobody has answered yet. Without a filter, many such rows would stop a run."""
     names, rows, usual = draft.source().fields, sample.rows, {folded(name): name for name in sample.columns}
     is_table = not (names.text or names.messages or usual.keys() & {*MESSAGES, "text"})
@@ -215,7 +217,7 @@ def _skip_empty_cells(draft: Draft, sample: Sample) -> None:
     if any(str(each).startswith("[") for each in answers):  # The filter would take the answer `[]` for no answer.
         needed = []
     if names.prompt:
-        prompt = Prompt(names.prompt)
+        prompt = PromptTemplate(names.prompt)
         if not (only := prompt.only_column(dict.fromkeys(sample.columns))):
             lacking = [name for name in prompt.columns(sample.columns) if not all(has_field(row, name) for row in rows)]
             if lacking:

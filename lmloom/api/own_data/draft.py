@@ -23,7 +23,7 @@ class OptionError(UserError):
     """A mistake that is mended with an option of `lmloom init`, and not with a key of the params."""
 
 
-class Draft:
+class ParamsDraft:
     """A key is dotted. A key of the source, such as `fields.prompt`, needs no `sources.data.` before it."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 
 from lmloom.api.own_data.columns import cells
-from lmloom.api.own_data.draft import Draft
-from lmloom.api.own_data.reading import Sample
+from lmloom.api.own_data.draft import ParamsDraft
+from lmloom.api.own_data.reading import DataSample
 from lmloom.base.events import Say
 from lmloom.data.fields import Fields, key_text
-from lmloom.data.prompts import Prompt
+from lmloom.data.prompts import PromptTemplate
 
 _KEY = "(id|uuid|guid|key|no|nr|number|ref|reference)"
 _RECORDS = "(ticket|case|issue|incident|request|record|document|doc|example|sample|question|message|item|review)"
@@ -19,13 +19,13 @@ _LONGEST = 100
 _LEAST_GROUPS, _LARGEST_SHARE = 20, 0.15  # With fewer or larger groups, a split's size would be left to chance.
 
 
-def choose_identity(draft: Draft, sample: Sample, note: Say) -> None:
+def choose_identity(draft: ParamsDraft, sample: DataSample, note: Say) -> None:
     """Goes by the rows that have an answer, since no other row becomes a record."""
     source = draft.source()
     names, rows = source.fields, sample.rows
     for entry in source.filters:
         rows = [row for row in rows if not (entry.field and entry.exists) or cells([row], entry.field)]
-    used = {*Prompt(names.prompt or []).columns(sample.columns), names.completion, names.text, names.messages}
+    used = {*PromptTemplate(names.prompt or []).columns(sample.columns), names.completion, names.text, names.messages}
     columns = {name: re.sub(r"[\W_]", "", name.lower()) for name in sample.columns if name not in used}
     ids = {name: _keys(rows, name) for name, plain in columns.items() if _ID.fullmatch(plain)}
     groups = {name: _keys(rows, name) for name, plain in columns.items() if _GROUP.fullmatch(plain)}

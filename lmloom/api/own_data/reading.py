@@ -23,7 +23,7 @@ _MOST_ROWS, _MOST_BYTES = 10_000, 8 << 20  # Of each split. The chunk in which a
 
 
 @dataclass
-class Sample:
+class DataSample:
     values: list[Any] = field(default_factory=list)
     """Each is a JSON value, or a BadRecord."""
     splits: list[str] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Sample:
         return [on_one_line(str(name)) for name in dict.fromkeys(chain.from_iterable(self.rows))]
 
 
-class Trial(NamedTuple):
+class IngestedSample(NamedTuple):
     """What ingest makes of a sample."""
 
     counts: IngestMetrics
@@ -50,8 +50,8 @@ class Trial(NamedTuple):
     events: list[Event]
 
 
-def read_sample(settings: SourceSettings, params: Params, scratch: Workspace) -> Sample:
-    (reading, pin), sample = _pinned(settings, params, scratch, Events("ingest", lambda event: None), 1), Sample()
+def read_sample(settings: SourceSettings, params: Params, scratch: Workspace) -> DataSample:
+    (reading, pin), sample = _pinned(settings, params, scratch, Events("ingest", lambda event: None), 1), DataSample()
     for split, chunks in source_for(settings).read(reading, pin).items():
         sample.splits.append(split)
         for chunk in joined(_first(chunks, sample), reading):
@@ -59,7 +59,7 @@ def read_sample(settings: SourceSettings, params: Params, scratch: Workspace) ->
     return sample
 
 
-def read_any_table(settings: SourceSettings, params: Params, scratch: Workspace) -> Sample:
+def read_any_table(settings: SourceSettings, params: Params, scratch: Workspace) -> DataSample:
     """The readers find a header by a column that they are told of, so it names a column of the likeliest header."""
     try:
         return read_sample(settings, params, scratch)
@@ -68,7 +68,7 @@ def read_any_table(settings: SourceSettings, params: Params, scratch: Workspace)
         return read_sample(replace(settings, fields=names), params, scratch)
 
 
-def try_ingest(params: Params, sample: Sample, scratch: Workspace) -> Trial:
+def try_ingest(params: Params, sample: DataSample, scratch: Workspace) -> IngestedSample:
     reported, folder = list[Event](), scratch.artifacts / "records"
     events = Events("ingest", reported.append, is_dry_run=True)
     source = _pinned(params.sources["data"], params, scratch, events, sample.cut_after or 1 << 60)
@@ -76,7 +76,7 @@ def try_ingest(params: Params, sample: Sample, scratch: Workspace) -> Trial:
     tallies = ingest([source], params.split, limits, folder, events, objective=params.train.objective)
     counts = metrics_of(tallies, events)
     judged = sum(record.near_copy is None for record in read_split(folder / "test"))
-    return Trial(counts, list(read_split(folder / "train")), judged, reported)
+    return IngestedSample(counts, list(read_split(folder / "train")), judged, reported)
 
 
 def _pinned(settings: SourceSettings, params: Params, scratch: Workspace, events: Events, rows: int) -> PinnedData:
@@ -85,7 +85,7 @@ def _pinned(settings: SourceSettings, params: Params, scratch: Workspace, events
     return pin_now(reading)
 
 
-def _first(chunks: Iterable[Chunk], sample: Sample) -> Iterator[Chunk]:
+def _first(chunks: Iterable[Chunk], sample: DataSample) -> Iterator[Chunk]:
     rows = size = 0
     for chunk in chunks:
         if rows >= _MOST_ROWS or size >= _MOST_BYTES:

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 
-from lmloom.api.own_data.draft import Draft
-from lmloom.api.own_data.reading import Sample, Trial, try_ingest
+from lmloom.api.own_data.draft import ParamsDraft
+from lmloom.api.own_data.reading import DataSample, IngestedSample, try_ingest
 from lmloom.api.own_data.repeats import grouping_pays
 from lmloom.base.workspace import Workspace
 from lmloom.data.conversations import is_trained
@@ -22,7 +22,7 @@ _ROW_CHARACTERS = 4000
 _LABEL_TOKENS = 16  # Leaves room for the longer labels that a file may gain.
 
 
-def choose_split(draft: Draft, sample: Sample, scratch: Workspace) -> Trial:
+def choose_split(draft: ParamsDraft, sample: DataSample, scratch: Workspace) -> IngestedSample:
     """Holds out more of a small file, so that the gate can tell two models apart. Returns the last trial."""
     trial = try_ingest(draft.params(), sample, scratch)
     if "test" in sample.splits or draft.value("split.test") is not None:
@@ -56,7 +56,7 @@ def labels_as_written(records: list[Record]) -> list[str]:
     return answers if text.are_labels(stripped) and not structured.are_json(stripped) else []
 
 
-def choose_training(draft: Draft, sample: Sample, trial: Trial) -> None:
+def choose_training(draft: ParamsDraft, sample: DataSample, trial: IngestedSample) -> None:
     if any(record.messages for record in trial.train):
         _choose_for_conversations(draft, sample, trial)
         return
@@ -66,7 +66,7 @@ def choose_training(draft: Draft, sample: Sample, trial: Trial) -> None:
         draft.choose("train.global_batch_size", max(rows, 1), "small steps, so that little text still gives many")
 
 
-def _choose_for_conversations(draft: Draft, sample: Sample, trial: Trial) -> None:
+def _choose_for_conversations(draft: ParamsDraft, sample: DataSample, trial: IngestedSample) -> None:
     model, records, labels = draft.params().model, trial.counts["train"], labels_of(trial.train)
     if model.base == CHAT_MODEL:
         reason = "SmolLM2's format without its built-in system prompt; remove for another model"

@@ -13,7 +13,7 @@ from lmloom.base.errors import UserError, did_you_mean
 from lmloom.data.fields import Fields, folded, listed, on_one_line
 from lmloom.data.formats import NAME_THE_FIELDS, Shapes
 from lmloom.data.joining import are_turns
-from lmloom.data.prompts import Prompt
+from lmloom.data.prompts import PromptTemplate
 from lmloom.data.reading import CHUNK_BYTES, Item, Reading
 from lmloom.data.records import BadRecord
 from lmloom.data.secrets import masked
@@ -148,7 +148,7 @@ def require_named_columns(header: list[str], name: str, place: str, reading: Rea
     if may_add_columns or reading.for_answering or is_joined:
         return
     names, columns = reading.settings.fields, list(filter(None, header))
-    needed = [("prompt", each) for each in Prompt(names.prompt or []).columns(columns)]
+    needed = [("prompt", each) for each in PromptTemplate(names.prompt or []).columns(columns)]
     for key, column in [
         *needed,
         *((key, getattr(names, key)) for key in ("completion", "chosen", "rejected", "id", "group")),

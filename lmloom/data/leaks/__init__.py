@@ -17,7 +17,7 @@ from lmloom.data.leaks import openings, similarity
 from lmloom.data.piles import Piles, firsts_of, matches
 from lmloom.data.records import Record
 from lmloom.data.split import Placement
-from lmloom.data.spool import Part, joined_placements, read_spool
+from lmloom.data.spool import SpoolFile, joined_placements, read_spool
 
 LISTING = "near_duplicates.jsonl"
 _SAMPLED_RECORDS, _PAIRS_AT_ONCE = 2000, 1000
@@ -27,7 +27,7 @@ _PROPOSED = 0  # In place of a number of answers in common: a pair that MinHash 
 class Leaks:
     """The records of all parts, numbered in their order."""
 
-    def __init__(self, parts: list[Part], threshold: float, workers: Workers) -> None:
+    def __init__(self, parts: list[SpoolFile], threshold: float, workers: Workers) -> None:
         self._parts, self._threshold, self._workers, self._folder = parts, threshold, workers, parts[0].path.parent
         self._firsts = np.cumsum([0, *(len(part.placements) for part in parts)])
         self._common = frozenset[str]().union(*map(similarity.common_pairs, _samples(parts)))
@@ -131,7 +131,7 @@ def _leaks_among(common: frozenset[str], threshold: float, bands: Piles, given: 
     return dict(sorted(found.items()))
 
 
-def _samples(parts: list[Part]) -> Iterator[list[Record]]:
+def _samples(parts: list[SpoolFile]) -> Iterator[list[Record]]:
     """Records of each source, from all over it."""
     for source in dict.fromkeys(part.source for part in parts):
         own = [part for part in parts if part.source == source]

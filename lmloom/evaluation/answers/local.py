@@ -47,7 +47,7 @@ def requests_of(writer: Writer, questions: list[Question], max_new_tokens: int |
     return requests
 
 
-class Outcome(NamedTuple):
+class RowAnswer(NamedTuple):
     answer: str | None
     problem: str | None = None
 
@@ -62,13 +62,13 @@ class Asker:
         self._events, self._done, self._total = events, 0, total
         self._read = _reader(writer)
 
-    def answers(self, chats: list[Chat | None]) -> list[Outcome]:
-        outcomes, requests = [Outcome(None)] * len(chats), dict[int, "Request"]()
+    def answers(self, chats: list[Chat | None]) -> list[RowAnswer]:
+        outcomes, requests = [RowAnswer(None)] * len(chats), dict[int, "Request"]()
         for at, chat in enumerate(chats):
             try:
                 requests |= {at: self._request(chat)} if chat else {}
             except (BadRecord, UserError) as error:
-                outcomes[at] = Outcome(None, str(error))
+                outcomes[at] = RowAnswer(None, str(error))
         self._done += len(chats) - len(requests)
         for batch in self._replies(requests) if requests else ():
             for at, reply in batch.items():
@@ -108,15 +108,15 @@ class Asker:
 
         return Batcher(self._writer.load().model, self._writer.limit, "auto", self._events)
 
-    def _outcome(self, chat: Chat, request: "Request", reply: "Reply") -> Outcome:
+    def _outcome(self, chat: Chat, request: "Request", reply: "Reply") -> RowAnswer:
         if not self._as_chat:
             text = self._writer.continuation(request.prompt, reply.tokens)
         else:
             text = str(self._read([*chat.messages, {"role": "assistant", "content": ""}], chat.tools, reply))
         cut_off = None if reply.has_stopped else self._writer.cut_off(request.limit, self._settings)
         if text.strip():
-            return Outcome(text, cut_off)
-        return Outcome(None, "the model's answer is empty" + (f", and was {cut_off}" if cut_off else ""))
+            return RowAnswer(text, cut_off)
+        return RowAnswer(None, "the model's answer is empty" + (f", and was {cut_off}" if cut_off else ""))
 
 
 def _reader(writer: Writer) -> Callable[[list[Message], list[Tool] | None, "Reply"], Answer]:

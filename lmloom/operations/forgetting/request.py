@@ -12,7 +12,7 @@ from lmloom.data.search import Hit
 from lmloom.stored.forgotten import Forgotten
 
 
-class Request:
+class ForgetRequest:
     """An id or a group may be given as the source has it, or as the hash that stands for it in the records."""
 
     def __init__(self, ids: Sequence[str], groups: Sequence[str], sources: Collection[str], *, anywhere: bool) -> None:
