@@ -70,3 +70,12 @@ def test_blend_is_listed_only_for_a_run_that_applied_it(project):
     assert listed() == {".": {}, "other": {}}
     snapshot.write(other, "train", snapshot.read(other, "train") | {"blend": 0.5})  # As a replay pins it.
     assert listed() == {".": {}, "other": {"retrain.blend": 0.5}}
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_lora_run_beside_a_full_one_lists_its_adapters_settings(project):
+    project.stages("snapshot")
+    experiment(project, "adapted", {"model.lora": {"r": 4}}).stages("snapshot")
+    listed = {row["run"]: row["params"] for row in lmloom.runs(project.root)}
+    assert [listed[each]["model.lora.r"] for each in (".", "adapted")] == [None, 4]
+    assert "model.lora" not in listed["adapted"]
