@@ -37,7 +37,7 @@ class References:
             found.add_params(path)
         for workspace in Workspace.all_of(project) if with_workspaces else ():
             found.add_params(workspace.params_file)
-            with suppress(OSError, UserError):
+            with suppress(FileNotFoundError, UserError):
                 found.add(snapshot.read(workspace, "publish")["chosen"], os.path.relpath(workspace.root, project))
         return found
 
@@ -54,7 +54,7 @@ class References:
 
     def add_snapshot(self, workspace: Workspace) -> None:
         """Adds the models that a snapshot pins, since a resumed run needs the version that `registry:NAME` meant."""
-        with suppress(OSError, UserError):
+        with suppress(FileNotFoundError, UserError):  # One that only cannot be read now must stop the cleaning.
             self._add_pins(snapshot.read(workspace, "publish"), str(workspace.root))
 
     def _add_pins(self, made_from: Mapping[str, Any], place: str) -> None:

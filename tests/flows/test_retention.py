@@ -102,6 +102,15 @@ def test_a_version_stays_however_it_is_named(project, shelf):
     assert kept(project.set({"retention.versions": 1})) == [*range(2, 10), 14]
 
 
+def test_a_snapshot_that_cannot_be_read_costs_no_version(project, shelf):
+    for _ in range(3):
+        shelf(verdict=DECLINED)
+    (workspace(project, "a") / "artifacts/snapshot/publish.json").mkdir(parents=True)  # Root can read any file.
+    with pytest.raises(OSError, match=r"publish\.json"):
+        lmloom.clean(project.set({"retention.versions": 1}).root)
+    assert len(lmloom.Registry(project.root).versions()) == 3
+
+
 def test_what_another_models_versions_were_made_from_stays(project, shelf):
     for more in ({}, {}, {"is_adapter": True, "adapter_base": "registry:loom@2"}, {}, {}, {}, {}, {}):
         shelf(verdict=DECLINED, **more)
