@@ -53,7 +53,7 @@ shortcuts.compile_each_page_once(pytest.MonkeyPatch())
 shortcuts.describe_s3_once(pytest.MonkeyPatch())
 
 # A test that uses any of these runs a model through a stage, or needs a server.
-_SLOW_FIXTURES = {"in_process", "mongo_uri", "s3_server"}
+_SLOW_FIXTURES = {"in_process", "mongo_uri", "prefect_server", "s3_server"}
 
 
 def pytest_addoption(parser):
@@ -120,10 +120,9 @@ def in_process(monkeypatch, request):
 
     Drawing would take longer than training, so the report has its charts only where a browser looks at it.
     """
-    from lmloom.trainer.launch.ranks import LAUNCHERS
     from tests.trainer.ranks import in_this_process
 
-    monkeypatch.setitem(LAUNCHERS, "local", in_this_process)
+    monkeypatch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
     shortcuts.spare_torch(monkeypatch)
     if "page" not in request.fixturenames:
         shortcuts.draw_no_charts(monkeypatch)

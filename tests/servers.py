@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -14,15 +15,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from lmloom.base.processes import free_port
 from tests.projects import wait_until
 
 # Where a server listens, and the start of the command that runs it there. tests/cluster/hosts.py has another place.
 LOOPBACK = SimpleNamespace(address="127.0.0.1", enter=[])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def listens(port, place=LOOPBACK):
@@ -117,6 +114,34 @@ def s3_server(tmp_path_factory):
     """It ends with its module, since a SeaweedFS that has been used can keep a core busy."""
     with running_s3(tmp_path_factory.mktemp("s3")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def _prefect_process(tmp_path_factory):
+    from lmloom.flows.service.prefect_server import _starting, wait_for_start
+
+    with _starting(log := tmp_path_factory.mktemp("prefect") / "server.log") as (process, ready):
+        wait_for_start(process, ready.exists, log)
+        yield process, ready
+
+
+@pytest.fixture(scope="module")
+def prefect_server(_prefect_process):
+    """Points `lmloom.run` at a Prefect server, and yields the variables that point a command at it.
+
+    A start takes seconds, so modules take turns with one server. Between them it is stopped, or it would keep polling.
+    """
+    from prefect import settings
+
+    from lmloom.flows.service.prefect_server import _drain
+
+    process, ready = _prefect_process
+    process.send_signal(signal.SIGCONT)
+    url, storage = ready.read_text(), ready.with_name("storage")
+    with settings.temporary_settings({settings.PREFECT_API_URL: url, settings.PREFECT_LOCAL_STORAGE_PATH: storage}):
+        yield {"PREFECT_API_URL": url}
+        _drain()
+    process.send_signal(signal.SIGSTOP)
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES
 from lmloom.cli import app
-from tests.servers import free_port
 
 PIPELINE = [["stage", name] for name in STAGES[:4]]
 MONGO = {"sources.notes": {"mongo": {"database": "app", "collection": "notes"}}}

@@ -1,9 +1,10 @@
 import pytest
 
 import lmloom
+from lmloom.base.processes import free_port
 from lmloom.cli.display import print_findings
 from tests import samples
-from tests.servers import free_port, serving
+from tests.servers import serving
 
 pytestmark = pytest.mark.preloaded
 

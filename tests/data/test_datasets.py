@@ -8,8 +8,9 @@ import pytest
 
 import lmloom
 from lmloom.base.errors import UserError
+from lmloom.base.processes import free_port
 from tests.samples import chat, chats, sentences, write_jsonl
-from tests.servers import free_port, serving, serving_with_headers
+from tests.servers import serving, serving_with_headers
 
 REVISIONS = ("a" * 40, "b" * 40)
 CARD = """---

@@ -13,9 +13,10 @@ from pymongo.database import Database
 
 import lmloom
 from lmloom.base.errors import TransientError, UserError
+from lmloom.base.processes import free_port
 from lmloom.data.sources.mongo import dump, server
 from tests import samples
-from tests.servers import free_port, running_mongod
+from tests.servers import running_mongod
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mongo")]
 

@@ -10,13 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmloom.base.errors import TransientError, UserError
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import Workspace
 from lmloom.data.sources import files
 from lmloom.params.sources import S3Settings
 from lmloom.storage import open_store
 from tests import samples
 from tests.projects import CHECKOUT
-from tests.servers import free_port, refusing
+from tests.servers import refusing
 from tests.variants import variants
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]

@@ -12,14 +12,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmloom
 from lmloom import LmloomError, RunResult, UserError
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import Workspace
 from lmloom.evaluation.answers.questions import questions_in
 from lmloom.params.load import load
-from lmloom.trainer.launch.ranks import LAUNCHERS
 from tests import samples, shortcuts
 from tests.evaluation.test_report import HOSTILE, page  # noqa: F401
 from tests.projects import Project
-from tests.servers import free_port, serving
+from tests.servers import serving
 from tests.trainer.ranks import in_this_process
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -53,7 +53,7 @@ def first_night(tmp_path_factory, llama):
     project.set({"sources": {name: {"path": f"{name}.jsonl"} for name in SOURCES}, "publish": None})
     project.set({"model.max_length": 64, "tokenize.template": "chatml", "split": {"validation": 0, "test": 0.25}})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(LAUNCHERS, "local", in_this_process)
+        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
         shortcuts.draw_no_charts(patch)
         project.set({"train": {"max_steps": 150, "learning_rate": 0.01}}).stages("train")
         shutil.copy(project.artifacts / "model/model.safetensors", project.root / "trained.safetensors")

@@ -7,10 +7,11 @@ import subprocess
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+from lmloom.base.processes import free_port
 from lmloom.exports.llama_cpp import CONVERTER, QUANTIZER, SERVER
 from tests import samples
 from tests.projects import wait_until
-from tests.servers import free_port, listens, unavailable
+from tests.servers import listens, unavailable
 
 # llama.cpp does not know this end token by its name.
 TEMPLATE = "{{ bos_token }}" + samples.CHATML.replace("<|im_end|>", "<|done|>")

@@ -12,6 +12,7 @@ import pytest
 import lmloom
 from lmloom import UserError
 from lmloom.base.events import Events
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.evaluation.answers.server import Server
 from lmloom.exports import llama_cpp
@@ -21,7 +22,7 @@ from lmloom.params.load import load
 from tests import samples
 from tests.exports import engines
 from tests.projects import Project
-from tests.servers import free_port, serving
+from tests.servers import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process")]
 LABELS = {"red wool": "wool", "fine linen": "flax"}

@@ -8,9 +8,9 @@ import psutil
 from prefect.client.orchestration import SyncPrefectClient
 
 import lmloom
+from lmloom.base.processes import free_port
 from lmloom.params.operations import Notice
 from tests.projects import is_gone, wait_until
-from tests.servers import free_port
 
 EVERY_NOTICE = [each for each in Notice.__args__ if each != "stage_finished"]
 

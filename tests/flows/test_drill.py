@@ -8,10 +8,11 @@ import pymongo
 import pytest
 
 import lmloom
+from lmloom.base.processes import free_port
 from tests import samples
 from tests.flows.service import connect, up
 from tests.projects import Project, wait_until
-from tests.servers import S3Server, free_port, running_mongod
+from tests.servers import S3Server, running_mongod
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 PASSWORD = "s3cret-shuttle"

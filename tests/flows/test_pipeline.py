@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 import lmloom
 from lmloom.base.hashing import hash_files
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.cli import app
 from lmloom.flows.service.prefect_server import prefect_api
@@ -26,7 +27,7 @@ from lmloom.trainer.launch.devices import has_gpu_driver
 from tests import samples
 from tests.preloading import COLD
 from tests.projects import Project, is_gone, wait_until
-from tests.servers import free_port, listens, running_mongod, running_s3
+from tests.servers import listens, running_mongod, running_s3
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline"), pytest.mark.preloaded]
 STEPS = 250  # Enough for a signal to arrive before the last.

@@ -9,11 +9,11 @@ import pytest
 from prefect.states import Cancelling, Scheduled
 
 import lmloom
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES
 from tests import samples
 from tests.flows.service import connect, up
 from tests.projects import Project, is_gone, wait_until
-from tests.servers import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 exhaustive = pytest.mark.exhaustive

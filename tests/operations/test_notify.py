@@ -10,11 +10,12 @@ import pytest
 from apprise.plugins.discord import NotifyDiscord
 from apprise.plugins.slack import NotifySlack
 
+from lmloom.base.processes import free_port
 from lmloom.operations import notify
 from lmloom.operations.notify import Audience, Notifier
 from lmloom.params.operations import NotifySettings, StageSettings
 from tests.projects import wait_until
-from tests.servers import free_port, serving
+from tests.servers import serving
 
 LINK = "http://127.0.0.1:4200/runs/flow-run/1"
 HOSTILE = (

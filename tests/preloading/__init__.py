@@ -24,6 +24,13 @@ _FOLDER = Path(__file__).parent
 _SERVER = pytest.StashKey[Path]()
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """Gives all of xdist's workers the same server."""
+    if node.config.getoption("markexpr") != "not slow":
+        node.workerinput[SOCKET] = str(_server(node.config))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Unlike a fixture, this also covers what the test sets up for its whole module. Exhaustive tests stay cold."""
@@ -39,6 +46,8 @@ def pytest_runtest_protocol(item):
 def _server(config):
     from tests.projects import CHECKOUT, wait_until
 
+    if shared := getattr(config, "workerinput", {}).get(SOCKET):
+        return shared
     if _SERVER not in config.stash:
         stack = ExitStack()
         config.add_cleanup(stack.close)

@@ -12,13 +12,13 @@ import openai
 import psutil
 
 from lmloom.base.hashing import hash_file
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import Workspace
 from lmloom.catalog.versions import require_loadable
 from lmloom.params.load import load
 from lmloom.registry import pointer
 from lmloom.registry.versions import Versions, identity_of
 from tests.projects import is_gone, wait_until
-from tests.servers import free_port
 
 
 class Server:

@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lmloom.base.errors import LmloomError
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import Workspace
 from lmloom.catalog.versions import require_loadable
 from lmloom.exports import llama_cpp
@@ -31,7 +32,7 @@ from tests import samples
 from tests.exports import engines
 from tests.preloading import COLD
 from tests.projects import wait_until
-from tests.servers import free_port, running_mongod
+from tests.servers import running_mongod
 from tests.serving import stand_in
 from tests.serving.running import calling, put_into_production, serve
 

@@ -11,13 +11,14 @@ import pymongo
 import pytest
 
 import lmloom
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import SPLITS, Workspace
 from lmloom.catalog.prompting import system_prompt_in
 from lmloom.data.recordings import new_id, recording_of
 from lmloom.params.load import load
 from tests import samples
 from tests.projects import wait_until
-from tests.servers import free_port, running_mongod
+from tests.servers import running_mongod
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "weigh", "arguments": '{"wool": 2}'}}
 TOOLS = [{"type": "function", "function": {"name": "weigh", "parameters": {"$defs": {}, "$ref": "#/$defs/a"}}}]

@@ -16,7 +16,6 @@ from lmloom.base.workspace import Workspace
 from lmloom.catalog.production import pin_production_again
 from lmloom.evaluation import gate
 from lmloom.trainer.inference.score import Scorer
-from lmloom.trainer.launch.ranks import LAUNCHERS
 from tests import samples
 from tests.servers import serving
 
@@ -177,7 +176,7 @@ def test_publish_runs_no_model(project, monkeypatch):
     publish(project, 2)
     shutil.rmtree(project.root / ".lmloom" / "scores")
     project.set({"train.max_steps": 12}).stages("evaluate")
-    monkeypatch.delitem(LAUNCHERS, "local")
+    monkeypatch.delattr("lmloom.trainer.launch.local.launch")
     assert project.stages(start="publish").metrics("publish")["gate"]["rival"] == "version 1"
 
 

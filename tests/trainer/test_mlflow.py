@@ -10,12 +10,13 @@ import pytest
 
 from lmloom import UserError
 from lmloom.base.events import Events
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import Workspace
 from lmloom.trainer.logging.mlflow_runs import check, connect
 from lmloom.trainer.logging.trackers import TrackedRun, Trackers
 from lmloom.trainer.settings import TrainSettings
 from tests.projects import wait_until
-from tests.servers import free_port, listens
+from tests.servers import listens
 from tests.trainer.test_loop import stopped_after
 
 pytestmark = pytest.mark.usefixtures("in_process")

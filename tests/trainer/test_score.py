@@ -15,7 +15,6 @@ from lmloom.trainer.inference.answer import Request, answer
 from lmloom.trainer.inference.sample import sampling
 from lmloom.trainer.inference.score import scoring
 from lmloom.trainer.launch import devices
-from lmloom.trainer.launch.ranks import LAUNCHERS
 from lmloom.trainer.launch.world import World
 from tests import samples
 from tests.trainer.ranks import in_this_process, launched
@@ -128,7 +127,7 @@ def test_scoring_that_is_killed_for_its_memory_goes_on_with_one_row(project, in_
             raise OutOfMemory("evaluate: the system killed a process for lack of memory.")
         return in_this_process(workload, events)
 
-    monkeypatch.setitem(LAUNCHERS, "local", launcher)
+    monkeypatch.setattr("lmloom.trainer.launch.local.launch", launcher)
     assert project.stages("evaluate").metrics("evaluate")["perplexity"] > 1
     assert "Going on with evaluate.batch_size 1" in project.warnings()
     with pytest.raises(UserError, match=r"set evaluate\.batch_size to `auto`"):

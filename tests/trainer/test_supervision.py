@@ -15,7 +15,6 @@ import pytest
 from lmloom import UserError
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError
 from lmloom.stored.checkpoints import Checkpoint
-from lmloom.trainer.launch.ranks import LAUNCHERS
 from tests import samples
 from tests.projects import BIN, Project, is_gone, wait_until
 from tests.trainer.ranks import in_this_process
@@ -259,7 +258,7 @@ def test_the_micro_batch_that_the_ranks_chose_only_falls(project, monkeypatch, r
             on_rank.setenv("LOCAL_WORLD_SIZE", str(ranks_per_machine))
             return in_this_process(workload, events)
 
-    monkeypatch.setitem(LAUNCHERS, "local", launcher)
+    monkeypatch.setattr("lmloom.trainer.launch.local.launch", launcher)
     monkeypatch.setattr("lmloom.trainer.loop._Run._step", run_out_of_memory)
     with pytest.raises(UserError, match=r"micro-batches of 1 and gradient checkpointing\. To make it fit, add `model"):
         project.stages("train")

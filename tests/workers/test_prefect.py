@@ -10,12 +10,12 @@ import pytest
 from prefect.client.orchestration import SyncPrefectClient
 
 import lmloom
+from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES
 from lmloom.flows.service.prefect_server import create_tables, is_healthy, own_database
 from lmloom.params.load import dump, parse
 from tests import samples
 from tests.projects import Project, wait_until
-from tests.servers import free_port
 from tests.workers.team import Team, git
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]

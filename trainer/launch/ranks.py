@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from lmloom.base.events import Events
 from lmloom.trainer.launch import devices, local
 from lmloom.trainer.launch.workload import T, Workload
-
-LAUNCHERS: dict[str, Callable[[Workload[Any], Events], Any]] = {"local": local.launch}
 
 
 class Launcher:
@@ -36,7 +34,7 @@ class Launcher:
 
         It returns rank 0's result or raises the first rank's error. A stall or a kill is a TransientError.
         """
-        return LAUNCHERS["local"](workload, events)
+        return local.launch(workload, events)
 
 
 _chosen: ContextVar[Launcher | None] = ContextVar("launcher", default=None)
