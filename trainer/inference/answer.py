@@ -218,7 +218,9 @@ def _decode(
         logits = forward(ids, attention_mask=mask, position_ids=positions).logits[:, -1].float()
         # A processor may keep a state for each row, so it goes on seeing them all.
         logits = logits.new_zeros(len(batch), logits.shape[1]).index_copy_(0, rows, logits)
-        so_far = torch.cat([so_far, logits_processor(so_far, logits).argmax(1, keepdim=True)], 1)
+        for processor in logits_processor:  # Calling the list would inspect each one's signature for every token.
+            logits = processor(so_far, logits)
+        so_far = torch.cat([so_far, logits.argmax(1, keepdim=True)], 1)
         ids, mask = so_far[rows, -1:], torch.cat([mask, mask.new_ones(len(rows), 1)], 1)
         going = torch.nonzero(~torch.isin(ids[:, 0], ends) & (lengths[rows] > so_far.shape[1]))[:, 0]
         if len(going) < len(rows):
