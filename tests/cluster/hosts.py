@@ -12,19 +12,25 @@ import random
 import secrets
 import shlex
 import shutil
+import socket
+import socketserver
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
-from tests.projects import BIN, CHECKOUT, Project
+from tests import preloading
+from tests.projects import BIN, CHECKOUT, Project, wait_until
 from tests.servers import S3Server, running_mongod, running_s3, unavailable
 
 RAY_PORT, RAY_CLIENT_PORT = 6379, 10001
 _TMP = Path("/tmp")
+_PYTHONPATH = f"/tmp/site:{Path(__file__).with_name('site')}:{CHECKOUT}"
 _NOT_FOR_HOSTS = ("AWS_", "GLOO_", "RAY_", "XDG_", "PREFECT_HOME", "DVC_SITE_CACHE_DIR", "HF_HOME", "HF_MODULES_CACHE")
 _RAY_OPTIONS = ("--disable-usage-stats", "--object-store-memory=80000000", "--include-log-monitor=false")
 
@@ -41,6 +47,14 @@ def _held_open(namespaces, *set_up):
     return process
 
 
+def _pass_on(source, target):
+    with suppress(OSError):
+        while data := source.recv(1 << 16):
+            target.sendall(data)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_RDWR)
+
+
 class Network:
     """`address` and `enter` say where servers listen, and how a command gets into their namespace."""
 
@@ -52,7 +66,7 @@ class Network:
         self.address, self.enter = f"{self._subnet}.1", ["nsenter", f"--target={switch.pid}", "--net"]
         bridge = ["link add bridge0 type bridge", f"address add {self.address}/24 dev bridge0"]
         _ip(self.enter, *bridge, "link set bridge0 up", "link set lo up")
-        self.plug(os.getpid(), [], f"lmloom{switch.pid}")
+        self._own_address, _ = self.plug(os.getpid(), [], f"lmloom{switch.pid}")
 
     def plug(self, pid, enter, interface):
         """Connects a process's network to the bridge. Returns its address, and the bridge's port."""
@@ -78,6 +92,22 @@ class Network:
     def s3(self):
         (folder := self._folder / "s3").mkdir()
         return self._stack.enter_context(running_s3(folder, self))
+
+    def relay(self, url):
+        """Returns a URL at which the hosts reach this server of the test's, which listens only on loopback."""
+        parts = urlsplit(url)
+
+        class Relay(socketserver.BaseRequestHandler):
+            def handle(self):
+                with socket.create_connection((parts.hostname, parts.port)) as server:
+                    threading.Thread(target=_pass_on, args=[self.request, server], daemon=True).start()
+                    _pass_on(server, self.request)
+
+        relay = self._stack.enter_context(socketserver.ThreadingTCPServer((self._own_address, 0), Relay))
+        relay.daemon_threads = True  # A host that is killed never closes its connections.
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        self._stack.callback(relay.shutdown)
+        return parts._replace(netloc="{}:{}".format(*relay.server_address)).geturl()
 
 
 def keys_for(server):
@@ -114,7 +144,7 @@ class Host:
         self._environment |= {"HOME": "/tmp/home", "TMPDIR": "/tmp", "DVC_SITE_CACHE_DIR": "/tmp/home/dvc"}
         self._environment |= {"AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_ENABLED": "0"}
         self._environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": network.ray_token}
-        self._environment |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": f"/tmp/site:{CHECKOUT}"}
+        self._environment |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": _PYTHONPATH}
         self._environment |= environment
 
     def start(self, *command, output=None, **environment):
@@ -149,6 +179,13 @@ class Host:
                 if Path(f"/proc/{process.pid}/ns/pid").readlink() == own and process.status() != "zombie":
                     found += [process] if word in " ".join(process.cmdline()) else []
         return found
+
+    def preload(self):
+        """From now on, this host's ranks fork from a server of its own. See tests/preloading."""
+        server = self.start("python", "-m", "tests.preloading.server", "/tmp/preloading")
+        wait_until(lambda: (self.disk / "preloading").exists() or server.poll() is not None)
+        assert server.poll() is None, self.log()
+        self._environment[preloading.SOCKET] = "/tmp/preloading"
 
     def start_ray(self, head=None, *, cpus=1, gpus=0):
         """Makes this host a node of the head's cluster, or the head. Returns the process of `ray start`."""

@@ -31,6 +31,7 @@ class Site:
 
     def __init__(self, network, project, gpt2):
         self.network, self.project, s3, uri = network, project, network.s3(), network.mongod()
+        self._preloads, self._for_workers = False, {}
         s3.client().mkdir("team")
         with pymongo.MongoClient(uri) as client:
             client.shop.notes.insert_many({"_id": f"note-{n}", **each} for n, each in enumerate(samples.texts(60)))
@@ -40,6 +41,10 @@ class Site:
         project.set({"sources.notes": {"mongo": {"database": "shop", "collection": "notes"}}})
         project.set({"model.base": "base", "model.trust_remote_code": True, "publish.promote": "always"})
         project.set({"train": {"max_steps": 7, "micro_batch_size": 5, "checkpoint": {"steps": 2}}})
+
+    def spare_starts(self, prefect_url):
+        """Runs report to this Prefect server, and the head imports torch once for all its ranks."""
+        self._preloads, self._for_workers = True, {"PREFECT_API_URL": self.network.relay(prefect_url)}
 
     def on_one_machine(self):
         return Project(shutil.copytree(self.project.root, self.project.root.with_name("alone"))).stages("evaluate")
@@ -51,12 +56,14 @@ class Site:
         lmloom.init(self.project.root)
         self.store = project_store(Workspace.home(self.project.root))
         self.nodes = [self.network.host(f"node{number}", FAULT=fault) for number in range(nodes)]
+        if self._preloads:
+            self.nodes[0].preload()
         start_cluster(*self.nodes, **sizes)
         return self.nodes
 
     def worker(self, name, *, joins=False):
         """A machine with only the project's files. It joins the cluster with no CPU, or else is Ray's client."""
-        host, head = self.network.host(name), self.nodes[0]
+        host, head = self.network.host(name, **self._for_workers), self.nodes[0]
         shutil.copytree(self.project.root, host.project.root, dirs_exist_ok=True)
         if joins:
             assert host.start_ray(head, cpus=0).wait() == 0, host.log()
@@ -72,7 +79,8 @@ class Site:
         assert run.poll() is None, worker.log()
 
     def assert_is_idle(self):
-        wait_until(lambda: not any(each.processes(word) for each in self.alive() for word in (RANK, "ray::Node")))
+        words = RANK, "ray::Node"
+        wait_until(lambda: not any(each.processes(word) for each in self.alive() for word in words), pause=0.5)
         assert [path for each in self.alive() for path in each.disk.glob("home/.cache/lmloom/*/launches/*")] == []
 
     def alive(self):
@@ -80,11 +88,14 @@ class Site:
 
 
 @pytest.fixture
-def site(tmp_path, project, gpt2, in_process):
+def site(tmp_path, project, gpt2, in_process, request):
     if not find_spec("ray"):
         unavailable("Ray is not installed. Run scripts/setup dev.")
     with running_network(tmp_path) as network:
-        yield Site(network, project, gpt2)
+        site = Site(network, project, gpt2)
+        if not request.node.get_closest_marker("exhaustive"):
+            site.spare_starts(request.getfixturevalue("prefect_server")["PREFECT_API_URL"])
+        yield site
 
 
 def assert_alike(ours, alone):
