@@ -17,11 +17,11 @@ import lmloom
 from lmloom.base.workspace import Workspace
 from lmloom.flows.deploy import describe_project, fetch_project
 from lmloom.flows.service import deployments
-from lmloom.flows.service.prefect_server import prefect_api
 from tests.projects import CHECKOUT, Project
 from tests.workers.team import git
 
 IN_A_BUCKET = {"registry": "s3://team/models", "cluster.storage": "s3://team/work"}
+POOL = "shared-by-projects"
 TOKEN = "glpat-s3cret/shuttle"
 
 
@@ -114,38 +114,49 @@ def test_a_project_that_a_worker_could_not_run_from_git_is_not_deployed(project,
     assert "s3cret" not in str(raised.value)
 
 
-@pytest.mark.slow
-def test_up_takes_neither_the_queue_nor_the_name_nor_the_schedule_of_another_project(project, tmp_path):
+@pytest.fixture
+def client(prefect_server):
+    """Other tests use the same server, so the work pool and its deployments go afterwards."""
     from prefect import get_client
-    from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+    from prefect.client.schemas.actions import WorkPoolCreate
+
+    with get_client(sync_client=True) as client:
+        client.create_work_pool(WorkPoolCreate(name=POOL, type="process"))
+        yield client
+        for deployment in (each for each in client.read_deployments() if each.work_pool_name == POOL):
+            client.delete_deployment(deployment.id)
+        client.delete_work_pool(POOL)
+
+
+@pytest.mark.slow
+def test_up_takes_neither_the_queue_nor_the_name_nor_the_schedule_of_another_project(project, client, tmp_path):
+    from prefect.client.schemas.actions import DeploymentScheduleCreate
     from prefect.client.schemas.schedules import CronSchedule
 
     shutil.copy(CHECKOUT / "prefect.yaml", root := project.root)
-    with prefect_api(tmp_path / "prefect.log", lambda: None), get_client(sync_client=True) as client:
-        client.create_work_pool(WorkPoolCreate(name="lmloom", type="process"))
-        flow = client.create_flow_from_name("lmloom")
+    flow = client.create_flow_from_name("lmloom")
 
-        def deployed(name, path, queue):
-            nightly = [DeploymentScheduleCreate(schedule=CronSchedule(cron="0 3 * * *"), active=True)]
-            options = {"work_pool_name": "lmloom", "work_queue_name": queue, "schedules": nightly}
-            options |= {"entrypoint": "lmloom.flows.pipeline:pipeline"}
-            parameters = {"project": str(path), "retrain": True}
-            return client.create_deployment(flow, f"{name}-retrain", parameters=parameters, **options)
+    def deployed(name, path, queue):
+        nightly = [DeploymentScheduleCreate(schedule=CronSchedule(cron="0 3 * * *"), active=True)]
+        options = {"work_pool_name": POOL, "work_queue_name": queue, "schedules": nightly}
+        options |= {"entrypoint": "lmloom.flows.pipeline:pipeline"}
+        parameters = {"project": str(path), "retrain": True}
+        return client.create_deployment(flow, f"{name}-retrain", parameters=parameters, **options)
 
-        def check_name(folder, name):
-            described = describe_project(Project(folder).set({"name": name}).root)
-            deployments.require_own_name(client, Workspace.home(folder), described)
-            return described
+    def check_name(folder, name):
+        described = describe_project(Project(folder).set({"name": name}).root)
+        deployments.require_own_name(client, Workspace.home(folder), described)
+        return described
 
-        home, own, same_path = Workspace.home(root), deployed("loom", root, None), deployed("afar", root, "afar")
-        assert deployments.own_queues(client, home, "lmloom", check_name(root, "loom")) == {"loom"}
-        deployments.pause_former_names(client, home, check_name(root, "renamed"), print)
-        found = [client.read_deployment(each) for each in (own, same_path)]
-        assert [(each.work_queue_name, each.schedules[0].active) for each in found] == [("loom", False), ("afar", True)]
+    home, own, same_path = Workspace.home(root), deployed("weft", root, None), deployed("afar", root, "afar")
+    assert deployments.own_queues(client, home, POOL, check_name(root, "weft")) == {"weft"}
+    deployments.pause_former_names(client, home, check_name(root, "renamed"), print)
+    found = [client.read_deployment(each) for each in (own, same_path)]
+    assert [(each.work_queue_name, each.schedules[0].active) for each in found] == [("weft", False), ("afar", True)]
 
-        deployed("taken", "/srv/other", "taken")
-        with pytest.raises(lmloom.UserError, match="belongs to the project in /srv/other"):
-            check_name(root, "taken")
-        with pytest.raises(lmloom.UserError, match=f"belongs to the project in {root}"):
-            check_name(shutil.copytree(root, tmp_path / "copy"), "loom")
-        check_name(root.rename(tmp_path / "moved"), "loom")
+    deployed("taken", "/srv/other", "taken")
+    with pytest.raises(lmloom.UserError, match="belongs to the project in /srv/other"):
+        check_name(root, "taken")
+    with pytest.raises(lmloom.UserError, match=f"belongs to the project in {root}"):
+        check_name(shutil.copytree(root, tmp_path / "copy"), "weft")
+    check_name(root.rename(tmp_path / "moved"), "weft")

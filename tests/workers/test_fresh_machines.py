@@ -1,13 +1,13 @@
 """Runs in fresh clones, which share only a Git repository and a bucket."""
 
 import json
+from unittest import mock
 
 import pytest
 
 import lmloom
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.catalog.production import JUDGE, ask_for_scores, attempts
-from lmloom.flows.service.prefect_server import prefect_api
 from lmloom.operations import run_records
 from lmloom.params.load import load
 from lmloom.storage import cluster_store, leases
@@ -22,10 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 
 
 @pytest.fixture
-def team(project, s3_server, monkeypatch, tmp_path):
-    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.3)
-    with prefect_api(tmp_path / "prefect.log", lambda: None):
-        yield Team(project, s3_server, monkeypatch)
+def team(project, s3_server, prefect_server, monkeypatch):
+    return Team(project, s3_server, monkeypatch)
 
 
 def run_afresh(team, **options):
@@ -61,7 +59,8 @@ def test_a_retraining_is_finished_remembered_forgotten_and_cleaned_from_other_ma
     result = lmloom.run(returned.project, retrain=True, progress=False)
     assert result.workspace != first.workspace and "have not changed since the last retraining" in result.skipped
 
-    with run_records.lease(store, RunState("elsewhere", 1, None, "a series", ""), "loom", print):
+    elsewhere = RunState("elsewhere", 1, None, "a series", "")
+    with mock.patch.object(leases, "RENEW_SECONDS", 0.3), run_records.lease(store, elsewhere, "loom", print):
         assert run_afresh(team, retrain=True)[0].skipped == "Another retraining of this model is still running."
         for command in (lambda: lmloom.clean(home), lambda: lmloom.forget(group=CUSTOMER, project=home)):
             with pytest.raises(lmloom.UserError, match="A run is in progress on"):
