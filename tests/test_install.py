@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from build import ProjectBuilder, check_dependency
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.projects import CHECKOUT, Project
@@ -40,7 +41,12 @@ def test_init_and_run_work_when_installed(tmp_path, origin):
     source, python = committed_copy(tmp_path / "source"), tmp_path / "env" / "bin" / "python"
     requirement = f"git+file://{source}"
     if origin == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True, capture_output=True)
+        # `build` would start setuptools twice more to check this.
+        assert not any(
+            unmet for each in ProjectBuilder(source).build_system_requires for unmet in check_dependency(each)
+        )
+        build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"]
+        subprocess.run(build, cwd=source, check=True, capture_output=True)
         (requirement,) = source.glob("dist/*.whl")
     # The dependencies are borrowed. A folder that a .pth file names does not bring our editable install along.
     venv.create(tmp_path / "env")
