@@ -12,7 +12,7 @@ import lmloom
 from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES
 from tests import samples
-from tests.flows.service import connect, up
+from tests.flows.service import connect, up, write_dotenv
 from tests.projects import Project, is_gone, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
@@ -23,18 +23,20 @@ def is_of(flow_run, record):
     return record.flow_run_id == flow_run.id
 
 
-def test_up_recovers_a_dead_run_then_skips_and_a_typo_fails_once(project, webhook):
-    project.set({"train.max_steps": 250, "train.checkpoint.steps": 50})
-    with up(connect(project, webhook)) as service:
+def test_up_recovers_a_dead_run_then_skips_and_a_typo_fails_once(project, webhook, gpt2):
+    project.set({"model.base": str(samples.save_faulty_model(gpt2, project.root / "base"))})
+    project.set({"model.trust_remote_code": True, "train.max_steps": 12, "train.checkpoint.steps": 2})
+    with up(connect(project, webhook, FAULT="wait")) as service:
         run = service.workspace(service.start())
-        wait_until(lambda: run.events("checkpoint"), 600)
+        wait_until(lambda: run.events("checkpoint"), 600, pause=0.2)
+        write_dotenv(project, webhook)  # The next run does not wait to be killed.
         service.kill_worker()
         data = (project.root / "data.jsonl").rename(project.root / "moved")  # It must go on with its snapshot.
-        wait_until(lambda: len(service.ended()) == 2, 600, pause=0.5)
+        wait_until(lambda: len(service.ended()) == 2, 600, pause=1)
         dead, recovered = service.ended()
         assert (dead.state.name, recovered.state.name) == ("Crashed", "Completed")
-        assert 50 <= run.metrics("train")["resumed_from_step"] < 250
-        assert [row["step"] for row in run.steps()] == list(range(1, 251))
+        assert 2 <= run.metrics("train")["resumed_from_step"] < 12
+        assert [row["step"] for row in run.steps()] == list(range(1, 13))
 
         data.rename(project.root / "data.jsonl")
         assert service.end_of(service.start()).name == "Skipped"
