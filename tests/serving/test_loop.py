@@ -40,6 +40,7 @@ def shop(tmp_path, in_process, webhook):
     project.set({"sources.notes.system": "Sort.", "tokenize.template": "chatml", "model.max_length": 160})
     project.set({"train": train, "split": {"test": 0.25, "validation": 0.05}, "serve.record.path": "served"})
     project.set({"publish": {"promote": "always", "decide_by": "exact_match", "max_regression": 100.0}})
+    project.set({"evaluate.answers.max_new_tokens": 8})
     return connect(project, webhook).stages()
 
 
@@ -155,7 +156,9 @@ def rate_until_killed(server, identity):
 
 
 @pytest.mark.parametrize("with_faults", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_corrections_come_back_as_answers_and_no_request_fails_on_the_way(shop, webhook, tmp_path, with_faults):
+def test_corrections_come_back_as_answers_and_no_request_fails_on_the_way(
+    shop, webhook, prefect_server, tmp_path, with_faults
+):
     """For CI, test_engines.py has the faults with an engine that starts sooner."""
     with serve(shop, **COLD) as server:
         check_the_protocol(server, shop, tmp_path)
@@ -164,7 +167,7 @@ def test_corrections_come_back_as_answers_and_no_request_fails_on_the_way(shop, 
             assert reply.choices[0].message.content != "sells"
             server.client.post("/feedback", body={"id": reply.id, "correction": "sells"}, cast_to=object)
 
-        with up(shop.set({"sources.served.path": "served", "publish.promote": "approve"})) as service:
+        with up(shop.set({"sources.served.path": "served", "publish.promote": "approve"}), prefect_server) as service:
             flow_run = service.start()
             assert service.end_of(flow_run).name == "Completed"
             assert service.workspace(flow_run).metrics("ingest")["sources"]["served"]["kept"] == 50
