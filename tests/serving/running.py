@@ -30,7 +30,7 @@ class Server:
         return (self.project.root.parent / "serve.log").read_text()
 
     def wait_for(self, text, times=1):
-        wait_until(lambda: self.output().count(text) >= times or self.process.poll() is not None)
+        wait_until(lambda: self.output().count(text) >= times or self.process.poll() is not None, pause=0.2)
         assert self.process.poll() is None, self.output()
 
     def ask(self, question, **options):
@@ -47,7 +47,9 @@ class Server:
             return error.code, error.read().decode()
 
     def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """What else runs in the project's folder. The engines of a preloaded server are not its descendants."""
+        inside = (each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(self.project.root))
+        return [each for each in inside if each.pid != self.process.pid]
 
     def engine(self):
         """The one engine's process, once any other has gone."""

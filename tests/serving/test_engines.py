@@ -30,7 +30,6 @@ from lmloom.stored.stages import GGUF_FILE
 from lmloom.trainer.model.loading import save_pretrained
 from tests import samples
 from tests.exports import engines
-from tests.preloading import COLD
 from tests.projects import wait_until
 from tests.servers import running_mongod
 from tests.serving import stand_in
@@ -175,7 +174,7 @@ def test_transformers_only_continues_the_prompt_of_a_qwen_with_another_template(
     turns = [{"role": "system", "content": "Weave."}, *samples.chat("Wool?")]
     ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(turns, add_generation_prompt=True).input_ids
 
-    with serve(project.set({"serve.arguments": ["--enable-log-requests"]}), **COLD) as server:
+    with serve(project.set({"serve.arguments": ["--enable-log-requests"]})) as server:
         message = server.ask("Wool?").choices[0].message
         assert (message.reasoning_content, message.content) == ("Hm", "OK<tool_call>{")
         assert f" {len(ids)} prompt tokens" in (project.root / ".lmloom/engines/loom@1.log").read_text()
