@@ -9,10 +9,12 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from prefect.client.schemas.filters import TaskRunFilter
 
 import lmloom
 from lmloom.base.locks import is_held
 from lmloom.base.workspace import Workspace
+from lmloom.flows.service.prefect_server import client_of
 from lmloom.flows.sweep.plan import check_sweep, trials_of
 from tests import samples
 from tests.flows.service import connect, up
@@ -29,8 +31,8 @@ def started(project, stage):
     return [run.root.name for run in runs for event in run.events("started") if event["stage"] == stage]
 
 
-def result_of(project, *options):
-    with project.start("lmloom", "sweep", "--json", *options, errors=subprocess.PIPE) as process:
+def result_of(project, **environment):
+    with project.start("lmloom", "sweep", "--json", errors=subprocess.PIPE, **environment) as process:
         output, said = process.communicate(timeout=600)
     assert (process.returncode, "Traceback" in said) == (0, False), said
     return json.loads(output), said
@@ -53,25 +55,27 @@ def bits_per_byte(trial):
 
 
 @pytest.mark.preloaded
-def test_six_trials_tokenize_once_survive_a_kill_and_a_divergence_and_store_one_version(project, webhook, gpt2):
+def test_six_trials_tokenize_once_survive_a_kill_and_a_divergence_and_store_one_version(
+    project, webhook, gpt2, prefect_server
+):
     data, rates = project.root / "data.jsonl", [3e-3, 1e-2, 1e30, 6e-3, 1e-9, 8e-3]
     samples.write_jsonl(data, samples.texts(300))
     project.set({"model.base": str(samples.save_faulty_model(gpt2, project.root / "base"))})
-    project.set({"model.trust_remote_code": True, "train.max_steps": 40})
+    project.set({"model.trust_remote_code": True, "train.max_steps": 40, "split": {"validation": 0.05, "test": 0.05}})
     connect(project, webhook, FAULT="wait", FAULT_IN="sweep-trial-2")
     with (project.root / "params.yaml").open("a") as file:
         file.write(f"sweep: {{over: {{{RATE}: {rates}}}}}\n")
     trials = {number: Project(project.root / "runs" / f"sweep-trial-{number}") for number in range(1, 7)}
 
-    with project.start("lmloom", "sweep", output=subprocess.DEVNULL) as process:
-        wait_until(lambda: trials[2].events("progress") or process.poll() is not None)
+    with project.start("lmloom", "sweep", output=subprocess.DEVNULL, **prefect_server) as process:
+        wait_until(lambda: trials[2].events("progress") or process.poll() is not None, pause=0.2)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     wait_until(lambda: not is_held(Workspace.at(trials[2].root).activity))
     assert {each["run"]: each["state"] for each in lmloom.runs(project.root)}["sweep"] == "stopped in trials"
     connect(project, webhook)
     samples.write_jsonl(data, samples.texts(330))  # The sweep keeps the records that it began with.
-    result, said = result_of(project)
+    result, said = result_of(project, **prefect_server)
 
     assert "Resuming on the same data. 1 of 6 trials had ended." in said
     assert started(project, "ingest") == started(project, "tokenize") == ["sweep-trial-1"]
@@ -94,6 +98,10 @@ def test_six_trials_tokenize_once_survive_a_kill_and_a_divergence_and_store_one_
     assert all(each.is_finished for each in lmloom.checkpoints(project.root))
     assert {"sweep", "sweep-trial-5"} <= {each["run"] for each in lmloom.runs(project.root)}
     assert "stage failed" not in webhook.titles() and result["set"] in webhook.text("finished")
+    with client_of(prefect_server["PREFECT_API_URL"]) as client:
+        last = TaskRunFilter(name={"any_": ["trial 6: train"]})
+        (task,) = wait_until(lambda: client.read_task_runs(task_run_filter=last), pause=1)
+    assert task.flow_run_id, "a trial's thread has the flow's context"
 
 
 def test_a_sweep_is_checked_before_anything_starts(project):
