@@ -22,7 +22,6 @@ from lmloom.base.hashing import hash_files
 from lmloom.base.processes import free_port
 from lmloom.base.workspace import STAGES, Workspace
 from lmloom.cli import app
-from lmloom.flows.service.prefect_server import prefect_api
 from lmloom.trainer.launch.devices import has_gpu_driver
 from tests import samples
 from tests.preloading import COLD
@@ -43,16 +42,7 @@ class FirstRun(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """The variables that point a command at the server which `lmloom.run` uses in this process."""
-    from prefect.settings import get_current_settings
-
-    with prefect_api(tmp_path_factory.mktemp("prefect") / "server.log", lambda: None):
-        yield {"PREFECT_API_URL": get_current_settings().api.url}
-
-
-@pytest.fixture(scope="module")
-def first_run(tmp_path_factory, gpt2, server):
+def first_run(tmp_path_factory, gpt2, prefect_server):
     """Ctrl-C stops it in training, and the same command finishes it, in an environment that is not activated.
 
     Nothing is preloaded, so this is the whole product as a user starts it.
@@ -74,7 +64,7 @@ def first_run(tmp_path_factory, gpt2, server):
     wait_until(lambda: is_gone(family), 30)
     assert not (project.root / "registry").exists()
     interrupted = subprocess.CompletedProcess(run.args, run.returncode, output)
-    return FirstRun(project, interrupted, project.call("lmloom", "run", PATH="/usr/bin:/bin", **server, **COLD), names)
+    return FirstRun(project, interrupted, project.call("lmloom", "run", PATH="/usr/bin:/bin", **prefect_server, **COLD), names)
 
 
 @pytest.fixture
@@ -125,8 +115,8 @@ def test_a_run_ends_with_a_summary_whose_command_works(first_run, monkeypatch):
     assert CliRunner().invoke(app, arguments, catch_exceptions=False).stdout.startswith(arguments[-1])
 
 
-def test_with_json_a_run_prints_only_its_result(finished, server):
-    with finished.start("lmloom", "run", "--json", "--until", "ingest", errors=subprocess.PIPE, **server) as run:
+def test_with_json_a_run_prints_only_its_result(finished, prefect_server):
+    with finished.start("lmloom", "run", "--json", "--until", "ingest", errors=subprocess.PIPE, **prefect_server) as run:
         output, progress = run.communicate()
     result = json.loads(output)
     assert (result["state"], result["version"], result["model"], result["report"]) == ("finished", None, None, None)
@@ -184,9 +174,9 @@ def test_a_remote_gets_each_stages_outputs_and_gives_them_to_a_clone(finished, s
     assert not [path for path in files if s3_server.SECRET.encode() in path.read_bytes()]
 
 
-def test_an_experiment_reuses_the_tokens_and_never_reaches_production(finished, server):
+def test_an_experiment_reuses_the_tokens_and_never_reaches_production(finished, prefect_server):
     before = git_status(finished)
-    finished.call("lmloom", "run", "--set", SHORT, **server)
+    finished.call("lmloom", "run", "--set", SHORT, **prefect_server)
     run = finished.workspace("max_steps-*")
     assert stages_run_in(run) == ["snapshot", "train", "evaluate", "publish"]
     assert (run.metrics("publish")["version"], run.metrics("publish")["promoted"]) == (2, False)
@@ -269,7 +259,7 @@ def test_named_runs_overlap_repeat_nothing_and_leave_git_clean(finished):
     assert git_status(finished) == before
 
 
-def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, webhook, server):
+def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, webhook, prefect_server):
     import pymongo
 
     port = free_port()
@@ -287,7 +277,7 @@ def test_a_fault_that_passes_is_retried_and_a_mistake_is_not(project, tmp_path, 
     with running_mongod(tmp_path, port), pymongo.MongoClient("127.0.0.1", port) as client:
         client.app.notes.insert_one({"@everyone": "is not a known field"})
 
-    with project.start("lmloom", "run", **server) as run:
+    with project.start("lmloom", "run", **prefect_server) as run:
         wait_until(lambda: project.events("retrying"))
         with running_mongod(tmp_path, port):
             output = run.communicate()[0]

@@ -18,7 +18,6 @@ from lmloom.flows.dvc import tracked
 from lmloom.params.load import parse
 from lmloom.tasks.stage import run_stage
 from tests import samples
-from tests.flows.test_pipeline import server  # noqa: F401
 from tests.projects import BIN, CHECKOUT, Project
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("team"), pytest.mark.preloaded]
@@ -101,9 +100,9 @@ class Team:
 
 
 @pytest.fixture(scope="module")
-def team(tmp_path_factory, gpt2, server):  # noqa: F811
+def team(tmp_path_factory, gpt2, prefect_server):
     """After three pull requests, of which the better is merged."""
-    team = Team(tmp_path_factory.mktemp("team"), gpt2, server)
+    team = Team(tmp_path_factory.mktemp("team"), gpt2, prefect_server)
     team.propose("better", lambda project: project.set({"train.max_steps": BETTER}))
     team.propose("worse", lambda project: project.set({"train.max_steps": WORSE}))
     team.propose("readme", lambda project: (project.root / "README.md").write_text("A loom."))
