@@ -4,6 +4,9 @@ In a test that is marked `preloaded`, each `lmloom`, `dvc` and rank that starts 
 and streams to a server, which has done the imports. The server forks, and the fork runs the program. The process that
 was started stands in for the fork: it passes SIGINT and SIGTERM on, and the two end together and alike.
 
+DVC, the flows and the stages each have a server. A fork costs more the more its server has imported, and importing
+Prefect sets up logging for the whole process.
+
 The fork is no descendant of its stand-in, its libraries have already read variables such as HF_HUB_OFFLINE, and its
 report has no charts. So leave the mark off where a test is about the processes themselves, about what they import,
 about such a variable, or about the charts.
@@ -26,7 +29,7 @@ _SERVER = pytest.StashKey[Path]()
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
-    """Gives all of xdist's workers the same server."""
+    """Gives all of xdist's workers the same servers."""
     if node.config.getoption("markexpr") != "not slow":
         node.workerinput[SOCKET] = str(_server(node.config))
 

@@ -1,4 +1,7 @@
-"""The server that has done the imports, and forks for each program."""
+"""The servers that have done the imports for one kind of program each, and fork for each program.
+
+Given a PATH, they listen at PATH-dvc, PATH-flow and PATH-stage. PATH itself appears once they all do.
+"""
 
 import atexit
 import gc
@@ -17,6 +20,7 @@ import weakref
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
 from diskcache import Cache
 from pytest import MonkeyPatch
@@ -24,49 +28,87 @@ from pytest import MonkeyPatch
 from lmloom.base.processes import watch_parent
 from tests import shortcuts
 
-# Prefect is left out, because it reads its settings on import.
-_OF_DVC = """
-    dvc.api dvc.cachemgr dvc.cli.parser dvc.config_schema dvc.data_cloud dvc.parsing dvc.repo.artifacts
-    dvc.repo.datasets dvc.repo.experiments dvc.repo.index dvc.repo.plots dvc.repo.reproduce dvc.repo.stage
-    dvc.schema dvc.stage.loader dvc.stage.run dvc_data.hashfile.db.local dvc_data.index dvc_render
-    scmrepo.git.backend.dulwich scmrepo.git.backend.pygit2 dulwich.filters dulwich.porcelain dulwich.worktree pygit2
-    configobj dvc_s3 flatten_dict networkx platformdirs ruamel.yaml s3fs tabulate wcwidth lmloom.flows.dvc.python_api
-    dvc.repo.status dvc.repo.push dvc.repo.pull dvc.utils.strictyaml dvc_data.hashfile.status dvc_data.index.fetch
-"""
-_OF_LMLOOM = """
-    lmloom.cli lmloom.tasks.stage lmloom.tasks.snapshot lmloom.tasks.ingest lmloom.tasks.tokenize lmloom.tasks.train
-    lmloom.tasks.evaluate lmloom.tasks.publish lmloom.data.sources.files lmloom.evaluation.report.charts
-    lmloom.trainer.loop matplotlib.backends.backend_svg pandas peft pydantic.types torch.distributed.run
-    transformers.models.auto.tokenization_auto transformers.models.gpt2.modeling_gpt2
-    transformers.models.llama.modeling_llama lmloom.evaluation.measuring lmloom.flows.dvc.tracked pyarrow.dataset jinja2
-"""
+_IMPORTS = {
+    "dvc": """
+        dvc.api dvc.cachemgr dvc.cli.parser dvc.config_schema dvc.data_cloud dvc.parsing dvc.repo.artifacts
+        dvc.repo.datasets dvc.repo.experiments dvc.repo.index dvc.repo.plots dvc.repo.reproduce dvc.repo.stage
+        dvc.schema dvc.stage.loader dvc.stage.run dvc_data.hashfile.db.local dvc_data.index dvc_render
+        scmrepo.git.backend.dulwich scmrepo.git.backend.pygit2 dulwich.filters dulwich.porcelain dulwich.worktree pygit2
+        configobj dvc_s3 flatten_dict networkx platformdirs ruamel.yaml s3fs tabulate wcwidth
+        lmloom.flows.dvc.python_api dvc.repo.status dvc.repo.push dvc.repo.pull dvc.utils.strictyaml
+        dvc_data.hashfile.status dvc_data.index.fetch dvc.repo.brancher dvc.repo.open_repo dvc_data.fs
+        dvc_data.hashfile._progress fsspec.implementations.memory scmrepo.fs rich.console
+    """,
+    "flow": """
+        lmloom.cli lmloom.api.running lmloom.api.sweeping lmloom.flows.pipeline lmloom.flows.sweep.running
+        lmloom.trainer.launch.supervisor anyio._backends._asyncio configobj dvc.config dvc.config_schema fastapi
+        dvc.fs graphviz httpcore platformdirs prefect.flow_engine prefect.task_engine
+    """,
+    "stage": """
+        lmloom.cli lmloom.tasks.stage lmloom.tasks.snapshot lmloom.tasks.ingest lmloom.tasks.tokenize lmloom.tasks.train
+        lmloom.tasks.evaluate lmloom.tasks.publish lmloom.data.sources.files lmloom.evaluation.report.charts
+        lmloom.trainer.loop matplotlib.backends.backend_svg pandas peft pydantic.types torch.distributed.run
+        transformers.models.auto.tokenization_auto transformers.models.gpt2.modeling_gpt2
+        transformers.models.llama.modeling_llama lmloom.evaluation.measuring lmloom.flows.dvc.tracked pyarrow.dataset
+        jinja2 tabulate
+    """,
+}
 
 
 @cache
-def _preload(is_dvc):
-    for name in (_OF_DVC if is_dvc else _OF_LMLOOM).split():
+def _preload(kind):
+    for name in _IMPORTS[kind].split():
         import_module(name)
-    (_warm_s3 if is_dvc else _warm_lmloom)()
+    {"dvc": _warm_dvc, "flow": _warm_flow, "stage": _warm_stage}[kind](MonkeyPatch())
     for finalizer in list(weakref.finalize._registry):  # Or each fork would unregister torch's operators as it ends.
         finalizer.atexit = False
     gc.freeze()
 
 
-def _warm_s3():
+def _warm_dvc(patch):
     from botocore.session import Session
 
-    shortcuts.describe_s3_once(MonkeyPatch())
+    shortcuts.describe_s3_once(patch)
     Session().get_service_model("s3")
     Session().get_data("endpoints")
 
 
-def _warm_lmloom():
+def _warm_flow(patch):
+    from apprise.manager_plugins import NotificationManager
+    from prefect.context import refresh_global_settings_context
+    from prefect.logging.configuration import setup_logging
+
+    from lmloom.flows.service.prefect_server import prefect_api
+
+    def with_the_forks_settings(*arguments):
+        """Prefect reads its settings on import, and this is where a run would import it."""
+        refresh_global_settings_context()
+        setup_logging(incremental=False)
+        return prefect_api(*arguments)
+
+    patch.setattr("lmloom.api.running.prefect_api", with_the_forks_settings)
+    NotificationManager().load_modules()
+    _warm_params()
+
+
+def _warm_stage(patch):
+    from jinja2 import UndefinedError
+
+    from lmloom.evaluation.report import page
+
+    _warm_params()
+    shortcuts.spare_torch(patch)
+    shortcuts.draw_no_charts(patch)
+    shortcuts.compile_each_page_once(patch)
+    with suppress(UndefinedError):  # It compiles the template before it misses the first fact.
+        page({})
+
+
+def _warm_params():
     from lmloom.params.schema import Params
     from lmloom.params.validate import adapter
 
     adapter(Params)
-    shortcuts.spare_torch(MonkeyPatch())
-    shortcuts.draw_no_charts(MonkeyPatch())
 
 
 class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
@@ -74,14 +116,14 @@ class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
     def verify_request(self, request, client_address):
         """Runs before the fork, so the imports are kept. They wait for the first program that needs them."""
-        if is_dvc := request.recv(1):
-            _preload(is_dvc[0])
-        return bool(is_dvc)
+        _preload(self.kind)
+        return True
 
     def finish_request(self, request, client_address):
         """Runs in a first fork, which stays to tell the stand-in how the second one ended."""
         self.socket.close()
-        streams = socket.recv_fds(request, 1, 3)[1]
+        if not (streams := socket.recv_fds(request, 1, 3)[1]):
+            return  # The stand-in was ended as it started.
         with request.makefile("rb") as message:
             arguments, environment, folder = marshal.load(message)
         if not (program := os.fork()):
@@ -143,11 +185,25 @@ def _run(arguments):
     return status
 
 
+def _serve(server):
+    try:
+        watch_parent(lambda: os._exit(0))
+        server.serve_forever()
+    finally:
+        os._exit(0)
+
+
 if __name__ == "__main__":
     gc.disable()
-    watch_parent(lambda: os._exit(0))
+    gc.set_threshold(20_000)  # For the forks. At the default of 700, they would collect again and again.
     with Cache(f"{sys.argv[1]}-yaml") as parsed:  # It opens again in each fork.
         shortcuts.parse_each_yaml_once(MonkeyPatch(), parsed)
-    with suppress(KeyboardInterrupt), _Server(sys.argv[1], None) as server:
-        server.serve_forever()
-    os._exit(0)
+    for kind in _IMPORTS:
+        with _Server(f"{sys.argv[1]}-{kind}", None) as server:
+            server.kind = kind
+            if not os.fork():
+                _serve(server)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends the servers, and with them this process.
+    Path(sys.argv[1]).touch()
+    for _ in _IMPORTS:
+        os.wait()

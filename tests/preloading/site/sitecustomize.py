@@ -1,31 +1,35 @@
-"""Python imports this before any program of a `preloaded` test. It hands the programs below to the server."""
+"""Python imports this before any program of a `preloaded` test. It hands the programs below to the servers."""
 
 import os
 import sys
 
-# Whether each needs only DVC's imports.
-_PROGRAMS = {
-    "dvc": True,
-    "lmloom": False,
-    "lmloom.flows.dvc.python_api": True,
-    "lmloom.trainer.launch.agent": False,
-    "lmloom.trainer.launch.worker": False,
+# The server for each program, or for one of its commands.
+_SERVERS = {
+    "dvc": "dvc",
+    "lmloom": "stage",
+    "lmloom run": "flow",
+    "lmloom sweep": "flow",
+    "lmloom up": None,  # Its tests look at its descendants.
+    "lmloom.flows.dvc.python_api": "dvc",
+    "lmloom.trainer.launch.agent": "stage",
+    "lmloom.trainer.launch.worker": "stage",
 }
 
 
-def _stand_in(address, arguments, is_dvc):
+def _stand_in(address, arguments):
+    """`signal` and `socket` would take a third of this process's time to import, so it uses what they wrap."""
+    import _signal as signal
+    import _socket as socket
     import marshal
-    import signal
-    import socket
+    from array import array
 
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
-    connection.sendall(bytes([is_dvc]))
-    socket.send_fds(connection, [b"."], [0, 1, 2])
+    connection.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [0, 1, 2]))])
     connection.sendall(marshal.dumps((arguments, dict(os.environ), os.getcwd())))  # noqa: PTH109
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: connection.sendall(bytes([number])))
-    status = int(connection.makefile().readline())
+    status = int(connection.recv(16))
     if status < 0:
         if status != -signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
@@ -36,7 +40,7 @@ def _stand_in(address, arguments, is_dvc):
 _arguments = sys.orig_argv[2:] if sys.orig_argv[1:2] == ["-u"] else sys.orig_argv[1:]  # torchrun adds the -u.
 if (_address := os.environ.get("TESTS_PRELOADING_SOCKET")) and _arguments:
     _program = _arguments[1] if _arguments[0] == "-m" else _arguments[0].rpartition("/")[2]
-    if _program == "lmloom.flows.warm":  # A run then starts its children as programs, and the server here has them.
+    if _program == "lmloom.flows.warm":  # A run then starts its children as programs, and the servers here have them.
         os._exit(0)
-    if _program in _PROGRAMS and _arguments[1:2] != ["up"]:  # The tests of `lmloom up` look at its descendants.
-        _stand_in(_address, _arguments, _PROGRAMS[_program])
+    if _server := _SERVERS.get(" ".join([_program, *_arguments[1:2]]), _SERVERS.get(_program)):
+        _stand_in(f"{_address}-{_server}", _arguments)
