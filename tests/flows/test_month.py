@@ -7,11 +7,12 @@ import string
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmloom
 from lmloom.flows.dvc import commands as dvc
-from lmloom.flows.service.prefect_server import prefect_api
 from lmloom.flows.warm import ForkServers
 from lmloom.tasks.stage import run_stage
 from tests import samples
@@ -51,24 +52,25 @@ def export(project, count, event):
 def trusted_loss(folder):
     """By plain transformers, on records that no source ever has."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    rows = [torch.tensor([tokenizer.encode(row["text"])[:32]]) for row in samples.texts(40, 900) + sums(40, 900)]
-    return sum(model(ids, labels=ids).loss.item() for ids in rows) / len(rows)
+    rows = [torch.tensor(tokenizer.encode(row["text"])[:32]) for row in samples.texts(40, 900) + sums(40, 900)]
+    logits = model(pad_sequence(rows, batch_first=True)).logits  # No token sees the padding, which comes after it.
+    losses = [cross_entropy(each[: len(ids) - 1], ids[1:]) for each, ids in zip(logits, rows, strict=True)]
+    return sum(losses).item() / len(rows)
 
 
 @pytest.fixture(params=["in process", pytest.param("commands", marks=pytest.mark.exhaustive)])
-def retrain(request, project, monkeypatch, tmp_path):
+def retrain(request, project, monkeypatch):
     """Runs one night's flow. In CI its stages run in this process, because DVC would start hundreds."""
     lmloom.init(project.root)
     if request.param == "commands":
-        yield lambda name: project.call("lmloom", "run", "--retrain", "--name", name)
-        return
+        return lambda name: project.call("lmloom", "run", "--retrain", "--name", name)
     request.getfixturevalue("in_process")
+    request.getfixturevalue("prefect_server")
     monkeypatch.setattr(dvc, "reproduce", lambda workspace, stage, minutes: run_stage(stage, workspace) or True)
     for name in ("share_cache", "unchanged", "unused"):
         monkeypatch.setattr(dvc, name, lambda *arguments: [])
     monkeypatch.setattr(ForkServers, "_start", lambda *arguments: None)
-    with prefect_api(tmp_path / "prefect.log", lambda: None):
-        yield lambda name: lmloom.run(project.root, retrain=True, name=name, progress=False)
+    return lambda name: lmloom.run(project.root, retrain=True, name=name, progress=False)
 
 
 def test_production_only_gets_better_and_every_held_promotion_is_announced(project, retrain, webhook):
