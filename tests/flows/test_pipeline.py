@@ -64,7 +64,8 @@ def first_run(tmp_path_factory, gpt2, prefect_server):
     wait_until(lambda: is_gone(family), 30)
     assert not (project.root / "registry").exists()
     interrupted = subprocess.CompletedProcess(run.args, run.returncode, output)
-    return FirstRun(project, interrupted, project.call("lmloom", "run", PATH="/usr/bin:/bin", **prefect_server, **COLD), names)
+    output = project.call("lmloom", "run", PATH="/usr/bin:/bin", **prefect_server, **COLD)
+    return FirstRun(project, interrupted, output, names)
 
 
 @pytest.fixture
@@ -116,7 +117,8 @@ def test_a_run_ends_with_a_summary_whose_command_works(first_run, monkeypatch):
 
 
 def test_with_json_a_run_prints_only_its_result(finished, prefect_server):
-    with finished.start("lmloom", "run", "--json", "--until", "ingest", errors=subprocess.PIPE, **prefect_server) as run:
+    command = ["lmloom", "run", "--json", "--until", "ingest"]
+    with finished.start(*command, errors=subprocess.PIPE, **prefect_server) as run:
         output, progress = run.communicate()
     result = json.loads(output)
     assert (result["state"], result["version"], result["model"], result["report"]) == ("finished", None, None, None)

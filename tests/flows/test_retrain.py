@@ -54,7 +54,7 @@ def test_changes_add_up_until_they_reach_the_threshold(project):
 @pytest.mark.slow
 def test_only_what_shapes_the_result_is_a_reason_to_train(project, monkeypatch):
     (project.root / "keep.py").write_text("def keep(record): return True")
-    assert attempt(project.set({"sources.notes.filters": [{"python": "keep.py:keep"}]})) is None
+    assert attempt(project.set({"sources.notes.filters": [{"python": "keep.py:keep"}], "ingest.workers": 1})) is None
     assert attempt(project.set({"retrain.cron": "0 4 * * *", "train.processes_per_node": 2, "notify.events": []}))
     for change in ({"train.learning_rate": 0.1}, {"publish.margin": -0.01}):
         assert attempt(project.set(change)) is None

@@ -179,7 +179,7 @@ def test_a_temporary_experiment_names_its_commit_and_its_overrides(team):
 def test_a_queued_experiment_reads_the_data_of_its_own_commit(team):
     """Row 103, for a folder with files that Git tracks, that DVC tracks, and that nothing tracks."""
     clone = team.jobs["merge"].clone
-    clone.set({"sources.more": {"path": "more", "filters": [{"python": "keep.py:keep"}]}})
+    clone.set({"sources.more": {"path": "more", "filters": [{"python": "keep.py:keep"}]}, "ingest.workers": 1})
     (clone.root / "keep.py").write_text("def keep(record):\n    return True\n")
     for name, start in {"in_git": 200, "ignored": 300}.items():
         samples.write_jsonl(clone.root / "more" / f"{name}.jsonl", samples.texts(3, start))
