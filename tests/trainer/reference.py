@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lmloom.trainer.data.order import StepOrder
@@ -12,7 +13,7 @@ from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.shards import Tokens
 from tests import samples
 
-STEPS, PROMPT = 20, "The weaver"
+STEPS, PROMPT = 12, "The weaver"
 SETTINGS = {
     "train.max_steps": STEPS,
     "train.global_batch_size": 5,
@@ -22,7 +23,7 @@ SETTINGS = {
     "train.epsilon": 1e-6,
     "train.weight_decay": 0.1,
     "train.max_grad_norm": 0.5,
-    "train.samples": {"prompts": [PROMPT], "steps": 15, "max_new_tokens": 5, "top_k": 3},
+    "train.samples": {"prompts": [PROMPT], "steps": 9, "max_new_tokens": 5, "top_k": 3},
 }
 
 
@@ -36,7 +37,10 @@ class Reference(NamedTuple):
 
 
 def use_sixteen_rows(project, rows):
-    """Trims the data until an epoch is three steps of five rows and a step of one, which is fewer than the ranks."""
+    """Trims the data until an epoch is three steps of five rows and a step of one, which is fewer than the ranks.
+
+    Each trim tokenizes again, so give about as many records as will stay.
+    """
     count = len(rows)
     while count > 0:
         samples.write_jsonl(project.root / "data.jsonl", rows[:count])
@@ -48,8 +52,13 @@ def use_sixteen_rows(project, rows):
     raise AssertionError("no part of the data packs into sixteen rows")
 
 
+def padded(rows):
+    """Fills them up with zeros at their ends, which no token before the end can see."""
+    return pad_sequence([torch.tensor(np.array(row, int)) for row in rows], batch_first=True)
+
+
 def reference_run(project, base, lora):
-    """One document at a time, with the model's own loss."""
+    """Each document in a row of its own, with the model's own loss."""
     model = AutoModelForCausalLM.from_pretrained(base).eval()
     if lora:
         torch.manual_seed(42)
@@ -65,18 +74,16 @@ def reference_run(project, base, lora):
     )
 
     def means(shards, pieces):
+        spans = [(shards[shard], slice(start, start + length)) for shard, _, start, length, _ in pieces.tolist()]
+        ids = padded(shard.tokens[span] for shard, span in spans)
+        mask = padded(shard.mask[span] for shard, span in spans)
         loss = hits = targets = 0
-        for shard, _, start, length, _ in pieces.tolist():
-            ids, mask = (
-                torch.tensor(array[None, start : start + length].astype(int))
-                for array in (shards[shard].tokens, shards[shard].mask)
-            )
-            for flag, weight in {1: 1.0, 2: tokens.prompt_weight}.items():
-                if share := weight * (mask[0, 1:] == flag).sum():
-                    output = model(input_ids=ids, labels=ids.masked_fill(mask != flag, -100))
-                    loss += output.loss * share
-                    hits += weight * (output.logits[0, :-1].argmax(1) == ids[0, 1:])[mask[0, 1:] == flag].sum()
-                    targets += share
+        for flag, weight in {1: 1.0, 2: tokens.prompt_weight}.items():
+            if share := weight * (mask[:, 1:] == flag).sum():
+                output = model(input_ids=ids, labels=ids.masked_fill(mask != flag, -100))
+                loss += output.loss * share
+                hits += weight * (output.logits[:, :-1].argmax(2) == ids[:, 1:])[mask[:, 1:] == flag].sum()
+                targets += share
         return loss / targets, (hits / targets).item()
 
     def sample(step):
@@ -103,7 +110,7 @@ def reference_run(project, base, lora):
             group["lr"] = 0.003 * min((step + 1) / 4, (STEPS - step) / (STEPS - 3))
         optimizer.step()
         optimizer.zero_grad()
-        if step + 1 in (15, STEPS):
+        if step + 1 in (9, STEPS):
             drawn.append(sample(step + 1))
     held_out = tokens.split("validation")
     loss, accuracy = means(held_out, cut(held_out, tokens.max_length))

@@ -13,7 +13,7 @@ from lmloom.stored.checkpoints import Checkpoint, folder_of
 from tests import samples
 from tests.projects import Project
 from tests.trainer.ranks import on_ranks, train_and_record, variant
-from tests.trainer.reference import SETTINGS, reference_run, use_sixteen_rows
+from tests.trainer.reference import SETTINGS, STEPS, reference_run, use_sixteen_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("strategies"), pytest.mark.preloaded]
 
@@ -96,9 +96,9 @@ def trained(request, tmp_path_factory):
         base = request.getfixturevalue(family)
         project = Project.create(tmp_path_factory.mktemp("strategies") / "project", base).set(SETTINGS)
         project.set({"model.max_length": 64, "model.lora": {} if lora else None, "train.micro_batch_size": 2})
-        project.set({"train.checkpoint": {"steps": 6, "epochs": 2, "keep": "all"}, "train.validation.steps": 10})
+        project.set({"train.checkpoint": {"steps": 6, "epochs": 2, "keep": "all"}, "train.validation.steps": 6})
         project.set({"tokenize.prompt_weight": 0.2 if lora else 0})
-        use_sixteen_rows(project, samples.chats(40) if family == "llama" else samples.texts(50))
+        use_sixteen_rows(project, samples.chats(36) if family == "llama" else samples.texts(25))
         projects[family, lora], references[family, lora] = project, reference_run(project, base, lora)
     for launch in LAUNCHES:
         cases = [(*model, run) for model in projects for run in launch if (*model, run) in wanted]
@@ -116,13 +116,13 @@ def trained(request, tmp_path_factory):
 def test_a_run_follows_the_reference(trained, request, family, lora, run):
     reference, project = trained[0][family, lora], trained[1][family, lora, run]
     steps, metrics = project.steps(), project.metrics("train")
-    assert [row["step"] for row in steps] == list(range(1, 21))
+    assert [row["step"] for row in steps] == list(range(1, STEPS + 1))
     assert [row[name] for row in steps for name in ("loss", "grad_norm")] == pytest.approx(reference.figures, rel=1e-4)
     assert [row["token_accuracy"] for row in steps] == pytest.approx(reference.accuracies, rel=1e-4)
     assert (metrics["validation_loss"], metrics["validation_token_accuracy"]) == pytest.approx(
         reference.validation, rel=1e-4
     )
-    assert [row["step"] for row in project.steps("validation")] == [0, 10, 20]
+    assert [row["step"] for row in project.steps("validation")] == [0, 6, STEPS]
     if "compiled" in run.strategy:
         assert "not compiled" not in project.messages("info")
         assert trained[2][family, lora, run] > 0
