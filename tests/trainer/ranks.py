@@ -38,6 +38,11 @@ def variant(project, name, settings):
     return other, replace(job, run_id=name, checkpoints=folder)
 
 
+def retrained(project, settings=None):
+    """Runs the train stage on the tokens that the project has, after changes that would leave those as they are."""
+    return project.set(settings or {}).stages("snapshot").stages("train", start="train")
+
+
 def in_this_process(workload, events):
     """A launcher with one rank. Like a real rank, it gets a copy of the work."""
     with trusting(workload.trusts_remote_code):

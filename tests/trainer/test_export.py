@@ -22,6 +22,12 @@ IDS = torch.arange(30)[None]
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
 
 
+@pytest.fixture
+def project(project):
+    """Two steps are enough to have something to export."""
+    return project.set({"train.max_steps": 2})
+
+
 def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, **options)
 
@@ -44,7 +50,8 @@ def save_base(project, model):
 @pytest.mark.parametrize("lora", [None, {"modules_to_save": ["lm_head"]}, *variants({"export": "adapter"})])
 def test_a_change_that_16_bits_would_lose_is_exported_in_fp32(project, lora):
     base = save_base(project, samples.model("llama").bfloat16())
-    project.set({"model.lora": lora, "train.learning_rate": 1e-6, "publish.promote": "always"}).stages()
+    project.set({"model.lora": lora, "train.max_steps": 6, "train.learning_rate": 1e-6, "publish.promote": "always"})
+    project.stages()
     last, trained = project.checkpoints()[6], load(base, dtype=torch.float32)
     if lora:
         trained = PeftModel.from_pretrained(trained, project.artifacts / "adapter").merge_and_unload()
@@ -60,7 +67,8 @@ def test_a_change_that_16_bits_would_lose_is_exported_in_fp32(project, lora):
 @pytest.mark.parametrize("lora", [None, {}])
 def test_a_change_that_16_bits_can_hold_is_exported_in_them(project, lora):
     save_base(project, samples.model("llama").bfloat16())
-    assert load(project.set({"model.lora": lora}).stages("train").artifacts / "model").dtype == torch.bfloat16
+    project.set({"model.lora": lora, "train.max_steps": 6}).stages("train")
+    assert load(project.artifacts / "model").dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -157,7 +165,7 @@ def test_an_added_exporter_finds_the_whole_model_and_its_failure_leaves_nothing(
     def write_size(saved, folder):
         (folder / "size").write_text(str(load(saved.exports["model"]).num_parameters()))
 
-    last = project.set({"model.lora": lora}).stages("train").checkpoints()[6]
+    last = project.set({"model.lora": lora}).stages("train").checkpoints()[2]
     monkeypatch.setitem(EXPORTERS, "sized", write_size)
     model = lmloom.export(last, project.root / "out", project=project.root)
     assert sorted(path.name for path in model.parent.iterdir()) == [".gitignore", "adapter", "model", "sized"]

@@ -48,7 +48,7 @@ def test_a_run_goes_on_after_a_crash_and_gets_the_test_figures_but_no_text(proje
     monkeypatch.setenv("MLFLOW_TRACKING_URI", request.getfixturevalue("server") if uri == "server" else uri)
     assert (check(Workspace.at(project.root), "loom") == "its server answers") == (uri == "server")
     project.set({"train.trackers": ["mlflow"], "train.checkpoint.steps": 2, "train.samples.prompts": ["Zebedee wove"]})
-    shutil.rmtree(stopped_after(project, 3, monkeypatch).checkpoints()[3])
+    shutil.rmtree(stopped_after(project.stages("tokenize"), 3, monkeypatch).checkpoints()[3])
     project.set({"train.micro_batch_size": 1}).stages("evaluate")
     assert not project.warnings()
     assert project.metrics("train")["resumed_from_step"] == 2

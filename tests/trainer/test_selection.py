@@ -6,6 +6,7 @@ import pytest
 
 from lmloom import UserError
 from tests import samples
+from tests.trainer.ranks import retrained
 from tests.trainer.test_loop import stopped_after
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -18,7 +19,7 @@ def overfitting(project):
     shuffled = [{"text": " ".join(random.Random(n).sample(words, 8))} for n in range(10)]
     samples.write_jsonl(project.root / "shuffled.jsonl", shuffled)
     project.set({"sources.notes": {"path": {"train": "data.jsonl", "validation": "shuffled.jsonl"}}})
-    train = {"max_steps": 30, "learning_rate": 0.01, "schedule": "constant", "warmup_steps": 0, "global_batch_size": 30}
+    train = {"max_steps": 18, "learning_rate": 0.01, "schedule": "constant", "warmup_steps": 0, "global_batch_size": 30}
     return project.set({"train": train})
 
 
@@ -32,14 +33,14 @@ def test_the_best_step_is_exported_where_the_last_is_clearly_worse(overfitting, 
     whole = project.checkpoints()[metrics["steps"]]
     assert (kept / "state-0.pt").stat().st_size < 0.4 * (whole / "state-0.pt").stat().st_size
 
-    assert stopped_after(project, int(best["step"]) + 3, monkeypatch).stages("train").weights() == weights
+    assert retrained(stopped_after(project, int(best["step"]) + 3, monkeypatch)).weights() == weights
     with pytest.raises(UserError, match="holds weights, but no optimizer"):
         project.set({"train.resume_from": str(kept)}).stages("snapshot")
 
     project.set({"train.resume_from": None, "train.validation.keep_best": False})
-    assert project.stages("train").metrics("train")["exported_step"] == metrics["steps"]
+    assert retrained(project).metrics("train")["exported_step"] == metrics["steps"]
     project.set({"train.max_steps": int(best["step"])})
-    assert project.stages("train").weights() == weights, "as a run that ends at that step"
+    assert retrained(project).weights() == weights, "as a run that ends at that step"
     assert not kept.parent.exists(), "an old run's best weights go with its checkpoints"
 
 
@@ -47,7 +48,7 @@ def test_a_run_that_goes_on_from_a_checkpoint_exports_the_best_of_its_own_steps(
     project = overfitting.set({"train.checkpoint": {"epochs": 1, "keep": "all"}}).stages("train")
     curve, best = project.steps("validation"), project.metrics("train")["exported_step"]
     first = next(row["step"] for row in curve if row["step"] > best)
-    project.set({"train.resume_from": str(project.checkpoints()[first]), "train.checkpoint": None}).stages("train")
+    retrained(project, {"train.resume_from": str(project.checkpoints()[first]), "train.checkpoint": None})
     own = [row for row in project.steps("validation") if row["step"] >= first]
     assert project.metrics("train")["exported_step"] == min(own, key=lambda row: row["loss"])["step"]
     assert "is gone" not in project.warnings()

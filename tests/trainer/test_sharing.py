@@ -10,7 +10,7 @@ from lmloom.trainer.data.shards import Tokens
 from lmloom.trainer.model.costs import Costs
 from tests import samples
 from tests.projects import Project
-from tests.trainer.ranks import on_ranks, train_and_record, variant
+from tests.trainer.ranks import on_ranks, retrained, train_and_record, variant
 from tests.trainer.test_strategies import STRATEGIES
 from tests.trainer.trees import random_trees
 
@@ -75,8 +75,8 @@ def test_a_resumed_run_shares_as_it_began(tmp_path, llama, in_process, began_wit
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(loop._Run, "_step", cut_off)
-        project.stages("train")
-    project.set({"train.share_prefixes": not began_with}).stages("train")
+        retrained(project)
+    retrained(project, {"train.share_prefixes": not began_with})
     assert project.metrics("train")["resumed_from_step"] == 2
     assert project.steps() == unbroken
     assert "shared prefixes, as it began" in project.messages("info")

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lmloom
 from lmloom import UserError
 from tests import samples
+from tests.trainer.ranks import retrained
 from tests.variants import variants
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -62,7 +63,7 @@ def test_a_state_dict_is_put_into_the_base(project, gpt2, name):
         torch.save(trained, project.root / name)
     else:
         save_file({key: each for key, each in trained.items() if key != "lm_head.weight"}, project.root / name)
-    assert first_loss(project.set({"model.weights": name})) == pytest.approx(ended_at, rel=1e-6)
+    assert first_loss(project.set({"model.weights": name, "train.max_steps": 1})) == pytest.approx(ended_at, rel=1e-6)
     by_config = {"model.base": None, "model.config": str(gpt2 / "config.json"), "tokenize.tokenizer": str(gpt2)}
     assert first_loss(project.set(by_config)) == pytest.approx(ended_at, rel=1e-6)
     with pytest.raises(UserError, match=r"in the shape \[400, 32\], but the model expects \[400, 128\]"):
@@ -144,7 +145,7 @@ def test_a_lora_version_is_continued_on_its_original_base(project, gpt2):
 
     with pytest.raises(UserError, match=r"model\.lora\.r: this run continues the base model's adapter.* is 4"):
         project.set({"model.lora.r": 8}).stages("snapshot")
-    project.set({"model.lora.fresh": True}).stages("train")
+    project.set({"model.lora.fresh": True, "train.max_steps": 1}).stages("train")
     assert "registry:loom@1" in (project.artifacts / "adapter" / "adapter_config.json").read_text()
     (base / "config.json").write_text("{}")
     with pytest.raises(UserError, match="needs the base that it was trained on, base, which has changed"):
@@ -154,7 +155,7 @@ def test_a_lora_version_is_continued_on_its_original_base(project, gpt2):
 def test_lora_exports_the_adapter_the_merged_model_or_both(project):
     logits = load(project.set({"model.lora": {}}).stages("evaluate").artifacts / "model")(IDS).logits
     perplexity, text = project.metrics("evaluate")["perplexity"], lmloom.generate(project.artifacts / "model", "The")
-    project.set({"model.lora.export": "merged"}).stages("train")
+    retrained(project, {"model.lora.export": "merged"})
     assert [path.name for path in (project.artifacts / "adapter").iterdir()] == ["README.md"]
 
     project.set({"model.lora.export": "adapter"}).stages()
