@@ -39,11 +39,18 @@ class FaultyModel(GPT2LMHeadModel):
             heartbeat.stop_requested.wait()
         if fault == "stall":
             wait_for_ever()
+        if fault == "slow disk":  # So that the run cannot end before it is caught writing a checkpoint.
+            torch.save = save_slowly
         if fault == "error":
             raise ValueError("the loom has jammed")
         if fault == "gradient":
             hidden.register_hook(lambda gradient: gradient * torch.nan)
         return hidden * torch.nan if fault == "loss" else None
+
+
+def save_slowly(state, file, save=torch.save):
+    save(state, file)
+    time.sleep(2)
 
 
 def wait_for_ever():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
@@ -16,8 +17,9 @@ from lmloom import UserError
 from lmloom.base.errors import LmloomError, OutOfMemory, TransientError
 from lmloom.stored.checkpoints import Checkpoint
 from tests import samples
+from tests.preloading import COLD
 from tests.projects import BIN, Project, is_gone, wait_until
-from tests.trainer.ranks import in_this_process
+from tests.trainer.ranks import in_this_process, retrained
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -50,6 +52,11 @@ def ranks_of(ancestor):
     return ranks
 
 
+def working_in(folder):
+    """A preloaded stage and its rank are no children of the test."""
+    return [each for each in psutil.process_iter(["cwd"]) if Path(each.info["cwd"] or "/").is_relative_to(folder)]
+
+
 def wait_for_checkpoints(project, stage, count):
     seen = len(project.events("checkpoint"))
     wait_until(lambda: len(project.events("checkpoint")) >= seen + count or stage.poll() is not None)
@@ -63,12 +70,15 @@ def faulty(project, gpt2, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "kills"), [("single", 1), *(pytest.param(layout, 10, marks=exhaustive) for layout in LAYOUTS)]
+    ("layout", "kills", "max_steps", "fault"),
+    [("single", 1, 15, "slow disk"), *(pytest.param(layout, 10, 460, "", marks=exhaustive) for layout in LAYOUTS)],
 )
-def test_kills_at_random_moments_change_no_byte(project, request, layout, kills):
+def test_kills_at_random_moments_change_no_byte(project, request, layout, kills, max_steps, fault):
+    if fault:
+        request.getfixturevalue("faulty")
     if layout == "single":
         request.getfixturevalue("in_process")  # For the runs that are not killed.
-    project.set({"model.dropout": 0.1, "train.max_steps": 40 * kills + 60, "train.checkpoint.steps": 3})
+    project.set({"model.dropout": 0.1, "train.max_steps": max_steps, "train.checkpoint.steps": 3})
     project.set(LAYOUTS[layout]).stages("train")
     weights, steps, chance, half_written = project.weights(), project.steps(), random.Random(0), 0
 
@@ -86,7 +96,7 @@ def test_kills_at_random_moments_change_no_byte(project, request, layout, kills)
             time.sleep(0.0005)
 
     for kill in range(kills):
-        with project.start("lmloom", "stage", "train") as stage:
+        with project.start("lmloom", "stage", "train", FAULT=fault) as stage:
             if kill == 4:
                 time.sleep(chance.uniform(2, 8))  # While it is still starting.
             else:
@@ -126,21 +136,22 @@ def test_a_stopped_run_goes_on_with_another_number_of_processes(project, strateg
     assert figures(project) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.preloaded
 def test_a_signal_saves_and_stops_and_a_half_written_checkpoint_is_passed_over(faulty, in_process):
     project = faulty.set({"model.dropout": 0.1, "train.max_steps": 12, "train.checkpoint.steps": 100}).stages(
         "tokenize"
     )
-    for number, everyone in ((signal.SIGINT, False), (signal.SIGTERM, True)):
+    for number, everyone, environment in ((signal.SIGINT, False, {}), (signal.SIGTERM, True, COLD)):
         steps_shown = len(project.events("progress"))
-        with project.start("lmloom", "stage", "train", FAULT="wait") as stage:
+        with project.start("lmloom", "stage", "train", FAULT="wait", **environment) as stage:
             wait_until(lambda seen=steps_shown: len(project.events("progress")) > seen or stage.poll() is not None)
-            family = psutil.Process(stage.pid).children(recursive=True)
-            for process in [stage, *family] if everyone else [stage]:  # A scheduler signals them all.
+            family, descendants = working_in(project.root), psutil.Process(stage.pid).children(recursive=True)
+            for process in [stage, *descendants] if everyone else [stage]:  # A scheduler signals them all.
                 process.send_signal(number)
             output = stage.communicate()[0]
         assert (stage.returncode, project.events("failed")[-1]["error"]) == (1, "Interrupted")
         assert f"Saved step {max(project.checkpoints())}. Run again to resume" in output
-        assert has_ended(family)
+        assert has_ended([*family, *descendants])
     older, newest = sorted(project.checkpoints())
     assert f"Resumed from step {older}." in project.messages("info")
     os.truncate(project.checkpoints()[newest] / "state-0.pt", 100)
@@ -292,9 +303,8 @@ def test_what_is_not_finite_stops_the_run_and_is_not_saved(faulty, monkeypatch, 
         faulty.set({**LAYOUTS[layout], "train.checkpoint.steps": 1}).stages("train")
     assert not (faulty.artifacts / "model").exists()
     assert list(faulty.checkpoints()) == [2, 3]
-    faulty.set({"train.learning_rate": 1e-3})
     monkeypatch.delenv("FAULT")
-    assert faulty.stages("train").metrics("train")["resumed_from_step"] == 0
+    assert retrained(faulty, {"train.learning_rate": 1e-3}).metrics("train")["resumed_from_step"] == 0
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(project):
