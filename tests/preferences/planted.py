@@ -15,6 +15,7 @@ from lmloom.trainer.data.order import order_of
 from lmloom.trainer.data.shards import Tokens
 from tests import samples
 from tests.projects import Project
+from tests.trainer.reference import padded
 
 STEPS, BETA, RATE = 10, 0.3, 0.002
 SETTINGS = {
@@ -68,9 +69,10 @@ def answers_of(record):
 def steps_of(project):
     """Each step's answers, with the good ones first."""
     tokens, records = Tokens.open(project.artifacts / "tokens"), project.records("train")
-    order = order_of(tokens, load(project.root / "params.yaml")[0].train, 42, packed=False)
+    settings = load(project.root / "params.yaml")[0].train
+    order = order_of(tokens, settings, 42, packed=False)
     (shard,) = tokens.split("train")
-    rows = (shard.records[np.concatenate(order.rows(step + 1))["document"]] for step in range(STEPS))
+    rows = (shard.records[np.concatenate(order.rows(step + 1))["document"]] for step in range(settings.max_steps))
     steps = ([answer for row in step for answer in answers_of(records[row])] for step in rows)
     return [sorted(step, key=lambda answer: not answer.is_good) for step in steps]
 
@@ -81,29 +83,31 @@ def with_lora(model):
 
 
 def plain_run(project, base, objective, *, lora, bad_weight=1.0):
-    """One answer at a time, beside a second model. Returns the losses and norms, drifts and validation loss."""
+    """Each answer in its own row, beside a second model. Returns the losses and norms, drifts and validation loss."""
     tokenizer = AutoTokenizer.from_pretrained(base)
     model, frozen = (AutoModelForCausalLM.from_pretrained(base).eval() for _ in range(2))
     model = with_lora(model) if lora else model
     weights = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(weights, RATE, eps=1e-6, weight_decay=0)
 
-    def ratio(asked, answered):
-        prompt = tokenizer.apply_chat_template(asked.prompt, add_generation_prompt=True)["input_ids"]
-        answer = tokenizer.encode(answered.turn["content"] + "<|im_end|>", add_special_tokens=False)
-        ids = torch.tensor([prompt + answer])
+    def ratios_of(asked, answered):
+        prompts = tokenizer.apply_chat_template([each.prompt for each in asked], add_generation_prompt=True)
+        answers = tokenizer([each.turn["content"] + "<|im_end|>" for each in answered], add_special_tokens=False)
+        rows = list(zip(prompts["input_ids"], answers["input_ids"], strict=True))
+        ids = padded(prompt + answer for prompt, answer in rows)
+        is_answer = padded([0] * len(prompt) + [1] * len(answer) for prompt, answer in rows)
         ours, theirs = (
-            each(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[len(prompt) - 1 :].double().sum()
+            each(ids).logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0].double()
             for each in (model, frozen)
         )
-        return ours - theirs.detach()
+        return ((ours - theirs.detach()) * is_answer[:, 1:]).sum(1)
 
     def loss_of(step, *, with_drift=True):
-        ratios, good = torch.stack([ratio(each, each) for each in step]), torch.tensor([each.is_good for each in step])
+        ratios, good = ratios_of(step, step), torch.tensor([each.is_good for each in step])
         if objective == "dpo":
             return -logsigmoid(BETA * (ratios[good] - ratios[~good])).mean(), 0.0
         with torch.no_grad():
-            drift = torch.stack([ratio(each, step[at - 1]) for at, each in enumerate(step)]).mean().clamp(min=0)
+            drift = ratios_of(step, step[-1:] + step[:-1]).mean().clamp(min=0)
         rewards = BETA * (ratios - drift * with_drift)
         return torch.where(good, 1 - rewards.sigmoid(), bad_weight * (1 - (-rewards).sigmoid())).mean(), drift.item()
 

@@ -138,6 +138,7 @@ def liked_share(model):
     return text.count(LIKED) / (text.count(LIKED) + text.count(DISLIKED))
 
 
+@torch.no_grad()
 def plain_figure(folder, records):
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
 
@@ -157,8 +158,8 @@ def plain_figure(folder, records):
 def test_a_planted_preference_is_learnt_and_promoted_and_swapped_labels_are_declined(
     tmp_path, undecided, in_process, objective
 ):
-    wrong = with_feedback(tmp_path / "swapped", undecided, objective, swapped=True).stages()
-    verdict = wrong.metrics("publish")
+    wrong = with_feedback(tmp_path / "swapped", undecided, objective, swapped=True)
+    verdict = wrong.set({"evaluate.answers.max_records": 0}).stages().metrics("publish")
     assert (verdict["promoted"], verdict["held"]) == (False, False)
     assert "it is worse than its base, preference" in verdict["gate"]["worse"]
 

@@ -3,9 +3,7 @@
 import shutil
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,8 +16,9 @@ from tests import samples
 from tests.preferences import planted
 from tests.preferences.planted import figures_of, pair, plain_run, project_of, rated
 from tests.projects import is_gone, wait_until
-from tests.trainer.ranks import on_ranks, train_and_record, variant
+from tests.trainer.ranks import on_ranks, retrained, train_and_record, variant
 from tests.trainer.test_strategies import STRATEGIES
+from tests.trainer.test_supervision import working_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 # An epoch ends with a step of one record, which leaves a rank idle. Under `kto`, some records are pairs.
@@ -27,8 +26,11 @@ ROWS = {"dpo": [pair(n) for n in range(16)], "kto": [(rated if n % 5 else pair)(
 ALL_ON_TWO = [name for name in list(STRATEGIES)[3:] if "compiled" not in name]
 
 
-def tokenized(folder, base, objective, settings=(), rows=None):
-    project = project_of(folder / objective, base, objective, rows or ROWS[objective], settings)
+def tokenized(folder, base, objective, settings, rows=None):
+    """Its run takes an epoch of four steps, and two steps of the next."""
+    project = project_of(
+        folder / objective, base, objective, rows or ROWS[objective], {"train.max_steps": 6} | settings
+    )
     held_out = [(pair if objective == "dpo" else rated)(n) for n in range(100, 104)]
     samples.write_jsonl(project.root / "held-out.jsonl", held_out)
     paths = {"train": "data.jsonl", "validation": "held-out.jsonl"}
@@ -105,7 +107,7 @@ def test_the_reference_is_scored_once_for_a_resumed_run_and_for_another_learning
     tmp_path, gpt2, in_process, monkeypatch, objective
 ):
     project = tokenized(tmp_path, gpt2, objective, {"model.dropout": None, "train.checkpoint.steps": 3})
-    unbroken = project.stages("train").weights(), project.steps()
+    unbroken = project.stages("train", start="train").weights(), project.steps()
     assert unbroken[1][0]["loss"] == pytest.approx({"dpo": 0.693147, "kto": 0.5}[objective], abs=1e-5), "no dropout"
 
     def cut_off(run, step, data, take=loop._Run._step):
@@ -114,28 +116,23 @@ def test_the_reference_is_scored_once_for_a_resumed_run_and_for_another_learning
         return take(run, step, data)
 
     monkeypatch.setattr(Reference, "_computed", None)
-    project.set({"train.learning_rate": 0.001}).stages("train").set({"train.learning_rate": planted.RATE})
+    retrained(project, {"train.learning_rate": 0.001, "train.checkpoint.steps": 100})
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(loop._Run, "_step", cut_off)
-        project.stages("train")
+        retrained(project, {"train.learning_rate": planted.RATE, "train.checkpoint.steps": 3})
     shutil.rmtree(project.root / ".lmloom" / "scores")
-    assert project.stages("train").metrics("train")["resumed_from_step"] in (3, 4)
+    assert retrained(project).metrics("train")["resumed_from_step"] in (3, 4)
     assert (project.weights(), project.steps()) == unbroken
 
 
-def working_in(folder):
-    """A preloaded stage and its rank are no children of the test."""
-    return [each for each in psutil.process_iter(["cwd"]) if Path(each.info["cwd"] or "/").is_relative_to(folder)]
-
-
-def test_a_killed_run_ends_with_the_same_weights(tmp_path, llama, in_process):
-    project = tokenized(tmp_path, llama, "dpo", {"train.max_steps": 60, "train.checkpoint.steps": 4})
-    unbroken = project.set({"train.learning_rate": 1e-4}).stages("train").weights(), project.steps()
+def test_a_killed_run_ends_with_the_same_weights(tmp_path, gpt2, in_process):
+    """The run that is killed stalls in its fourth step, so it cannot end first."""
+    settings = {"model.trust_remote_code": True, "train": {"micro_batch_size": 5, "checkpoint.steps": 2}}
+    project = tokenized(tmp_path, samples.save_faulty_model(gpt2, tmp_path / "faulty"), "dpo", settings)
+    unbroken = project.stages("train", start="train").weights(), project.steps()
     shutil.rmtree(project.root / ".lmloom")
-    with project.start("lmloom", "stage", "train") as stage:
-        wait_until(
-            lambda: stage.poll() is not None or list(project.root.glob(".lmloom/checkpoints/*/step-*")), pause=0.002
-        )
+    with project.start("lmloom", "stage", "train", FAULT="stall") as stage:
+        wait_until(lambda: stage.poll() is not None or list(project.root.glob(".lmloom/checkpoints/*/step-*")))
         stage.kill()
     wait_until(lambda: is_gone(working_in(project.root)))
     shutil.rmtree(project.root / ".lmloom" / "scores")
@@ -153,7 +150,7 @@ def test_losses_and_gradient_norms_are_trls(tmp_path, llama, in_process, monkeyp
     template = samples.CHATML.replace("'<|im_end|>\\n'", "'<|im_end|>' + ('' if m.role == 'assistant' else '\\n')")
     samples.tokenizer("{{ bos_token }}" + template, bos=True).save_pretrained(base)
     rows = [(pair if objective == "dpo" else rated)(n) for n in range(20)]
-    settings = {"model.lora": {} if lora else None, "train.micro_batch_size": 2}
+    settings = {"model.lora": {} if lora else None, "train.micro_batch_size": 2, "train.max_steps": planted.STEPS}
     project = tokenized(tmp_path, base, objective, settings, rows).stages("train", start="train")
 
     steps = planted.steps_of(project)
