@@ -32,6 +32,13 @@ def eight_billion(model, ranks=1, length=2048, **train):
     return Costs(AutoConfig.for_model("llama", **LLAMA_8B), model, settings, ranks, length, length)
 
 
+@pytest.fixture(scope="module")
+def gpt2_small():
+    """Its `changed` copies share their simulated steps."""
+    config = AutoConfig.for_model("gpt2", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
+    return Costs(config, FULL, TrainSettings(), 1, 512, 512)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("memory", "model", "train", "rows", "recomputes"),
@@ -45,9 +52,8 @@ def eight_billion(model, ranks=1, length=2048, **train):
         (1e9, FULL, {"micro_batch_size": 99, "gradient_checkpointing": False}, 8, False),
     ],
 )
-def test_on_a_cpu_the_micro_batch_is_as_large_as_helps_and_fits(memory, model, train, rows, recomputes):
-    config = AutoConfig.for_model("gpt2", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
-    chosen = plan(Costs(config, model, TrainSettings(**train), 1, 512, 512), Room(memory, memory)).costs.train
+def test_on_a_cpu_the_micro_batch_is_as_large_as_helps_and_fits(gpt2_small, memory, model, train, rows, recomputes):
+    chosen = plan(gpt2_small.changed(model=model, train=TrainSettings(**train)), Room(memory, memory)).costs.train
     assert (chosen.micro_batch_size, chosen.gradient_checkpointing) == (rows, recomputes)
 
 

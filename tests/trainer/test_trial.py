@@ -23,6 +23,7 @@ from tests.trainer.ranks import on_ranks
 from tests.trainer.test_footprint import job, with_model  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("footprint")]
+_STEP_BYTES = {}
 
 
 @pytest.fixture
@@ -35,17 +36,26 @@ def with_train(asked, **changes):
     return replace(asked, train=replace(asked.train, **changes))
 
 
+def simulated_step(costs, simulate=Costs._step_bytes):
+    """A simulation takes longer than the training. All tests here have one model, so they share the results."""
+    key = costs.micro_batch_size, costs._recomputes, costs._holds_gradients, costs._is_plain
+    if key not in _STEP_BYTES:
+        _STEP_BYTES[key] = simulate(costs)
+    return _STEP_BYTES[key]
+
+
 def need(asked, rows, *, recomputes=False):
     """test_footprint.py holds this figure against the real peak."""
     train = replace(asked.train, micro_batch_size=rows, gradient_checkpointing=recomputes)
-    return Costs.of(asked.start, train, Tokens.open(asked.tokens), World().size).tensor_bytes()
+    with patch.object(Costs, "_step_bytes", simulated_step):
+        return Costs.of(asked.start, train, Tokens.open(asked.tokens), World().size).tensor_bytes()
 
 
 def misjudging(room, factor=0.01):
     """The tensors have `room`, and the estimate of a step is wrong by `factor`. No estimate is trusted."""
-    undo, right = ExitStack(), Costs._step_bytes
+    undo = ExitStack()
     undo.enter_context(patch.object(Room, "for_tensors", lambda *_: room))
-    undo.enter_context(patch.object(Costs, "_step_bytes", lambda costs: factor * right(costs)))
+    undo.enter_context(patch.object(Costs, "_step_bytes", lambda costs: factor * simulated_step(costs)))
     undo.enter_context(patch.dict(trial._SURE_SHARE, cpu=0))
     return undo
 
