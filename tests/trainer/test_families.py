@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -70,6 +71,12 @@ def their_step(model, documents=DOCUMENTS, *, balanced):
     return total, gradient(model)
 
 
+@cache
+def plain_step(family, *, balanced):
+    """`their_step` for the family's model as it is built, which several tests are held against."""
+    return their_step(families.model(family), balanced=balanced)
+
+
 def assert_same(ours, theirs):
     assert ours[0] == pytest.approx(theirs[0], rel=2e-6)
     torch.testing.assert_close(ours[1], theirs[1], rtol=1e-4, atol=2e-6)
@@ -87,7 +94,7 @@ def test_a_family_gets_every_path_and_the_loss_and_gradient_of_transformers(fami
     wrapped.model.get_output_embeddings().register_forward_hook(lambda *_: head_calls.append(1))
     blocks(wrapped.model)[0].register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
 
-    assert_same(our_step(wrapped), their_step(reference, balanced=balanced))
+    assert_same(our_step(wrapped), plain_step(family, balanced=balanced))
     assert not head_calls
     assert shapes == [(1, sum(len(each.tokens) for each in DOCUMENTS))]
     windows = {kind.window for kind in wrapped.documents.kinds}
@@ -118,8 +125,8 @@ def test_random_trees_get_the_loss_and_gradient_of_each_document_alone(seed):
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
 def test_the_balancing_loss_depends_on_no_layout_and_survives_gradient_checkpointing(family):
     reference = families.model(family)
-    wrapped, padded, unbalanced = tuned(reference), tuned(reference), their_step(reference, balanced=False)
-    expected = their_step(reference, balanced=True)
+    wrapped, padded, unbalanced = tuned(reference), tuned(reference), plain_step(family, balanced=False)
+    expected = plain_step(family, balanced=True)
     assert (expected[1] - unbalanced[1]).norm() > 0.01 * expected[1].norm()
     assert_same(our_step(wrapped, ranks=2, micro_batch_size=1), expected)  # One rank has an idle batch.
     recompute(wrapped.model)
@@ -146,10 +153,9 @@ def test_a_mixture_under_lora_is_balanced_through_its_adapters():
     ],
 )
 def test_a_run_of_an_earlier_release_keeps_its_paths_and_its_loss(family, paths):
-    reference = families.model(family)
-    wrapped = tuned(reference, rules=Rules(**UNRECORDED))
+    wrapped = tuned(families.model(family), rules=Rules(**UNRECORDED))
     assert wrapped.paths.used() == paths
-    assert_same(our_step(wrapped), their_step(reference, balanced=False))
+    assert_same(our_step(wrapped), plain_step(family, balanced=False))
 
 
 def test_an_auxiliary_loss_with_an_unknown_formula_is_left_to_the_model(monkeypatch):
@@ -181,12 +187,11 @@ def ignoring(name):
 )
 def test_a_path_that_is_wrong_fails_its_proof_and_only_that_path_is_left_out(family, damage, lost, monkeypatch):
     damage(monkeypatch)
-    reference = families.model(family)
-    wrapped = tuned(reference)
+    wrapped = tuned(families.model(family))
     # In transformers 5.17, GPT-OSS's own masks do not keep packed documents apart.
     assert set(wrapped.paths.left_out) - {"shared", "packed" if family == "gpt_oss" else ""} == lost
     assert wrapped.paths.shared == ("flat" not in lost)
-    assert_same(our_step(wrapped), their_step(reference, balanced=wrapped.paths.balanced))
+    assert_same(our_step(wrapped), plain_step(family, balanced=wrapped.paths.balanced))
 
 
 def plain_forward(module, *inputs, **options):
