@@ -65,7 +65,8 @@ def copies_kept(model):
 def use_base(project, model):
     model.save_pretrained(project.root / "base")
     samples.tokenizer().save_pretrained(project.root / "base")
-    return project.set({"model.base": str(project.root / "base"), "model.lora": {}, "train.max_steps": 2})
+    project.set({"train.max_steps": 2, "train.validation.max_rows": 2})
+    return project.set({"model.base": str(project.root / "base"), "model.lora": {}})
 
 
 def changed_weights(project):

@@ -126,7 +126,8 @@ def test_what_a_killed_process_had_converted_is_removed_by_the_next(llama, tmp_p
 def test_a_large_models_export_has_the_same_weights(project, monkeypatch, settings, dtype):
     samples.model("mixtral", num_local_experts=4).bfloat16().save_pretrained(project.root / "base")
     samples.tokenizer().save_pretrained(project.root / "base")
-    project.set({"model.base": "base", "train.max_steps": 2} | settings).stages("train")
+    project.set({"model.base": "base", "train.max_steps": 2, "train.validation.max_rows": 2} | settings)
+    project.stages("train")
     shutil.copytree(project.artifacts / "model", small := project.root / "small")
     assert {each.dtype for each in stored(small).values()} == {dtype}
     treat_as_large(monkeypatch)

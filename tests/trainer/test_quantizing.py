@@ -37,6 +37,7 @@ QLORA = {
     "train.warmup_steps": 0,
     "train.max_grad_norm": 0,
     "train.validation.steps": 2,
+    "train.validation.max_rows": 2,
     "train.samples.prompts": ["The weaver"],
 }
 
@@ -90,7 +91,8 @@ def test_losses_and_norms_match_peft_also_after_validations_and_samples(tmp_path
     assert f"frozen matrices in {bits[0]} bits" in project.messages("info")
     ours = figures_of(project)
     assert ours == pytest.approx(peft_figures(project, bits), rel=2e-5)
-    assert ours != pytest.approx(figures_of(project.set({"model.quantize": None}).stages("train")), rel=2e-5)
+    project.set({"model.quantize": None, "train.validation.steps": None, "train.samples.prompts": []})
+    assert ours != pytest.approx(figures_of(project.stages("train")), rel=2e-5)
 
 
 @pytest.mark.usefixtures("in_process")

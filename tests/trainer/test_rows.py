@@ -12,7 +12,7 @@ from tests import samples
 
 
 def test_one_long_chat_is_trained_whole_and_hardly_changes_the_steps(project, tmp_path, in_process):
-    samples.model("llama", max_position_embeddings=1024).save_pretrained(tmp_path / "base")
+    samples.model("llama", num_hidden_layers=1, max_position_embeddings=1024).save_pretrained(tmp_path / "base")
     samples.tokenizer(samples.CHATML).save_pretrained(tmp_path / "base")
     project.set({"model": {"base": str(tmp_path / "base"), "max_length": None}, "split": {"validation": 0, "test": 0}})
     project.set({"train": {"max_steps": None, "global_batch_size": 16}})

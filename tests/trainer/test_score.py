@@ -113,7 +113,7 @@ def test_batches_shrink_until_they_fit_unless_the_user_has_set_their_size(llama,
 
 
 def test_on_a_recent_gpu_every_model_is_scored_in_tf32_and_the_protocol_says_so(project, in_process, monkeypatch):
-    before = project.stages("evaluate").metrics("evaluate")
+    before = project.set({"train.max_steps": 1}).stages("evaluate").metrics("evaluate")
     monkeypatch.setattr(devices, "has_tf32", lambda: True)
     after = project.stages("evaluate").metrics("evaluate")
     used = [each["protocol"]["precision"] for each in (before, before["base"], after, after["base"])]
@@ -128,7 +128,7 @@ def test_scoring_that_is_killed_for_its_memory_goes_on_with_one_row(project, in_
         return in_this_process(workload, events)
 
     monkeypatch.setattr("lmloom.trainer.launch.local.launch", launcher)
-    assert project.stages("evaluate").metrics("evaluate")["perplexity"] > 1
+    assert project.set({"train.max_steps": 1}).stages("evaluate").metrics("evaluate")["perplexity"] > 1
     assert "Going on with evaluate.batch_size 1" in project.warnings()
     with pytest.raises(UserError, match=r"set evaluate\.batch_size to `auto`"):
         project.set({"evaluate": {"batch_size": 4, "max_length": 8}}).stages("evaluate")

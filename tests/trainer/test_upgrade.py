@@ -41,7 +41,7 @@ def test_a_version_that_went_on_from_an_older_checkpoint_is_reproduced(project):
 
 def test_a_mixture_from_before_the_balancing_loss_is_resumed_and_reproduced_without_it(project, tmp_path):
     project.set({"model.base": str(families.save("gpt_oss", tmp_path / "base")), "publish.promote": "always"})
-    project.set({"train": {"max_steps": 2, "checkpoint": {"steps": 1, "keep": "all"}}})
+    project.set({"train": {"max_steps": 2, "validation.max_rows": 2, "checkpoint": {"steps": 1, "keep": "all"}}})
     balanced = project.stages("train").steps()
     shutil.rmtree(project.checkpoints()[1].parent)
 
