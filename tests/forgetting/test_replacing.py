@@ -1,24 +1,39 @@
 """What becomes of a version in production that has learnt from forgotten records."""
 
+import os
 import shutil
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 
 import lmloom
-from tests import samples
+from tests import samples, shortcuts
 from tests.flows.test_retrain import attempt, rows
+from tests.projects import Project
+from tests.trainer.ranks import in_this_process
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 
-@pytest.fixture
-def night(project):
-    """The workspace of a retraining that has put version 1 into production."""
+@pytest.fixture(scope="module")
+def retrained(tmp_path_factory, gpt2):
+    """A project in which a retraining has put version 1 into production."""
+    project = Project.create(tmp_path_factory.mktemp("retrained"), gpt2)
     samples.write_jsonl(project.root / "data.jsonl", rows(range(120)))
     project.set({"split.test": 0.35, "retrain.min_changes": 50, "train.learning_rate": 0.001})
-    assert attempt(project, "publish") is None
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):  # As `in_process` does for a test.
+        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
+        shortcuts.draw_no_charts(patch)
+        assert attempt(project, "publish") is None
     assert project.workspace("night").metrics("publish")["promoted"]
+    return project
+
+
+@pytest.fixture
+def night(project, retrained):
+    """Makes `project` a copy of that one, and returns the retraining's workspace."""
+    shutil.copytree(retrained.root, project.root, dirs_exist_ok=True)
     return project.workspace("night")
 
 
