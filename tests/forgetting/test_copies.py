@@ -17,7 +17,7 @@ from lmloom.cli import app
 from lmloom.flows.workspace import check_run
 from tests import samples
 from tests.forgetting.traces import CUSTOMER, PLANTED, files_in, tickets, traces
-from tests.projects import CHECKOUT, Project
+from tests.projects import CHECKOUT, SHORT_SAMPLES, Project
 from tests.servers import serving
 
 pytestmark = [
@@ -32,7 +32,7 @@ SOURCES = {"data.jsonl", "more.jsonl"}
 def project(tmp_path, llama):
     """The customer has records in every split, and one that is rejected with a quote."""
     project = Project.create(tmp_path / "project", llama)
-    rows = tickets()
+    rows = tickets(72)
     broken = {"_id": "b", "customer": CUSTOMER, "messages": [{"role": PLANTED, "content": "?"}]}
     samples.write_jsonl(project.root / "data.jsonl", [*rows[:54], broken])
     samples.write_jsonl(project.root / "more.jsonl", rows[54:])
@@ -119,6 +119,7 @@ def test_a_registry_of_the_first_release(tmp_path):
     assert lmloom.load(project=project.root)[0].config.model_type == "llama"
     with pytest.raises(lmloom.UserError, match="since been forgotten"):
         lmloom.reproduce(1, project=project.root)
+    project.set({"train.samples": SHORT_SAMPLES, "evaluate.answers.max_new_tokens": 2})
     verdict = project.set({"sources.chats.fields": None, "train.epochs": 1}).stages().metrics("publish")
     assert (verdict["version"], verdict["gate"]["rival"]) == (3, "version 2")
 
@@ -169,6 +170,19 @@ def test_a_remote_folder_that_is_not_mounted_is_not_taken_for_empty(project, tmp
     assert lmloom.forget(group=CUSTOMER, project=project.root).is_done
 
 
+def test_a_system_prompt_goes_with_the_last_records_that_share_it(project, llama):
+    system = {"role": "system", "content": PLANTED}
+    rows = [{"_id": f"c{n}", "messages": [system, *row["messages"]]} for n, row in enumerate(samples.chats(3))]
+    samples.write_jsonl(project.root / "data.jsonl", [*rows, *samples.texts(9)])
+    samples.write_jsonl(project.root / "more.jsonl", samples.texts(6, start=20))
+    project.set({"sources.chats.fields": {}, "split.validation": 0, "train.max_steps": 1}).stages()
+    for record, kept in (("c0", PLANTED), ("c1", None), ("c2", None)):
+        lmloom.forget(record, project=project.root)
+        assert lmloom.Registry(project.root).show(1).get("system_prompt") == kept
+    assert traces(files_in(project.root), llama) == {"data.jsonl"}
+    assert lmloom.Registry(project.root).verify() == {"loom@1": []}
+
+
 def test_no_trace_is_left_and_no_run_brings_one_back(project, llama, s3_server, monkeypatch):
     """It comes last, since SeaweedFS keeps a core busy until the module ends."""
     (bucket := s3_server.client()).mkdir("forget")
@@ -208,7 +222,7 @@ def test_no_trace_is_left_and_no_run_brings_one_back(project, llama, s3_server, 
     monkeypatch.chdir(project.root)
     listing = CliRunner().invoke(app, ["forget", "--group", CUSTOMER, "--dry-run"]).output
     assert stored() == before
-    assert "Records: 11 in chats." in listing
+    assert "Records: 9 in chats." in listing
     assert "loom@1  trained on them" in listing
     assert "loom@2  descends from a model that trained on them" in listing
     kinds = ("records", "tokens", "checkpoints", "DVC's cache", "DVC's remote", "registry's inputs", "report")
@@ -235,21 +249,8 @@ def test_no_trace_is_left_and_no_run_brings_one_back(project, llama, s3_server, 
     shutil.rmtree(project.root / ".lmloom")  # As in a fresh clone, only the registry knows.
     pushed(project.stages())
     assert {name: project.metrics("ingest")[name] for name in ("read", "filtered", "rejected")} == {
-        "read": 91, "filtered": 11, "rejected": 0
+        "read": 73, "filtered": 9, "rejected": 0
     }  # fmt: skip
     assert traces(stored(), llama) == SOURCES
     assert [row.get("saw_forgotten_records") for row in registry.versions()] == [True, True, None]
     assert lmloom.reproduce(3, project=project.root)["identical"]
-
-
-def test_a_system_prompt_goes_with_the_last_records_that_share_it(project, llama):
-    system = {"role": "system", "content": PLANTED}
-    rows = [{"_id": f"c{n}", "messages": [system, *row["messages"]]} for n, row in enumerate(samples.chats(3))]
-    samples.write_jsonl(project.root / "data.jsonl", [*rows, *samples.texts(9)])
-    samples.write_jsonl(project.root / "more.jsonl", samples.texts(6, start=20))
-    project.set({"sources.chats.fields": {}, "split.validation": 0, "train.max_steps": 1}).stages()
-    for record, kept in (("c0", PLANTED), ("c1", None), ("c2", None)):
-        lmloom.forget(record, project=project.root)
-        assert lmloom.Registry(project.root).show(1).get("system_prompt") == kept
-    assert traces(files_in(project.root), llama) == {"data.jsonl"}
-    assert lmloom.Registry(project.root).verify() == {"loom@1": []}
