@@ -16,11 +16,11 @@ from lmloom.base.processes import free_port
 from lmloom.base.workspace import Workspace
 from lmloom.evaluation.answers.questions import questions_in
 from lmloom.params.load import load
-from tests import samples, shortcuts
+from tests import samples
+from tests.evaluation.nights import launching_in_process
 from tests.evaluation.test_report import HOSTILE, page  # noqa: F401
 from tests.projects import Project
 from tests.servers import serving
-from tests.trainer.ranks import in_this_process
 
 pytestmark = pytest.mark.usefixtures("in_process")
 COUNT = 60
@@ -52,9 +52,7 @@ def first_night(tmp_path_factory, llama):
         samples.write_jsonl(project.root / f"{name}.jsonl", [{"messages": make(n)} for n in range(COUNT)])
     project.set({"sources": {name: {"path": f"{name}.jsonl"} for name in SOURCES}, "publish": None})
     project.set({"model.max_length": 64, "tokenize.template": "chatml", "split": {"validation": 0, "test": 0.25}})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
-        shortcuts.draw_no_charts(patch)
+    with launching_in_process():
         project.set({"train": {"max_steps": 150, "learning_rate": 0.01}}).stages("train")
         shutil.copy(project.artifacts / "model/model.safetensors", project.root / "trained.safetensors")
         assert changed(project, lambda head, ids: head.mul_(0.1))["promoted"]

@@ -8,15 +8,35 @@ from tokenizers import Tokenizer, normalizers
 
 import lmloom
 from lmloom import UserError
+from lmloom.trainer.model.loading import save_pretrained
 from tests import samples
+from tests.evaluation.nights import DEFAULT_GATE, copied, promoted, save_one_layer_gpt2
+from tests.projects import Project
 from tests.variants import variants
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return save_one_layer_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
 @pytest.fixture(autouse=True)
 def default_gate(project):
-    project.set({"split.test": 0.35, "publish": None})
+    project.set(DEFAULT_GATE)
+
+
+@pytest.fixture(scope="module")
+def first_night(tmp_path_factory, gpt2):
+    """Version 1 has had 4 steps, and is in production."""
+    return promoted(Project.create(tmp_path_factory.mktemp("first"), gpt2), 4)
+
+
+@pytest.fixture(scope="module")
+def second_night(tmp_path_factory, first_night):
+    """Version 2 has had 12 steps, and has replaced version 1."""
+    return promoted(copied(first_night, tmp_path_factory.mktemp("second")), 12)
 
 
 def night(project, steps, **files):
@@ -34,8 +54,8 @@ def numbers(count):
     return [{"text": " ".join(f"{n % 7}{k}+{n}" for k in range(4))} for n in range(count)]
 
 
-def test_a_model_that_has_learnt_a_broken_export_waits_until_a_person_accepts_it(project):
-    assert night(project, 10)["promoted"]
+def test_a_model_that_has_learnt_a_broken_export_waits_until_a_person_accepts_it(first_night, tmp_path):
+    project = copied(first_night, tmp_path)
     verdict = night(project, 10, data=garbage(60))
     assert (verdict["promoted"], verdict["held"], verdict["gate"]["outcome"]) == (False, True, "passed")
     assert "the source `notes` has changed, and the new model is" in project.messages("held")
@@ -52,16 +72,18 @@ def test_a_model_that_has_learnt_a_broken_export_waits_until_a_person_accepts_it
 
 def test_a_source_that_comes_back_empty_or_much_smaller_holds_the_model_back(project):
     project.set({"sources.sums": {"path": "sums.jsonl"}, "publish.keep_inputs": False})
-    assert night(project, 6, sums=numbers(40))["promoted"]
+    assert night(project, 4, sums=numbers(40))["promoted"]
     for rows, count in (([], 0), (numbers(10), 10)):
-        verdict = night(project, 20, sums=rows)
+        verdict = night(project, 14, sums=rows)
         assert not verdict["promoted"]
         assert verdict["reason"] == f"the source `sums` has {count} records, but had 40 for version 1"
-    assert night(project, 20, sums=numbers(35))["promoted"]
+    assert night(project, 14, sums=numbers(35))["promoted"]
     assert len(project.events("held")) == 2
 
 
-def test_small_losses_on_a_guard_cannot_add_up(project):
+def test_small_losses_on_a_guard_cannot_add_up(project, tmp_path):
+    """The steps and the limit are fitted to this model and this split."""
+    project.set({"model.base": str(samples.save_model("gpt2", tmp_path / "base")), "split.validation": 0.15})
     project.set({"sources.greek": {"path": "greek.jsonl", "evaluate_only": True}, "publish.promote": "always"})
     night(project, 13, greek=[{"text": "λ" * n + "δ" * 5} for n in range(1, 13)])
     project.set({"publish": {"promote": "gate", "max_regression": 0.017}})
@@ -72,9 +94,8 @@ def test_small_losses_on_a_guard_cannot_add_up(project):
 
 
 @pytest.mark.parametrize("policy", ["always", *variants("gate")])
-def test_after_a_rollback_no_run_promotes_until_a_person_has(project, policy):
-    project.set({"publish.promote": policy})
-    assert [night(project, steps)["promoted"] for steps in (4, 12)] == [True, True]
+def test_after_a_rollback_no_run_promotes_until_a_person_has(second_night, tmp_path, policy):
+    project = copied(second_night, tmp_path).set({"publish.promote": policy})
     (registry := lmloom.Registry(project.root)).rollback()
     verdict = night(project, 12, data=samples.texts(61, start=1))
     assert (verdict["version"], verdict["promoted"], verdict["gate"]["outcome"]) == (3, False, "passed")
@@ -83,8 +104,8 @@ def test_after_a_rollback_no_run_promotes_until_a_person_has(project, policy):
     assert night(project, 24)["promoted"]
 
 
-def test_the_verdict_on_an_unchanged_model_is_about_todays_production(project):
-    assert [night(project, steps)["promoted"] for steps in (4, 12)] == [True, True]
+def test_the_verdict_on_an_unchanged_model_is_about_todays_production(second_night, tmp_path):
+    project = copied(second_night, tmp_path)
     again = night(project, 4)
     assert (again["version"], again["promoted"], again["gate"]["rival"]) == (1, False, "version 2")
     (registry := lmloom.Registry(project.root)).rollback()
@@ -106,7 +127,7 @@ def test_a_tokenizer_that_lowers_the_case_wins_nothing_by_it(project, gpt2):
 
 
 def test_a_first_model_whose_base_cannot_be_scored_waits_for_a_person(project, gpt2):
-    samples.model("gpt2").save_pretrained(project.root / "bare")
+    save_pretrained(samples.model("gpt2"), project.root / "bare")
     verdict = night(project.set({"model.base": "bare", "tokenize.tokenizer": str(gpt2)}), 8)
     assert (verdict["promoted"], verdict["gate"]["outcome"]) == (False, "passed")
     assert "its base cannot be scored" in project.messages("held")

@@ -15,8 +15,14 @@ from lmloom.cli import app
 from lmloom.operations import deletion
 from lmloom.registry import approval, pointer
 from lmloom.registry.versions import Damaged, Versions
+from tests.evaluation.nights import DEFAULT_GATE, save_one_layer_gpt2
 from tests.registry.test_registry import opened, publish
 from tests.servers import serving
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return save_one_layer_gpt2(tmp_path_factory.mktemp("gpt2"))
 
 
 @pytest.fixture
@@ -51,7 +57,7 @@ def test_a_version_that_passes_waits_until_it_is_approved_or_rejected(project, m
         assert result.exit_code == 0, result.output
         return result.output
 
-    project.set({"split.test": 0.35, "publish": {"promote": "approve"}})
+    project.set({**DEFAULT_GATE, "publish": {"promote": "approve"}})
     monkeypatch.chdir(project.root)
     registry, file = lmloom.Registry(), project.root / "registry/loom/production.json"
     assert not run(3, rate=5.0)["held"]

@@ -17,18 +17,37 @@ from lmloom.catalog.production import pin_production_again
 from lmloom.evaluation import gate
 from lmloom.trainer.inference.score import Scorer
 from tests import samples
+from tests.evaluation.nights import DEFAULT_GATE, copied, promoted, save_one_layer_gpt2
+from tests.projects import Project
 from tests.servers import serving
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
 
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return save_one_layer_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
 @pytest.fixture(autouse=True)
 def default_gate(project):
-    project.set({"split.test": 0.35, "publish": None})
+    project.set(DEFAULT_GATE)
+
+
+@pytest.fixture(scope="module")
+def first_night(tmp_path_factory, gpt2):
+    """Version 1 has had 4 steps, and is in production."""
+    return promoted(Project.create(tmp_path_factory.mktemp("first"), gpt2), 4)
 
 
 def publish(project, steps, rate=0.003):
     verdict = project.set({"train.max_steps": steps, "train.learning_rate": rate}).stages().metrics("publish")
+    return verdict["version"], verdict["promoted"]
+
+
+def publish_under(project, policy):
+    """Only the policy changes, so DVC too would run no other stage."""
+    verdict = project.set({"publish.promote": policy}).stages("snapshot").stages(start="publish").metrics("publish")
     return verdict["version"], verdict["promoted"]
 
 
@@ -51,16 +70,17 @@ def test_only_a_better_model_reaches_production_and_a_rollback_holds(project, mo
 
     assert registry.rollback() == production(project)["version"] == 2
     assert [row["rolled_back"] for row in registry.versions()] == [False, False, True]
-    for policy in ("gate", "always"):
-        assert publish(project.set({"publish.promote": policy}), 12) == (3, False)
-        assert "rolled back" in project.metrics("publish")["reason"]
-    publish(project.set({"publish.promote": "never"}), 12)
+    assert publish(project, 12) == (3, False)
+    assert "rolled back" in project.metrics("publish")["reason"]
+    assert publish_under(project, "always") == (3, False)
+    assert "rolled back" in project.metrics("publish")["reason"]
+    publish_under(project, "never")
     assert "rolled back" in registry.show(3)["verdict"]["reason"]
     assert registry.promote(3) == 3
     assert registry.versions()[2]["reason"] == "promoted by hand"
     project.set({"publish.promote": "always"})
     assert publish(project, 2) == (4, True)
-    assert publish(project.set({"publish.promote": "never"}), 20) == (5, False)
+    assert publish(project.set({"publish.promote": "never"}), 8) == (5, False)
     assert project.metrics("publish")["gate"]["outcome"] == "passed"
     assert production(project)["model_uri"] == str(project.root / "registry/loom/versions/4/model")
     assert [(each["action"], each["version"]) for each in registry.show()["history"]] == [
@@ -97,8 +117,8 @@ def test_a_version_has_its_manifest_and_publishing_again_changes_nothing(project
         project.set({"model.base": "registry:loom@9"}).stages("snapshot")
 
 
-def test_an_adapter_alone_is_whole_only_with_its_base(project):
-    publish(project.set({"publish.promote": "always"}), 1)
+def test_an_adapter_alone_is_whole_only_with_its_base(first_night, tmp_path):
+    project = copied(first_night, tmp_path).set({"publish.promote": "always"})
     publish(project.set({"model.base": "registry:loom", "model.lora.export": "adapter"}), 1)
     registry = lmloom.Registry(project.root)
     with pytest.raises(UserError, match="base model that the adapter of loom@2"):
@@ -138,8 +158,10 @@ def test_what_production_or_an_ancestor_trained_on_is_left_out(project):
     assert run(range(20, 30), [1, 11, 50], **{"model.base": "copy/model", "name": "other"}) == 2
 
 
-def test_a_model_must_beat_the_one_that_got_into_production_while_it_was_being_judged(project, monkeypatch):
-    assert publish(project, 2) == (1, True)
+def test_a_model_must_beat_the_one_that_got_into_production_while_it_was_being_judged(
+    first_night, tmp_path, monkeypatch
+):
+    project = copied(first_night, tmp_path)
     assert publish(project.set({"publish.promote": "never"}), 20) == (2, False)
     decide, registry = gate.decide, lmloom.Registry(project.root)
 
@@ -172,8 +194,8 @@ def test_evaluate_is_due_again_only_if_another_version_must_be_scored(project):
     assert project.stages(start="evaluate").metrics("publish")["gate"]["rival"] == "version 2"
 
 
-def test_publish_runs_no_model(project, monkeypatch):
-    publish(project, 2)
+def test_publish_runs_no_model(first_night, tmp_path, monkeypatch):
+    project = copied(first_night, tmp_path)
     shutil.rmtree(project.root / ".lmloom" / "scores")
     project.set({"train.max_steps": 12}).stages("evaluate")
     monkeypatch.delattr("lmloom.trainer.launch.local.launch")
@@ -187,6 +209,7 @@ def test_a_version_is_reproduced_after_its_data_and_files_have_gone(project, gpt
     (project.root / "chat.jinja").write_text(samples.CHATML)
     project.set({"sources.notes": {"mongo": {"database": "again", "collection": "chats"}}, "model.base": "../base"})
     project.set({"model.dropout": 0.1, "model.lora": {}, "tokenize.template": "chat.jinja", "model.max_length": 64})
+    project.set({"split.validation": 0.15, "evaluate.answers.max_new_tokens": 2})
     registry = lmloom.Registry(project.set({"publish.tolerances": {"chrf": 1}}).root)
     with pymongo.MongoClient(mongo_uri) as client:
         client.again.chats.insert_many([{"_id": n, **row} for n, row in enumerate(samples.chats(60))])
