@@ -6,6 +6,7 @@ import pytest
 
 import lmloom
 from lmloom.flows.dvc import commands as dvc
+from tests.evaluation.nights import save_one_layer_gpt2
 from tests.projects import Project
 from tests.registry.test_registry import publish
 from tests.variants import variants
@@ -22,6 +23,7 @@ class Team:
     def __init__(self, folder, base, seed):
         self.random, self.base, self.folder, self.location = random.Random(seed), base, folder, str(folder / "registry")
         shared = {"registry": self.location, "retention.versions": 1, "train.max_steps": 1}
+        shared["split"] = {"validation": 0, "test": 0}  # Chance decides what is promoted, so nothing needs a score.
         self.projects = {name: Project.create(folder / name, base).set({"name": name, **shared}) for name in NAMES}
         self.registry = lmloom.Registry(self.projects["loom"].root)
         self.promotions = {name: [] for name in NAMES}
@@ -117,8 +119,8 @@ def test_what_is_protected_stays_whole_through_long_sequences(tmp_path, seed):
 
 
 @pytest.mark.usefixtures("in_process")
-def test_what_is_protected_still_loads_and_reproduces(tmp_path, gpt2):
-    team = Team(tmp_path, gpt2, SEED)
+def test_what_is_protected_still_loads_and_reproduces(tmp_path):
+    team = Team(tmp_path, save_one_layer_gpt2(tmp_path / "gpt2"), SEED)
     team.run(24, tiny_model)
     for name in NAMES:
         team.clean(name)
