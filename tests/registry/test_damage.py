@@ -9,7 +9,7 @@ import pytest
 
 from lmloom import UserError
 from lmloom.registry import pointer
-from lmloom.registry.versions import Damaged
+from lmloom.registry.versions import Damaged, Versions
 from lmloom.storage.folder_store import FolderStore
 from tests.registry.test_registry import S3_IF_EXHAUSTIVE, location, on_s3_once, opened, publish, stand_ins  # noqa: F401
 
@@ -17,12 +17,22 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3"), pytest.mark.prelo
 ON_A_FOLDER = pytest.mark.parametrize("location", ["folder"], indirect=True)
 
 
-@pytest.fixture
-def registry(location, tmp_path):  # noqa: F811
-    """Three versions, each promoted in its turn."""
+@pytest.fixture(scope="module")
+def three_versions(tmp_path_factory):
+    folder, inputs = str(tmp_path_factory.mktemp("registry")), tmp_path_factory.mktemp("inputs")
     for content in ("first", "second", "third"):
-        publish(location, tmp_path, content)
-    return opened(location)
+        publish(folder, inputs, content)
+    return opened(folder).store
+
+
+@pytest.fixture
+def registry(location, three_versions):  # noqa: F811
+    """Three versions, each promoted in its turn. They are copied in, since publishing takes far more requests."""
+    registry = opened(location)
+    for key in three_versions.keys("loom"):
+        assert registry.store.swap(f"loom/{key}", three_versions.read(f"loom/{key}")[0], None)
+    pointer.refresh(Versions(registry.store, "loom"))
+    return registry
 
 
 def spoil(registry, key, content=b""):
