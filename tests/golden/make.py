@@ -11,6 +11,7 @@ from lmloom.base.hashing import hash_value
 from lmloom.base.workspace import SPLITS
 from lmloom.stored.stages import STAGE_VERSIONS
 from lmloom.trainer.data.shards import Tokens
+from lmloom.trainer.model.loading import save_pretrained
 from tests import samples
 from tests.projects import Project
 
@@ -30,6 +31,7 @@ def outputs(folder, overrides):
     (project.root / "prose.txt").write_text("\n\n".join(samples.sentences(n, 3) for n in range(100, 110)))
     sources = {name: {"path": name + suffix} for name, suffix in [("chats", ".jsonl"), ("table", ".csv")]}
     sources |= {"prose": {"path": "prose.txt"}, "notes": {"path": "data.jsonl", "filters": [{"redact": ["email"]}]}}
+    project.set({"ingest.workers": 1, "tokenize.workers": 1})  # Four sources would start a process for each core.
     project.set({"sources": sources, "model.max_length": 64, **overrides}).stages("evaluate")
     tokens, scores = Tokens.open(project.artifacts / "tokens"), project.metrics("evaluate")
     arrays = {split: [[each.tolist() for each in shard] for shard in _arrays(tokens, split)] for split in SPLITS[:2]}
@@ -54,7 +56,7 @@ def _base(folder):
     for name, weight in sorted(model.named_parameters()):
         weight.data = torch.tensor(draw("norm" in name, 0.05, weight.shape), dtype=torch.float32)
     samples.save_model("llama", folder)
-    model.save_pretrained(folder)
+    save_pretrained(model, folder)
     return folder
 
 

@@ -249,7 +249,7 @@ def test_both_data_stages_write_the_same_bytes_with_any_number_of_workers(projec
         {"sources.notes.filters": [{"python": "mine.py:keep"}], "ingest.max_rejected": 1, "tokenize.max_lost": 1}
     )
     results = []
-    for workers in (1, 3):
+    for workers in (1, 2):
         project.set({"ingest.workers": workers, "tokenize.workers": workers}).stages("tokenize")
         results.append([hash_folder(project.artifacts / output) for output in ("records", "tokens", "metrics")])
     assert results[0] == results[1]
