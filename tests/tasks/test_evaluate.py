@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmloom
 from lmloom.trainer.inference.score import Scorer
+from lmloom.trainer.model.loading import save_pretrained
 from tests import samples
 from tests.projects import Project
 
@@ -40,8 +41,8 @@ def token_by_token(model, ids, first, window, stride):
 @pytest.mark.parametrize("stride", [5, 16])
 def test_perplexity_is_token_weighted_over_sliding_windows(project, tmp_path, stride):
     model, tokenizer = samples.model("gpt2", initializer_range=0.3), samples.tokenizer()
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path / "sharp")
+    save_pretrained(model, tmp_path / "sharp")
+    tokenizer.save_pretrained(tmp_path / "sharp")
     metrics = evaluated(project.set({"evaluate": {"max_length": 16, "stride": stride}}), tmp_path / "sharp")
 
     texts = [record["text"] for record in project.records("test")]
@@ -63,8 +64,8 @@ def sharp(tmp_path_factory):
     model = samples.model("gpt2", initializer_range=0.3, max_position_embeddings=1024)
     commonest = statistics.mode(samples.tokenizer().encode(samples.sentences(0, 200)))
     model.transformer.ln_f.bias.data = 4 * model.lm_head.weight.data[commonest]  # So that some guesses are right.
-    for part in (model, samples.tokenizer()):
-        part.save_pretrained(folder)
+    save_pretrained(model, folder)
+    samples.tokenizer().save_pretrained(folder)
     return folder, model, samples.tokenizer()
 
 
@@ -180,7 +181,7 @@ def test_a_chat_is_scored_on_its_answer_in_the_models_own_template(project, llam
     samples.write_jsonl(project.root / "data.jsonl", rows)
     samples.write_jsonl(project.root / "test.jsonl", rows[:3])
     project.set({"model.max_length": 64, "sources.notes.path": {"train": "data.jsonl", "test": "test.jsonl"}})
-    metrics = evaluated(project, llama)
+    metrics = evaluated(project.set({"evaluate.answers.max_new_tokens": 2}), llama)
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
     loss = count = 0
@@ -207,9 +208,8 @@ def test_the_reports_samples_follow_the_system_prompt_of_the_training(project, l
     samples.write_jsonl(project.root / "data.jsonl", samples.chats(40))
     drawing = {"prompts": prompts, "max_new_tokens": 6, "temperature": 0}
     project.set({"model": {"base": str(llama), "max_length": 64}, "sources.notes.system": "Speak of linen."})
-    (model := samples.model("llama", initializer_range=0.5)).save_pretrained(  # Its words depend on all the prompt.
-        folder := shutil.copytree(llama, project.root / "sharp")
-    )
+    model = samples.model("llama", initializer_range=0.5)  # Its words depend on all the prompt.
+    save_pretrained(model, folder := shutil.copytree(llama, project.root / "sharp"))
     evaluated(project.set({"train.samples": drawing, "evaluate.answers.max_records": 0}), folder)
     sample = json.loads((project.artifacts / "scores" / "samples.json").read_text())["samples"][0]
     tokenizer = AutoTokenizer.from_pretrained(llama)
