@@ -1,6 +1,7 @@
 """What users stored with an earlier release still opens. `make.py` wrote each archive by running that release."""
 
 import json
+import shutil
 import subprocess
 import tarfile
 from dataclasses import dataclass, field, make_dataclass
@@ -26,11 +27,16 @@ from tests.released.make import STOPPED_AT
 pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.preloaded]
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name[:7])
-def released(request, tmp_path):
+@pytest.fixture(scope="module", params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name[:7])
+def unpacked(request, tmp_path_factory):
     with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return Project(tmp_path / "project")
+        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder / "project"
+
+
+@pytest.fixture
+def released(unpacked, tmp_path):
+    return Project(shutil.copytree(unpacked, tmp_path / "project", symlinks=True))
 
 
 def assert_resumed(released, run, kind):
@@ -106,7 +112,7 @@ def test_a_version_whose_params_give_a_filter_without_a_list_is_reproduced(relea
 
     pull = Versions.pull_inputs
     monkeypatch.setattr(Versions, "pull_inputs", pull_with_a_lone_filter)
-    assert lmloom.reproduce(1, project=released.root)["same_tokens"]
+    assert lmloom.reproduce(2, project=released.root)["same_tokens"]
 
 
 def test_no_default_has_changed_without_a_new_snapshot_format(released):
