@@ -22,6 +22,8 @@ from tests.projects import CHECKOUT, SHORT_SAMPLES, Project, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 SMALL = {"train.max_steps": 6, "evaluate.stride": 1024, "publish.promote": "always"}
+# A new model is far larger than the tiny bases, and gains much from its first steps.
+FEW_STEPS = {"train.max_steps": 3, "train.validation.max_rows": 4}
 
 
 @pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.exhaustive)])
@@ -40,7 +42,8 @@ def run(project, as_flow):
     if as_flow:
         project.call("lmloom", "run")
     else:
-        project.set({"train": {"strategy": "single", "processes_per_node": None, "samples": SHORT_SAMPLES}}).stages()
+        on_one_device = {"strategy": "single", "processes_per_node": None, "samples": SHORT_SAMPLES}
+        project.set({"train": on_one_device, "tokenize.workers": 1}).stages()
     scores = project.metrics("evaluate")
     assert (
         scores["perplexity"]
@@ -55,8 +58,8 @@ def shorten(path, lines):
 def test_offline(tmp_path, as_flow):
     lmloom.init(tmp_path, example="offline")
     project = Project(tmp_path)
-    shorten(project.root / "data" / "python-reference.jsonl", 200)
-    run(project.set({"train.max_steps": 10}), as_flow)
+    shorten(project.root / "data" / "python-reference.jsonl", 100)
+    run(project.set(FEW_STEPS), as_flow)
     assert project.metrics("evaluate")["base"] is None
 
 
@@ -80,17 +83,18 @@ def test_wikitext(tmp_path, gpt2, webhook, as_flow):
         assert "Test perplexity" in webhook.messages[-1]["message"]
 
 
-def test_mongo(tmp_path, mongo_uri, as_flow):
+def test_mongo(tmp_path, mongo_uri, monkeypatch, as_flow):
+    monkeypatch.setattr("lmloom.api.estimate._MEASURING_SECONDS", 0.01)
     project = example(tmp_path, "mongo")
+    for path in (project.root / "data").iterdir():
+        shorten(path, 150)  # The first hundred pages go to the archive.
     assert "MONGO_URI is not set" in project.call(sys.executable, "load_sample.py", status=1)
     (project.root / ".env").write_text(f"MONGO_URI={mongo_uri}\n")
     project.call(sys.executable, "load_sample.py")
     assert project.call(sys.executable, "load_sample.py").count(": 0 documents added") == 3
 
     tuning = (project.root / "params.yaml").read_text()
-    (project.root / "params.yaml").write_text(
-        dump(load(project.root / "pretrain.yaml", {**SMALL, "train.max_steps": 12})[1])
-    )
+    (project.root / "params.yaml").write_text(dump(load(project.root / "pretrain.yaml", SMALL | FEW_STEPS)[1]))
     run(project, as_flow)
     assert project.metrics("train")["strategy"] == ("deepspeed stage 1" if as_flow else "single")
     assert project.metrics("tokenize")["vocab_size"] == 2048
@@ -101,7 +105,7 @@ def test_mongo(tmp_path, mongo_uri, as_flow):
     )
 
     (project.root / "params.yaml").write_text(tuning)
-    run(project.set({**SMALL, "evaluate.answers.max_new_tokens": 4}), as_flow)
+    run(project.set({**SMALL, **FEW_STEPS, "evaluate.answers.max_new_tokens": 4}), as_flow)
     manifest = (project.root / "registry" / "docs-bot" / "versions" / "1" / "manifest.json").read_text()
     assert "registry:docs-base@1" in manifest
     assert "0 3 * * *" in {each.subject: each.message for each in lmloom.check(project.root)}["retrain"]
@@ -122,7 +126,7 @@ def test_mixture(tmp_path, as_flow):
         *(f"##{each}" for each in letters if each.isascii()),
     ]
     (project.root / "vocab.txt").write_text("\n".join(words))
-    project.set({"tokenize.tokenizer": "vocab.txt", "model.max_length": 32, "split.test": 0.1, **SMALL})
+    project.set({"tokenize.tokenizer": "vocab.txt", "model.max_length": 32, "split.test": 0.1, **SMALL, **FEW_STEPS})
     run(project.set({"train": {"processes_per_node": 2, "precision": "bf16"}}), as_flow)
     trained = project.metrics("train")
     assert trained["strategy"] == ("ddp" if as_flow else "single")
@@ -136,7 +140,7 @@ def test_chat_lora(tmp_path, llama, as_flow):
     project = example(tmp_path, "chat-lora")
     shorten(project.root / "data" / "python-chats.jsonl", 120)
     project.set({"model": {"base": str(llama), "max_length": 64}, "tokenize.max_lost": 1, **SMALL})
-    run(project.set({"train.learning_rate": 0.01}), as_flow)
+    run(project.set({"train.learning_rate": 0.01, "evaluate.answers.max_new_tokens": 4}), as_flow)
     merged = AutoModelForCausalLM.from_pretrained(project.artifacts / "model")
     assert not any("lora" in name for name, _ in merged.named_parameters())
     assert samples.tokenizer().convert_tokens_to_ids("<|im_end|>") in merged.generation_config.eos_token_id
@@ -149,7 +153,8 @@ def test_routing(tmp_path, llama, as_flow):
     rows = [f'"{samples.sentences(n, 1)} {n}, {categories[n % 4]}",{categories[n % 4]}\n' for n in range(120)]
     (project.root / "train.csv").write_text("text,category\n" + "".join(rows))
     assert "data/train.csv: 64 questions" in project.call(sys.executable, "sample.py", "train.csv")
-    project.set({"model": {"base": str(llama), "max_length": 64}, "train": {"learning_rate": 0.01, "epochs": 12}})
+    project.set({"model": {"base": str(llama), "max_length": 64}, "evaluate.answers.max_new_tokens": 8})
+    project.set({"train": {"learning_rate": 0.01, "epochs": 20, "global_batch_size": 8}})
     run(project.set({"ingest.near_duplicates": 1}), as_flow)
     verdict = project.metrics("publish")
     assert (verdict["promoted"], verdict["gate"]["decided_by"]) == (True, "exact_match"), verdict["reason"]
@@ -168,7 +173,7 @@ def test_preferences(tmp_path, llama, as_flow):
     imitated = prompts("train")
 
     (project.root / "params.yaml").write_text(second)
-    project.set(small | {"train.max_steps": None, "train.epochs": 4})
+    project.set(small | {"train.max_steps": None, "train.epochs": 4, "train.samples": SHORT_SAMPLES})
     project.call("lmloom", "run") if as_flow else project.stages()
     assert imitated == prompts("train")
     assert project.metrics("publish")["gate"]["left_out"]["trained_on"] == 0
@@ -195,7 +200,13 @@ def notebook(tmp_path, **changes):
     for old, new in (tiny | changes).items():
         assert old in text
         text = text.replace(old, new)
-    return project, NotebookClient(nbformat.reads(text, 4), timeout=900, resources={"metadata": {"path": project.root}})
+    return project, NotebookClient(
+        nbformat.reads(text, 4),
+        timeout=900,
+        resources={"metadata": {"path": project.root}},
+        extra_arguments=["--IPKernelApp.exec_lines=import gc; gc.set_threshold(100_000)"],  # As in conftest.py.
+        shutdown_kernel="immediate",  # Unloading torch and Prefect takes seconds.
+    )
 
 
 def shown(cell):
