@@ -1,11 +1,14 @@
 """Each params snippet in the manual goes through the stages, on a tiny model and made-up records.
 
-In CI, a snippet stops after the stage that its keys are for. With --exhaustive, each one is published.
+In CI, a snippet stops after the stage that its keys are for, and one that cannot affect training gets a model that is
+already trained. With --exhaustive, each one goes through all the stages.
 """
 
+import os
 import re
 import shutil
 from datetime import UTC, datetime
+from unittest import mock
 
 import pymongo
 import pytest
@@ -15,15 +18,18 @@ from lmloom.params.load import apply, dump, flatten
 from tests import samples
 from tests.manual import DOCS, PAGES, blocks, name_of, snippets
 from tests.projects import CHECKOUT, SHORT_SAMPLES, Project
+from tests.trainer.ranks import in_this_process
 
 # tests/test_docs.py validates these snippets too. The tests of each service start a server in its place.
 NEEDS_A_SERVICE = r"s3://|dataset:|judge:|hub:|mlflow|gguf"
 TINY = {
+    "tokenize.workers": 1,
     "model.max_length": 64,
     "train": {"max_steps": 2, "strategy": "single", "processes_per_node": None, "samples": SHORT_SAMPLES},
     "evaluate.answers.max_new_tokens": 2,
 }
 LAST_STAGES = {"sources": "tokenize", "split": "tokenize", "tokenize": "tokenize", "model": "train", "train": "train"}
+UNSEEN_BY_TRAINING = {"evaluate", "notify", "serve", "stages", "sweep"}
 SPEAKERS = {"user": "customer", "assistant": "agent"}
 
 
@@ -127,18 +133,44 @@ def collections(mongo_uri):
     return mongo_uri
 
 
-@pytest.mark.parametrize("part", list(cases()))
-def test_a_snippet_runs(part, files, llama, tmp_path, in_process, request):
-    project = Project(shutil.copytree(files, tmp_path / "project"))
+@pytest.fixture(scope="module")
+def base(llama, tmp_path_factory):
+    """The Llama with a single layer, since each stage loads it again."""
+    folder = shutil.copytree(llama, tmp_path_factory.mktemp("base") / "llama")
+    samples.model("llama", num_hidden_layers=1).save_pretrained(folder)
+    return folder
+
+
+def params_with(part, base):
     params = {"sources": {"chats": {"path": "data/chats.jsonl"}}, "model": {"base": ""}, **part}
-    apply(params, flatten(TINY | ({"model.base": str(llama)} if "base" in params["model"] else {})))
+    apply(params, flatten(TINY | ({"model.base": str(base)} if "base" in params["model"] else {})))
+    return params
+
+
+@pytest.fixture(scope="module")
+def trained(files, base, tmp_path_factory):
+    """The same files, after a training with no snippet."""
+    root = shutil.copytree(files, tmp_path_factory.mktemp("trained") / "project")
+    (root / "params.yaml").write_text(dump(params_with({}, base)))
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
+        return Project(root).stages("train").root
+
+
+@pytest.mark.parametrize("part", list(cases()))
+def test_a_snippet_runs(part, files, trained, base, tmp_path, in_process, request):
+    is_exhaustive = request.config.getoption("exhaustive")
+    is_trained = part.keys() <= UNSEEN_BY_TRAINING and not is_exhaustive
+    project = Project(shutil.copytree(trained if is_trained else files, tmp_path / "project"))
+    params = params_with(part, base)
     for source in params["sources"].values():
         if "mongo" in source:
             source["mongo"]["database"] = "manual"
             (project.root / ".env").write_text(f"MONGO_URI={request.getfixturevalue('collections')}\n")
     (project.root / "params.yaml").write_text(dump(params))
-    reached = [LAST_STAGES.get(key, "publish") for key in part] + ["publish"] * request.config.getoption("exhaustive")
-    project.stages(last := max(reached, key=STAGES.index))
+    reached = [LAST_STAGES.get(key, "publish") for key in part] + ["publish"] * is_exhaustive
+    last = max(reached, key=STAGES.index)
+    project.stages("snapshot").stages(last, start="evaluate" if is_trained else "ingest")
     assert project.rejected() == []
     assert all(counts["kept"] for counts in project.metrics("ingest")["sources"].values())
     assert project.metrics("tokenize")["train"]["target_tokens"] > 0
