@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
-from unittest.mock import Mock
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -16,16 +17,27 @@ from lmloom.catalog.revisions import find_revision
 from lmloom.cli import app
 from lmloom.flows.dvc import commands
 from lmloom.params.load import dump, load
-from tests import samples
+from tests import samples, shortcuts
+from tests.projects import Project
+from tests.trainer.ranks import in_this_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 
 
-@pytest.fixture
-def versions(project, in_process, monkeypatch):
+@pytest.fixture(scope="module")
+def published(tmp_path_factory, gpt2):
     """Version 1 is trained briefly and is in production. Version 2 is trained for longer."""
+    project = Project.create(tmp_path_factory.mktemp("published"), gpt2)
     samples.write_jsonl(project.root / "data.jsonl", samples.texts(150))
-    project.stages().set({"train.max_steps": 30, "publish.promote": "never"}).stages()
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
+        shortcuts.draw_no_charts(patch)
+        return project.stages().set({"train.max_steps": 30, "publish.promote": "never"}).stages()
+
+
+@pytest.fixture
+def versions(published, tmp_path, in_process, monkeypatch):
+    project = Project(shutil.copytree(published.root, tmp_path / "project"))
     monkeypatch.chdir(project.root)
     return project
 
@@ -77,7 +89,7 @@ def test_markdown_has_the_answers_figures_and_keeps_names_as_text(project, llama
     samples.write_jsonl(project.root / "data.jsonl", samples.chats(80))
     answers = {"max_new_tokens": 3, "metrics": ["chrf"]}
     project.set({"model.base": str(llama), "model.max_length": 64, "tokenize.template": "chatml"})
-    project.set({"evaluate.answers": answers}).stages("train")
+    project.set({"evaluate.answers": answers, "train.max_steps": 2}).stages("train")
     shutil.copytree(project.artifacts / "model", project.root / "@team|<b>#1")
     project.set({"seed": 1}).stages("train")
     monkeypatch.chdir(project.root)
@@ -115,10 +127,10 @@ def test_a_revision_whose_lock_is_of_other_params_or_of_half_a_run_is_refused(pr
 
 
 def test_a_revisions_records_are_fetched_only_if_its_model_is_another(project, gpt2, in_process, monkeypatch):
-    lmloom.init(project.root)
+    lmloom.init(project.set({"train.max_steps": 1}).root)
     project.call("dvc", "repro", "train")
     subprocess.run("git add -A && git commit -qm train", shell=True, cwd=project.root, check=True)
-    monkeypatch.setattr(commands, "fetch", fetch := Mock(wraps=commands.fetch))
+    monkeypatch.setattr(commands, "fetch", fetch := mock.Mock(wraps=commands.fetch))
 
     def fetches_of_records():
         return sum("artifacts/records" in each.args[2] for each in fetch.call_args_list)
