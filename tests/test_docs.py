@@ -45,6 +45,7 @@ QUOTE_THE_TUTORIAL = [CHECKOUT / "README.md", DOCS / "how-to" / "spreadsheet.md"
 HAVE_THEIR_OWN_TEST = {DOCS / "tutorial.md", *QUOTE_THE_TUTORIAL, *CHECKOUT.glob("examples/*/README.md")}
 HAVE_THEIR_OWN_TEST |= {DOCS / "how-to" / "machines.md"}  # tests/workers/test_slurm.py submits its script.
 IS_SLOW = r"lmloom run\b|dvc "
+LMLOOM = get_command(app)
 
 
 @pytest.mark.slow
@@ -83,7 +84,7 @@ def test_links_params_and_options(page):
     for line in commands(page):
         if found := re.search(r"(?:^|/|exec |srun .*?)lmloom (?!--help)([^&|>]*)", line):
             words = shlex.split(found[1].replace("$SLURM_NNODES", "2").replace("$resume", "--resume"))
-            command = get_command(app)
+            command = LMLOOM
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             options = command.make_context(line, words).params
@@ -120,6 +121,7 @@ def test_the_commands_run_in_a_project(tmp_path, llama, in_process, monkeypatch,
     project.set({"sources.notes.fields": {"group": "customer"}}).stages().set({"train.max_steps": 8}).stages()
     monkeypatch.chdir(project.root)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("lmloom.api.estimate._MEASURING_SECONDS", 0.01)
     checkpoint = project.checkpoints()[8]
     kept = shutil.copytree(checkpoint, tmp_path / checkpoint.name)
     stand_ins = {"CHECKPOINT": kept, "=2000": "=10", "~/": f"{tmp_path}/", "registry:bank": "registry:support-bot"}
@@ -160,6 +162,7 @@ def test_the_tutorial_ends_with_a_promoted_model_that_sorts_tickets(tmp_path, ll
     monkeypatch.setattr("lmloom.api.estimate._MEASURING_SECONDS", 0.01)
     monkeypatch.chdir(tmp_path)
     for_a_random_model = f" --model {llama} --set model.lora=null --set train.learning_rate=0.01"
+    for_a_random_model += " --set train.samples.max_new_tokens=2"
     topics = {"request_refund": "red wool", "card_arrival": "fine linen"}
     rows = [f"{n} {text},{category}\n" for n in range(60) for category, text in topics.items()]
     printed = {}
