@@ -15,6 +15,7 @@ from lmloom.operations.python_inputs import PythonInputs
 from tests import samples
 from tests.projects import Project
 
+pytestmark = pytest.mark.preloaded
 CHAT = samples.chat("Which wool?", "The red one.")
 
 

@@ -20,7 +20,7 @@ from tests import samples
 from tests.data.test_containers import parquet, table
 from tests.data.test_layouts import FILES
 from tests.preferences import planted
-from tests.projects import BIN, Project
+from tests.projects import BIN, SHORT_SAMPLES, Project
 
 HEADER = ["Ticket ID", "Subject", "Customer message", "Category", "Agent"]
 COLUMNS = {"prompt": "Customer message", "completion": "Category"}
@@ -79,11 +79,13 @@ def init(tmp_path, monkeypatch, gpt2):
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 @pytest.mark.usefixtures("in_process")
 def test_a_workbook_of_tickets_becomes_a_promoted_model_with_no_edit(tmp_path, llama, monkeypatch):
     monkeypatch.setattr("lmloom.api.estimate._MEASURING_SECONDS", 0.01)
     data, events = save(tmp_path / "tickets.xlsx", tickets(120)), []
     for_a_random_model = {"model.lora": None, "train.learning_rate": 0.01, "ingest.near_duplicates": 1}
+    for_a_random_model["train.samples"] = SHORT_SAMPLES
     lmloom.init(tmp_path, data=data, model=str(llama), **COLUMNS, overrides=for_a_random_model, on_event=events.append)
     made = Made(tmp_path, events)
     assert re.fullmatch(r"about \d+ (seconds|minutes) on this machine's CPU", made.said("Time"))

@@ -192,7 +192,7 @@ def test_redaction_reaches_calls_and_ids_and_comes_before_duplicates_are_found(p
 @pytest.mark.slow
 def test_a_filter_that_changes_a_record_does_not_move_it(project):
     def splits(filters):
-        project.set({"sources.notes.filters": filters}).stages("ingest")
+        project.set({"sources.notes.filters": filters, "ingest.workers": 1}).stages("ingest")
         return {record["text"].split()[0]: split for split in ("train", "test") for record in project.records(split)}
 
     samples.write_jsonl(project.root / "data.jsonl", [{"text": f"{n} to{n}@example.org"} for n in range(80)])

@@ -83,7 +83,8 @@ def test_preview_shows_the_answers_of_every_export_as_its_targets(project):
     project.set(
         {
             "model": {"base": "scratch:tiny", "max_length": 1024},
-            "tokenize": {"template": "chat.jinja", "tokenizer": "tokenizer"},
+            "ingest.workers": 1,
+            "tokenize": {"template": "chat.jinja", "tokenizer": "tokenizer", "workers": 1},
         }
     )
     shown = lmloom.preview(project.root, count=100)

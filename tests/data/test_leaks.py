@@ -3,6 +3,8 @@
 import json
 import random
 from collections import Counter
+from functools import cache
+from itertools import accumulate
 
 import pytest
 
@@ -11,12 +13,13 @@ from lmloom.data import piles
 from tests import samples
 
 WORDS = [f"w{n}" for n in range(3000)]
-WEIGHTS = [1 / (n + 1) for n in range(3000)]
+CUMULATIVE_WEIGHTS = list(accumulate(1 / (n + 1) for n in range(3000)))
 
 
+@cache
 def words(seed, count):
     """As in a language, a few words are common."""
-    return " ".join(random.Random(seed).choices(WORDS, WEIGHTS, k=count))
+    return " ".join(random.Random(seed).choices(WORDS, cum_weights=CUMULATIVE_WEIGHTS, k=count))
 
 
 def chat(*contents, system=None, **fields):

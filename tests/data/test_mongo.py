@@ -57,7 +57,7 @@ def splits(project):
 
 
 def test_a_query_is_trained_and_published_and_its_password_is_stored_nowhere(project, collection, in_process):
-    project.stages()
+    project.set({"evaluate.answers.max_new_tokens": 2}).stages()
     assert set(splits(project)) == {str(n) if n % 2 else f"{n:024x}" for n in range(30, 120) if n % 3}
     assert project.metrics("publish")["promoted"]
     assert not [path for path in project.root.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]

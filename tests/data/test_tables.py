@@ -133,7 +133,8 @@ def test_a_category_in_a_corpus_is_metadata_and_a_text_can_be_declared():
 
 
 @pytest.mark.slow
-def test_check_lists_the_metadata_and_counts_personal_data(project):
+def test_check_lists_the_metadata_and_counts_personal_data(project, monkeypatch):
+    monkeypatch.setattr("lmloom.api.estimate._MEASURING_SECONDS", 0.01)
     rows = [{"text": f"{n}. Write to ann@example.com.", "Page URL": "x", "stars": 5} for n in range(30)]
     samples.write_jsonl(project.root / "data.jsonl", rows)
     events = []
