@@ -4,11 +4,9 @@ In CI, a snippet stops after the stage that its keys are for, and one that canno
 already trained. With --exhaustive, each one goes through all the stages.
 """
 
-import os
 import re
 import shutil
 from datetime import UTC, datetime
-from unittest import mock
 
 import pymongo
 import pytest
@@ -18,7 +16,7 @@ from lmloom.params.load import apply, dump, flatten
 from tests import samples
 from tests.manual import DOCS, PAGES, blocks, name_of, snippets
 from tests.projects import CHECKOUT, SHORT_SAMPLES, Project
-from tests.trainer.ranks import in_this_process
+from tests.trainer.ranks import launching_in_process
 
 # tests/test_docs.py validates these snippets too. The tests of each service start a server in its place.
 NEEDS_A_SERVICE = r"s3://|dataset:|judge:|hub:|mlflow|gguf"
@@ -152,8 +150,7 @@ def trained(files, base, tmp_path_factory):
     """The same files, after a training with no snippet."""
     root = shutil.copytree(files, tmp_path_factory.mktemp("trained") / "project")
     (root / "params.yaml").write_text(dump(params_with({}, base)))
-    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
-        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
+    with launching_in_process():
         return Project(root).stages("train").root
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import subprocess
 from unittest import mock
@@ -17,9 +16,9 @@ from lmloom.catalog.revisions import find_revision
 from lmloom.cli import app
 from lmloom.flows.dvc import commands
 from lmloom.params.load import dump, load
-from tests import samples, shortcuts
+from tests import samples
 from tests.projects import Project
-from tests.trainer.ranks import in_this_process
+from tests.trainer.ranks import launching_in_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded]
 
@@ -29,9 +28,7 @@ def published(tmp_path_factory, gpt2):
     """Version 1 is trained briefly and is in production. Version 2 is trained for longer."""
     project = Project.create(tmp_path_factory.mktemp("published"), gpt2)
     samples.write_jsonl(project.root / "data.jsonl", samples.texts(150))
-    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
-        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
-        shortcuts.draw_no_charts(patch)
+    with launching_in_process():
         return project.stages().set({"train.max_steps": 30, "publish.promote": "never"}).stages()
 
 

@@ -17,10 +17,10 @@ from lmloom.base.workspace import Workspace
 from lmloom.evaluation.answers.questions import questions_in
 from lmloom.params.load import load
 from tests import samples
-from tests.evaluation.nights import launching_in_process
 from tests.evaluation.test_report import HOSTILE, page  # noqa: F401
 from tests.projects import Project
 from tests.servers import serving
+from tests.trainer.ranks import launching_in_process
 
 pytestmark = pytest.mark.usefixtures("in_process")
 COUNT = 60

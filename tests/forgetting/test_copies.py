@@ -30,7 +30,7 @@ SOURCES = {"data.jsonl", "more.jsonl"}
 
 @pytest.fixture
 def project(tmp_path, llama):
-    """The customer has records in every split, and one that is rejected with a quote."""
+    """The customer has records in both files, and one that is rejected with a quote."""
     project = Project.create(tmp_path / "project", llama)
     rows = tickets(72)
     broken = {"_id": "b", "customer": CUSTOMER, "messages": [{"role": PLANTED, "content": "?"}]}

@@ -1,17 +1,15 @@
 """What becomes of a version in production that has learnt from forgotten records."""
 
-import os
 import shutil
-from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 
 import lmloom
-from tests import samples, shortcuts
+from tests import samples
 from tests.flows.test_retrain import attempt, rows
 from tests.projects import Project
-from tests.trainer.ranks import in_this_process
+from tests.trainer.ranks import launching_in_process
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -22,9 +20,7 @@ def retrained(tmp_path_factory, gpt2):
     project = Project.create(tmp_path_factory.mktemp("retrained"), gpt2)
     samples.write_jsonl(project.root / "data.jsonl", rows(range(120)))
     project.set({"split.test": 0.35, "retrain.min_changes": 50, "train.learning_rate": 0.001})
-    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):  # As `in_process` does for a test.
-        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
-        shortcuts.draw_no_charts(patch)
+    with launching_in_process():
         assert attempt(project, "publish") is None
     assert project.workspace("night").metrics("publish")["promoted"]
     return project

@@ -4,9 +4,11 @@ import copy
 import os
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -19,6 +21,7 @@ from lmloom.params.load import load
 from lmloom.tasks.inputs import Setup, for_train
 from lmloom.tasks.train import job_of
 from lmloom.trainer.launch.ranks import run_on_ranks
+from tests import shortcuts
 from tests.projects import CHECKOUT, Project
 
 
@@ -41,6 +44,16 @@ def variant(project, name, settings):
 def retrained(project, settings=None):
     """Runs the train stage on the tokens that the project has, after changes that would leave those as they are."""
     return project.set(settings or {}).stages("snapshot").stages("train", start="train")
+
+
+@contextmanager
+def launching_in_process():
+    """Does for a module's fixture what the fixture `in_process` does for a test."""
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+        patch.setattr("lmloom.trainer.launch.local.launch", in_this_process)
+        shortcuts.spare_torch(patch)
+        shortcuts.draw_no_charts(patch)
+        yield
 
 
 def in_this_process(workload, events):

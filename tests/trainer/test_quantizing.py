@@ -7,7 +7,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -26,7 +25,7 @@ from lmloom.trainer.settings import LoraSettings
 from tests import samples
 from tests.projects import Project
 from tests.trainer.ranks import on_ranks, train_and_record, variant
-from tests.trainer.test_supervision import TWO, ranks_of, wait_for_checkpoints
+from tests.trainer.test_supervision import TWO, ranks_among, wait_for_checkpoints, working_in
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -132,7 +131,7 @@ def test_a_run_under_ddp_is_killed_and_then_resumes_exactly(tmp_path):
     kept = shutil.copytree(saved, tmp_path / "kept" / saved.name)
     with project.set(TWO).start("lmloom", "stage", "train") as stage:
         wait_for_checkpoints(project, stage, 1)
-        ranks_of(psutil.Process())[0].kill()  # A preloaded rank descends from this process, and not from the stage.
+        ranks_among(working_in(project.root))[0].kill()
         output = stage.communicate()[0]
     assert "ddp on 2 x cpu" in output
     assert project.events("failed")[-1]["error"] == "TransientError", output

@@ -44,9 +44,9 @@ def has_ended(processes):
     return wait_until(lambda: is_gone(processes), 30)
 
 
-def ranks_of(ancestor):
+def ranks_among(processes):
     ranks = []
-    for each in psutil.Process(ancestor.pid).children(recursive=True):
+    for each in processes:
         with suppress(psutil.NoSuchProcess):
             ranks += [each] if each.cmdline()[-3:-1] == ["-m", "lmloom.trainer.launch.worker"] else []
     return ranks
@@ -102,7 +102,9 @@ def test_kills_at_random_moments_change_no_byte(project, request, layout, kills,
             else:
                 wait_for_checkpoints(project, stage, 1)
             family = psutil.Process(stage.pid).children(recursive=True)
-            victim = chance.choice(ranks_of(stage) or [stage]) if kill % 2 == 0 else [stage, family[0]][kill % 4 // 2]
+            victim = (
+                chance.choice(ranks_among(family) or [stage]) if kill % 2 == 0 else [stage, family[0]][kill % 4 // 2]
+            )
             if kill % 3 == 0:
                 freeze_while_writing(victim, stage)
             else:
