@@ -200,6 +200,18 @@ def test_a_filter_that_changes_a_record_does_not_move_it(project):
     assert splits([]) == splits([{"redact": ["email"]}]) == splits([{"python": "mine.py:shout"}])
 
 
+def test_a_filter_that_changes_a_prompt_does_not_move_its_answers(project):
+    def splits(filters):
+        project.set({"sources.notes.filters": filters, "split.by": "prompt"}).stages("ingest")
+        found = ((each, split) for split in ("train", "test") for each in project.records(split))
+        return {json.loads(each["messages"])[-1]["content"]: split for each, split in found}
+
+    rows = [{"messages": chat(f"Who is to{n}@example.org?", f"Dyer {n}")} for n in range(80)]
+    samples.write_jsonl(project.root / "data.jsonl", rows)
+    assert set((before := splits([])).values()) == {"train", "test"}
+    assert splits([{"redact": ["email"]}]) == before
+
+
 def with_function(project, body, rows, before=(), **source):
     (project.root / "mine.py").write_text(f"import re\ndef keep(record):\n    {body}\n")
     records = ingested(project, [*before, {"python": "mine.py:keep"}], rows, **source)

@@ -1,5 +1,8 @@
 import gzip
 import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
 from hashlib import sha256
 
 import pyarrow as pa
@@ -44,6 +47,35 @@ def test_a_large_file_with_a_bad_start_is_read_to_its_end(project, monkeypatch):
     samples.write_jsonl(project.root / "data" / "a.jsonl", [{"unknown": "x" * 20_000}] * 60)
     samples.write_jsonl(project.root / "data" / "b.jsonl", samples.texts(700))
     assert project.set({"sources.notes.path": "data"}).stages("ingest").metrics("ingest")["rejected"] == 60
+
+
+def test_thousands_of_rejected_records_are_all_listed_if_the_run_goes_on(project):
+    samples.write_jsonl(project.root / "data.jsonl", [*samples.texts(60), *[{"x": 1}] * 2500])
+    project.set({"ingest.max_rejected": 1}).stages("ingest")
+    assert [row["location"] for row in project.rejected()] == [f"data.jsonl:{line}" for line in range(61, 2561)]
+
+
+@pytest.mark.parametrize("path", ["data", "data/*.jsonl"])
+def test_the_order_in_which_a_disk_lists_files_changes_no_byte(project, monkeypatch, path):
+    for number in range(4):
+        samples.write_jsonl(project.root / "data" / f"{number}.jsonl", samples.texts(10, start=10 * number))
+    project.set({"sources.notes.path": path, "ingest.workers": 1})
+
+    class Backwards(ExitStack, Iterator):
+        def __init__(self, folder, scandir=os.scandir):
+            super().__init__()
+            self._entries = reversed(list(scandir(folder)))
+
+        def __next__(self):
+            return next(self._entries)
+
+    def outputs():
+        project.stages("ingest")
+        return [hash_folder(project.artifacts / output) for output in ("snapshot", "records")]
+
+    expected = outputs()
+    monkeypatch.setattr(os, "scandir", Backwards)
+    assert outputs() == expected
 
 
 def test_an_export_that_holds_only_an_error_is_not_trained_on(project):

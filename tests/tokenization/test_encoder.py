@@ -178,6 +178,12 @@ def test_which_turns_are_trained_and_a_turn_of_weight_zero_never_is(turns, train
     assert encoded.runs(0) == ["<|im_start|>", f"BAD{END}", f"\n<|im_start|>user\ng{END}\n"]
 
 
+def test_an_earlier_answer_with_the_words_of_the_last_is_not_the_last():
+    encoded = Encoding(CHATML, turns="last")(chat("Wool?", "Yes.", "Silk?", "Yes."))
+    assert encoded.runs() == [f"Yes.{END}"]
+    assert "Silk?" in encoded.runs(0)[0]
+
+
 def test_a_template_that_leaves_out_or_refuses_a_turn_is_noticed():
     system = [{"role": "system", "content": "Be brief."}, *TWO_EXCHANGES]
     assert Encoding(BRACKETS, may_omit=[])(system).result.omitted == {"system turns": 1}

@@ -3,6 +3,7 @@
 import errno
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,6 +70,17 @@ def test_training_goes_on_while_the_disk_is_slow_and_does_not_change_the_checkpo
     disk.set()
     run.saver.wait()
     assert_is_saved(run, expected)
+
+
+def test_the_file_that_rank_0_waits_for_appears_after_all_other_pieces(run, monkeypatch):
+    """Or rank 0 would commit a checkpoint while a slower rank is still writing."""
+    appeared, rename = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda path, to: appeared.append(to.name) or rename(path, to))
+    run.saver.save(run.history)
+    run.saver.wait()
+    pieces = [name for name in appeared if name.startswith("state-")]
+    assert len(pieces) > 10
+    assert pieces[-1] == "state-0.pt"
 
 
 @pytest.mark.parametrize("failing", ["writing", "copying"])
