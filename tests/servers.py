@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 from contextlib import closing, contextmanager
@@ -226,8 +227,21 @@ def refusing(s3_server, rule):
 
 
 @contextmanager
-def _running(handler):
+def self_signed(handler, pem):
+    """Yields the address of an HTTPS server, whose new key and certificate it writes to `pem`."""
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", pem, "-out", pem]
+    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", "req", "-x509", *key, *names], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    with _running(handler, context) as port:
+        yield f"https://127.0.0.1:{port}"
+
+
+@contextmanager
+def _running(handler, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server.server_port

@@ -327,3 +327,9 @@ def test_a_table_without_the_wanted_column_is_named_by_its_header(gpt2, tmp_path
 def test_a_named_column_that_stands_twice_is_refused():
     with pytest.raises(UserError, match="2 columns are named `category`"):
         read("Body,Category,category\na,b,c\n", "data.csv", fields={"prompt": "Body", "completion": "Category"})
+
+
+def test_rows_of_parquet_are_numbered_through_its_row_groups():
+    pq.write_table(pa.table({"text": list("abcde")}), data := io.BytesIO(), row_group_size=2)
+    expected = [(f"data.parquet:{number}", {"text": text}) for number, text in enumerate("abcde", 1)]
+    assert read(data.getvalue(), "data.parquet") == expected

@@ -3,6 +3,7 @@ import json
 import random
 import threading
 import uuid
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, urlsplit
 
 import pyarrow as pa
@@ -17,7 +18,7 @@ from lmloom.params.sources import S3Settings
 from lmloom.storage import open_store
 from tests import samples
 from tests.projects import CHECKOUT
-from tests.servers import refusing
+from tests.servers import refusing, self_signed
 from tests.variants import variants
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
@@ -128,6 +129,13 @@ def test_only_a_lost_connection_is_worth_a_retry(project, bucket, monkeypatch, c
         project.set({f"sources.notes.{k}": v.format(name=bucket[0], closed=free_port()) for k, v in change.items()})
         project.stages("snapshot")
     assert "s3cret" not in str(failure.value)
+
+
+def test_a_certificate_that_is_not_trusted_is_not_worth_a_retry(project, bucket, tmp_path):
+    with self_signed(BaseHTTPRequestHandler, tmp_path / "server.pem") as address:
+        project.set({"sources.notes.s3.endpoint_url": address})
+        with pytest.raises(UserError, match="CERTIFICATE_VERIFY_FAILED"):
+            project.stages("snapshot")
 
 
 def only_below(prefix):

@@ -129,6 +129,16 @@ def test_a_record_keeps_its_split_as_data_grows_and_moves_and_the_seed_changes(p
     assert before.items() <= after.items()
 
 
+def test_an_id_or_a_group_that_pandas_has_made_a_float_is_the_same(project):
+    def ingested(number):
+        rows = [{"key": number(n), "team": number(n % 20), **row} for n, row in enumerate(samples.texts(60))]
+        samples.write_jsonl(project.root / "data.jsonl", rows)
+        project.set({"sources.notes.fields": {"id": "key", "group": "team"}}).stages("ingest")
+        return [project.records(split) for split in SPLITS]
+
+    assert ingested(float) == ingested(int)
+
+
 def test_an_edited_record_keeps_its_split_by_its_id_and_a_group_stays_together(project):
     def ingested(suffix, **fields):
         rows = [

@@ -162,6 +162,13 @@ def test_text_that_spells_a_header_or_a_special_token_stays_text(encoding_and_en
     assert [each for each in encode.ids if each < 4] == usual
 
 
+def test_beside_such_text_an_end_token_that_the_template_lacks_is_still_the_real_one():
+    encode = Encoding(NO_END_TOKEN)
+    stop = encode.tokenizer.convert_tokens_to_ids("<|im_start|>")  # Only the next turn would end the answer.
+    for question in ("a", f"a{EOS}"):
+        assert (encode(chat(question, "b")).ids[-1], encode.mask[-1]) == (stop, 1)
+
+
 def test_such_text_changes_no_token_around_it_with_sentencepiece():
     encode = Encoding(CHATML, sentencepiece=True)
     usual = encode(chat("a", "The weaver spins")).ids

@@ -71,6 +71,13 @@ def test_a_change_that_16_bits_can_hold_is_exported_in_them(project, lora):
     assert load(project.artifacts / "model").dtype == torch.bfloat16
 
 
+def test_the_modules_of_an_adapter_are_not_written_in_the_order_of_their_hashes(project):
+    save_base(project, samples.model("llama"))
+    config = read(project.set({"model.lora": {}}).stages("train").artifacts / "adapter" / "adapter_config.json")
+    assert len(config["target_modules"]) >= 7
+    assert config["target_modules"] == sorted(config["target_modules"])
+
+
 @pytest.mark.parametrize(
     ("settings", "is_base_old"),
     [({}, True), ({"model.lora": {}}, True), ({"model.weights": "base/model.safetensors"}, True), ({}, False)],

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -140,7 +141,11 @@ def test_early_stopping_exports_the_best_step(project, monkeypatch):
     exported = lmloom.export(project.checkpoints()[best["step"]], project.root / "best", project=project.root)
     assert (exported / "model.safetensors").read_bytes() == weights
 
-    retrained(stopped_after(project, int(best["step"]) + 4, monkeypatch))
+    stopped_after(project, int(best["step"]) + 4, monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):  # Once more, after it has stopped early.
+        patch.setattr("lmloom.trainer.loop.export", Mock(side_effect=Interrupted("Interrupted.")))
+        retrained(project)
+    assert retrained(project).metrics("train")["resumed_from_step"] == metrics["steps"]
     assert (project.weights(), project.steps("validation")) == (weights, curve)
     project.set({"train.resume_from": str(project.checkpoints()[metrics["steps"]])})
     assert retrained(project).metrics("train")["steps"] >= metrics["steps"] + 9, "its patience starts anew"

@@ -10,6 +10,7 @@ from lmloom.trainer.data.dividing import BatchLayout, Divider
 from lmloom.trainer.data.order import MixtureOrder, StepOrder
 from lmloom.trainer.data.packing import Rows, cut
 from lmloom.trainer.data.prefixes import Trie
+from lmloom.trainer.data.shards import PROMPT, TARGET
 from tests import samples
 from tests.trainer.trees import random_trees
 
@@ -46,6 +47,13 @@ def test_each_target_is_trained_once_after_its_own_beginning_on_any_ranks_and_mi
         assert batch.distinct().target_weights.sum() == len(batch.target_ids)
     assert Counter(trained) == Counter(tuple(ids[: at + 1]) for ids, mask in documents for at in np.flatnonzero(mask))
     assert division.computed_tokens == computed
+
+
+def test_a_shared_token_that_is_an_answer_here_and_a_prompt_there_has_both_weights():
+    answer, prompt = samples.Document([4, 5, 6], [0, TARGET, TARGET]), samples.Document([4, 5, 7], [0, PROMPT, TARGET])
+    divider = Divider(shards := [samples.shard([answer, prompt])], SHARED, 40, prompt_weight=0.25)
+    batch = divider.batch(divider.trie([cut(shards, 40)])).distinct()
+    assert dict(zip(batch.target_ids.tolist(), batch.target_weights.tolist(), strict=True)) == {5: 1.25, 6: 1, 7: 1}
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,11 +4,9 @@ import asyncio
 import base64
 import os
 import shutil
-import ssl
 import subprocess
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -18,6 +16,7 @@ from lmloom.base.workspace import Workspace
 from lmloom.flows.deploy import describe_project, fetch_project
 from lmloom.flows.service import deployments
 from tests.projects import CHECKOUT, Project
+from tests.servers import self_signed
 from tests.workers.team import git
 
 IN_A_BUCKET = {"registry": "s3://team/models", "cluster.storage": "s3://team/work"}
@@ -47,18 +46,8 @@ def git_server(folder):
 
         do_POST = do_GET
 
-    pem = folder / "server.pem"
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", pem, "-out", pem]
-    names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(["openssl", "req", "-x509", *key, *names], check=True, capture_output=True)
-    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield f"https://127.0.0.1:{server.server_port}", pem
-        finally:
-            server.shutdown()
+    with self_signed(Handler, pem := folder / "server.pem") as address:
+        yield address, pem
 
 
 @pytest.mark.slow
