@@ -267,10 +267,16 @@ def test_what_could_be_json_or_prose_needs_a_format(data, records, name):
 
 
 @pytest.mark.parametrize("data", [repr(ROWS), "\n".join(map(repr, ROWS)), '{text: "one"}'])
-def test_only_a_suffix_or_format_sends_a_near_miss_to_the_json_reader(data):
-    with pytest.raises(UserError, match=r"Use `json` or `text` for sources\.notes\.format"):
-        read(data, "part-00000")
-    assert values(data, "part-00000", format="text") == [data]
+def test_python_dicts_are_named_as_the_cause_under_any_suffix(data):
+    for fields in ({}, {"prompt": "text", "completion": "unused"}):
+        with pytest.raises(UserError, match=r"Python dict.*json\.dumps.*use `text` for sources\.notes\.format"):
+            read(data, "data.txt", fields=fields)
+    assert values(data, "data.txt", format="text") == [data]
+    if data.startswith("["):
+        with pytest.raises(UserError, match=r"data\.json:1: .*Python dict"):
+            read(data, "data.json")
+    else:
+        assert {str(each) for each in values(data, "data.json")} == {jsons.NEAR_MISS}
 
 
 def test_prose_under_the_name_of_json_is_rejected():

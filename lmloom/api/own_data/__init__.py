@@ -12,7 +12,7 @@ from lmloom.base.errors import UserError
 from lmloom.base.events import Sink
 from lmloom.base.workspace import Workspace
 
-_HOW_TO_SET = "To give `lmloom init` a setting, add --set KEY=VALUE, such as --set encoding=cp1252."
+_HOW_TO_SET = "To give `lmloom init` a setting, add --set KEY=VALUE."
 
 
 def complete(

@@ -50,9 +50,8 @@ def _findings(params: Params, sample: DataSample, trial: IngestedSample) -> Iter
     answer = [names.completion] if names.completion else []
     if labels := labels_of(trial.train):
         label, count = labels.most_common(1)[0]
-        answer.append(
-            f"{plural(len(labels), 'label')}; the commonest is {_short(label)}, at {count / labels.total():.0%}"
-        )
+        share = f"{count / labels.total():.0%} of the training rows"
+        answer.append(f"{plural(len(labels), 'label')}; the commonest is {_short(label)}, in {share}")
     if answer:
         yield "Answer", ": ".join(answer)
     yield from ((subject, name) for subject, name in (("Id", names.id), ("Group", names.group)) if name)

@@ -78,13 +78,19 @@ def _read_text(stream: io.BufferedReader, name: str, reading: Reading) -> Iterat
             reading.warn(f"{name} is read as a table, and the text above line {header.line} is skipped as a title.")
         return as_articles(in_chunks(name, tables.read_table(header, text, name, reading)), name, reading)
 
+    may_be_data = settings.format == "auto" and suffix != ".md"
+    if may_be_data and jsons.is_near_miss(filled):
+        raise UserError.quoting_nothing(
+            f"{name}: its first record is {jsons.NEAR_MISS}. If the file is prose, use `text` for "
+            f"{reading.key('format')}."
+        )
     if filled and (settings.format in ("chat", "alpaca") or settings.fields.messages or settings.fields.prompt):
         raise UserError.quoting_nothing(
             f"{name} is read as plain text, but {reading.key()} expects conversations. If the file holds "
             f"conversations, use `json` or `csv` for {reading.key('format')}. If not, change `path` to leave this "
             "file out."
         )
-    if settings.format == "auto" and suffix != ".md" and jsons.may_be_json(filled):
+    if may_be_data and jsons.may_be_json(filled):
         raise UserError.quoting_nothing(
             f"{name} could be JSON or prose. Use `json` or `text` for {reading.key('format')}."
         )

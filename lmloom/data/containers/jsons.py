@@ -11,12 +11,16 @@ from lmloom.data.reading import CHUNK_BYTES, Chunk, Item, in_chunks
 from lmloom.data.records import BadRecord, too_large
 
 _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*["}]|"|\[\s*\{|\]\s*$))')
-_NEAR_MISS = re.compile(r"""\s*(\[\s*)?\{\s*('|\w+\s*:\s*["'\[{])""")  # Python's dicts, and JavaScript's objects.
+_STARTS_AS_CODE = re.compile(r"""\s*(\[\s*)?\{\s*('|\w+\s*:\s*["'\[{])""")
 _COMMENTS = ("//", "#", "```")  # The last is the fence round an answer that was copied from a chatbot.
 _PADDING = " \t\ufeff\x1a,"  # Files that were joined have a byte-order mark at each joint.
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)++")
 # Slower than orjson, but it takes the NaN that pandas writes, and a bad byte in a field that nobody reads.
 _parse = json.JSONDecoder(strict=False).raw_decode
+NEAR_MISS = (
+    "not valid JSON, but a Python dict or a JavaScript object. JSON has double quotes around each key and text, so "
+    "write the file with `json.dumps` or `JSON.stringify`"
+)
 _TOO_DEEP = "it is nested about 1,000 levels deep or more, or holds a number that is too long"
 
 
@@ -26,10 +30,15 @@ def looks_like_json(head: list[str]) -> bool:
 
 
 def may_be_json(head: list[str]) -> bool:
-    """Whether these lines must not pass for prose: JSON below a comment, a near miss, or a quoted text on each line."""
+    """Whether these lines could be JSON as well as prose: a quoted text on each line, or JSON below a comment."""
     head = [line for line in head if not line.startswith(_COMMENTS)]
     are_quoted = len(head) > 1 and all(line[0] == '"' and _is_whole_value(line) for line in head)
-    return looks_like_json(head) or bool(_NEAR_MISS.match("\n".join(head))) or are_quoted
+    return looks_like_json(head) or are_quoted
+
+
+def is_near_miss(head: list[str]) -> bool:
+    """Whether these lines begin as a Python dict or a JavaScript object does."""
+    return bool(_STARTS_AS_CODE.match("\n".join(line for line in head if not line.startswith(_COMMENTS))))
 
 
 def read_json(head: list[str], text: TextIO, name: str, limit: int) -> Iterator[Chunk]:
@@ -72,6 +81,8 @@ def _value_of(line: str) -> Any:
     try:
         value, end = _parse(line)
     except json.JSONDecodeError as error:
+        if _STARTS_AS_CODE.match(line):
+            return BadRecord(NEAR_MISS)
         return BadRecord(f"not valid JSON: {error.msg.removesuffix(' at')} (column {error.colno})")
     except (ValueError, RecursionError):
         return BadRecord(_TOO_DEEP)
@@ -98,6 +109,8 @@ def _document(stream: TextIO, name: str, limit: int) -> Iterator[tuple[Item, int
             try:
                 value, end = _parse(text, at)
             except json.JSONDecodeError as error:
+                if _STARTS_AS_CODE.match(text, at):
+                    raise UserError.quoting_nothing(f"{name}:{line}: {NEAR_MISS}.") from None
                 doubt = "the file is cut short" if ended else f"it is over {limit / 1e6:g} MB (ingest.max_record_mb)"
                 cause = f"not valid JSON: {error.msg.removesuffix(' at')}. The record has a mistake, or {doubt}"
                 raise _broken(name, line + text.count("\n", at, error.pos), cause) from None
