@@ -122,16 +122,16 @@ def publish_until_killed(location, folder, name, moment):
             tick()
 
     if location.startswith("s3://"):
-        call = store._files._call_s3
+        call = (files := store._client._files)._call_s3
 
         async def counted(method, *arguments, **options):
             if method.startswith("put"):
                 tick()
             return await call(method, *arguments, **options)
 
-        store._files._call_s3, store._files.call_s3 = (
+        files._call_s3, files.call_s3 = (
             counted,
-            lambda *args, **more: sync(store._files.loop, counted, *args, **more),
+            lambda *args, **more: sync(files.loop, counted, *args, **more),
         )
     else:
         sys.addaudithook(audit)
