@@ -1,5 +1,7 @@
 """The steps that `prefect.yaml` runs: one at deploy time, and one on the worker before each run."""
 
+import pkgutil
+import sys
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -27,6 +29,7 @@ def describe_project(project: Path = Path()) -> dict[str, Any]:
     """Returns the model's name, its schedule, and where a worker finds the project."""
     params = load(project / "params.yaml")[0]
     check_schedule(retrain := params.retrain)
+    _require_own_module_names(project)
     # prefect.yaml cannot leave a schedule out by a template, and can only pause it.
     schedule = {"cron": retrain.cron or "0 3 * * *", "timezone": retrain.timezone, "active": bool(retrain.cron)}
     source = _source_of(params, project)
@@ -61,6 +64,20 @@ def check_schedule(settings: RetrainSettings) -> None:
             f"retrain.cron: Prefect cannot read `{settings.cron}` in the time zone {settings.timezone}. Give minute, "
             'hour, day, month and weekday, such as "0 3 * * *".'
         ) from None
+
+
+def _require_own_module_names(project: Path) -> None:
+    """A worker puts the project first on Python's path, so a `random.py` there crashes Prefect before lmloom starts.
+
+    This process has imported Prefect too, so its modules show which names matter.
+    """
+    for _, name, is_folder in pkgutil.iter_modules([project]):
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if name in sys.stdlib_module_names and spec and spec.has_location:  # Nothing can hide a built-in module.
+            raise UserError(
+                f"{project.absolute() / (name if is_folder else f'{name}.py')} would hide Python's own `{name}` "
+                "module from a Prefect worker, and each run would crash. Rename it, or move it into a subfolder."
+            )
 
 
 def _source_of(params: Params, project: Path) -> ProjectLocation:

@@ -11,7 +11,7 @@ class FunctionName(NamedTuple):
     name: str
 
 
-def function_in(reference: str, example: str = "code.py:function") -> FunctionName:
+def function_in(reference: str, example: str = "mine.py:function") -> FunctionName:
     """Raises `SettingError`, with the example, if the value of a `python` key has another form."""
     if not (found := re.fullmatch(r"(.+\.py):(\w+)", reference)):
         raise SettingError(f"expected FILE.py:FUNCTION, such as {example}.", "python")

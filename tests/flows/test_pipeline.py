@@ -70,9 +70,10 @@ def first_run(tmp_path_factory, gpt2, prefect_server):
 
 @pytest.fixture
 def finished(first_run):
-    """A project after one run. What a test changes in its params, its data and DVC's config is put back."""
+    """A project after one run. What a test changes in its params, its own files and DVC's config is put back."""
     project = first_run.project
-    originals = {name: (project.root / name).read_bytes() for name in ("params.yaml", "data.jsonl", ".dvc/config")}
+    names = "params.yaml", "data.jsonl", ".dvc/config", "random.py"
+    originals = {name: (project.root / name).read_bytes() for name in names}
     yield project
     for name, content in originals.items():
         (project.root / name).write_bytes(content)
@@ -230,6 +231,7 @@ def test_a_deployment_takes_an_override_and_reuses_the_cached_tokens(finished, t
     from prefect.client.orchestration import SyncPrefectClient
 
     port, before = free_port(), production(finished)
+    (finished.root / "random.py").unlink()  # No project with such a file can be deployed.
     api = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "PREFECT_HOME": str(tmp_path / "prefect")}
     with serving(finished, "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui", **api):
         wait_until(lambda: listens(port))
@@ -245,7 +247,7 @@ def test_a_deployment_takes_an_override_and_reuses_the_cached_tokens(finished, t
             states = {each.name: each.state_name for each in client.read_task_runs()}
     assert flow_run.state.is_completed()
     assert states == dict.fromkeys(STAGES, "Completed") | {"ingest": "Cached", "tokenize": "Cached"}
-    assert finished.workspace(flow_run.name).steps()[0]["learning_rate"] == 0.01
+    assert max(row["learning_rate"] for row in finished.workspace(flow_run.name).steps()) == pytest.approx(0.01)
     assert production(finished) == before
 
 

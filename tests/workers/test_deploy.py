@@ -103,6 +103,15 @@ def test_a_project_that_a_worker_could_not_run_from_git_is_not_deployed(project,
     assert "s3cret" not in str(raised.value)
 
 
+def test_a_file_that_would_crash_a_worker_by_its_name_stops_the_deployment(project):
+    for harmless in ("tasks.py", "site.py", "turtle.py"):
+        (project.root / harmless).touch()
+    assert describe_project(project.root)["name"] == "loom"
+    (project.root / "tokenize.py").touch()
+    with pytest.raises(lmloom.UserError, match=r"tokenize\.py would hide Python's own `tokenize` module"):
+        describe_project(project.root)
+
+
 @pytest.fixture
 def client(prefect_server):
     """Other tests use the same server, so the work pool and its deployments go afterwards."""
