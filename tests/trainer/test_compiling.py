@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -59,6 +60,7 @@ def process_group():
 def compiled(model, log, *, recomputes=False):
     """The model on its fast paths, uncompiled and compiled."""
     plain, wrapped = (fast_paths.tune(copy.deepcopy(model), 40, print).train() for _ in range(2))
+    plain.paths = replace(plain.paths, trimmed=False)  # As when compiled, so that dropout draws alike.
     if recomputes:
         recompute(wrapped.model)
     gpu_paths.try_compiling(wrapped, CPU, torch.float32, 40, log.append)

@@ -17,6 +17,7 @@ from lmloom.trainer.model.loading import load_pretrained, skeleton
 from lmloom.trainer.settings import LoraSettings
 from tests import samples
 from tests.trainer.ranks import on_ranks, train_and_record, variant
+from tests.variants import variants
 
 pytestmark = pytest.mark.slow
 IDS = torch.arange(24)[None]
@@ -222,15 +223,19 @@ def test_a_vision_tower_gets_no_adapter_and_an_earlier_run_keeps_its_own(project
     assert in_tower() == 30
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("adapter", [{}, None], ids=["lora", "full"])
-def test_every_strategy_trains_experts_alike(project, adapter):
+@pytest.mark.preloaded
+@pytest.mark.parametrize(
+    ("adapter", "names"),
+    [(None, ["zero3"]), *variants((None, ["ddp", "fsdp"]), ({}, ["ddp", "fsdp", "zero3"]))],
+    ids=["full, zero3", "full, others", "lora"],
+)
+def test_every_strategy_trains_experts_alike(project, adapter, names):
     use_base(project, mixture("gpt_oss")).set({"model.lora": adapter}).stages("tokenize")
     zero = {"train.strategy": "deepspeed", "train.deepspeed.stage": 3}
     strategies = {"ddp": {"train.strategy": "ddp"}, "fsdp": {"train.strategy": "fsdp"}, "zero3": zero}
-    runs = [variant(project, name, settings) for name, settings in strategies.items()]
+    runs = [variant(project, name, strategies[name]) for name in names]
     on_ranks(2, [(train_and_record, job) for _, job in runs])
     runs.append(variant(project, "alone", {}))
     train_and_record(runs[-1][1])
     *others, expected = ([row[name] for row in run.steps() for name in ("loss", "grad_norm")] for run, _ in runs)
-    assert others == [pytest.approx(expected, rel=1e-4)] * 3
+    assert others == [pytest.approx(expected, rel=1e-4)] * len(names)

@@ -13,6 +13,7 @@ from deepspeed import utils as fragments
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from torch import Tensor, nn
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from lmloom.base.errors import UserError, first_line
 from lmloom.trainer.data.batches import Batch
@@ -85,6 +86,10 @@ class Zero(Strategy):
         for mixer in mixers_of(model.model) if self.is_sharded and model.paths.flat else ():
             fragments.set_z3_leaf_module(mixer, True)  # Ranks call its parts unequally often, so it is gathered whole.
             mixer.register_forward_pre_hook(_with_watched_input, with_kwargs=True)
+        if model.paths.balanced:
+            # transformers adds its hooks on the routers at their first use, which only rank 0 has had. Added after
+            # DeepSpeed's hooks, they would make the other ranks gather each router once more than rank 0 does.
+            maybe_install_capturing_hooks(model.model.get_decoder())
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self.world.device)
         self._adamw = build_optimizer(self.weights, undecayed, self.settings)
