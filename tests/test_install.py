@@ -74,11 +74,11 @@ def test_init_and_run_work_when_installed(tmp_path, origin):
 
 @pytest.mark.exhaustive
 def test_the_default_project_improves_distilgpt2(tmp_path):
-    """The README's run, cut to a few steps and a part of the test split."""
+    """The README's run, cut to a few steps."""
     project = Project(tmp_path)
     project.call("lmloom", "init")
-    project.set({"train.max_steps": 3, "train.global_batch_size": 2, "split": {"test": 0.01, "validation": 0}})
-    project.set({"publish.min_documents": 3, "train.samples": {"max_new_tokens": 4}})
+    project.set({"train.max_steps": 8, "train.global_batch_size": 2, "split.validation": 0})
+    project.set({"train.samples": {"max_new_tokens": 4}})
     with project.start("dvc", "repro", HF_HUB_OFFLINE="0") as run:
         output = run.communicate()[0]
     if "cannot be reached" in output:

@@ -90,6 +90,7 @@ def expected(model: Any, max_length: int, rules: Rules = _TODAY) -> FastPaths:
         shared=shared,
         trimmed=shared and bool(trimming.layers_of(model)) and not balancing.experts_per_token(config),
         balanced=rules.balance_experts and bool(is_balanced),
+        lean=rules.lean_kernels,
     )
 
 
@@ -133,7 +134,7 @@ class _Proof:
             probing.with_short_windows(model, self._max_length),
             probing.in_fp32(model, device),
         ):
-            hoped = replace(expected(model, self._max_length, self._rules), lean=self._rules.lean_kernels)
+            hoped = expected(model, self._max_length, self._rules)
             paths = self._most_of(self._ask_the_model(hoped))
             if not (paths.flat or self._by_document):
                 paths = self._proven(replace(paths, packed=True)) or paths

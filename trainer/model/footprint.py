@@ -72,7 +72,6 @@ class FakeModel:
             layers.install(mixers.forms(model))
             model.config._attn_implementation = attention.NAME
         self._model, self._fakes = LossModel(model, paths).train(), FakeTensorMode(allow_non_fake_inputs=True)
-        self._lean = rules.lean_kernels
         self.step_bytes = cache(self._step_bytes)
 
     def place(self, dtype: torch.dtype, *, recomputes: bool, is_plain: bool) -> None:
@@ -80,7 +79,7 @@ class FakeModel:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._dtype, self._is_plain, model = dtype, is_plain, self._model.model
         self._fake_weights(model, torch.float32 if self._settings.dtype == "fp32" else dtype)
-        forms = layers.quicker_forms(model, plain_weights=is_plain, lean=self._lean)
+        forms = layers.quicker_forms(model, plain_weights=is_plain, lean=self._model.paths.lean)
         if self._settings.quantize:  # Around a quantized layer, the adapter runs as PEFT wrote it.
             forms = {each: form for each, form in forms.items() if not lora.is_linear(each)}
         layers.install(forms)
