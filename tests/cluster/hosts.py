@@ -64,7 +64,11 @@ class Network:
         self._subnet = "198.{}.{}".format(*divmod(18 * 256 + random.SystemRandom().randrange(512), 256))  # RFC 2544
         switch = stack.enter_context(_held_open(["--net"]))
         self.address, self.enter = f"{self._subnet}.1", ["nsenter", f"--target={switch.pid}", "--net"]
-        bridge = ["link add bridge0 type bridge", f"address add {self.address}/24 dev bridge0"]
+        # Without a MAC address of its own, a bridge takes its ports' lowest, so a new host could cut off the others.
+        bridge = [
+            "link add bridge0 address 02:00:00:00:00:01 type bridge",
+            f"address add {self.address}/24 dev bridge0",
+        ]
         _ip(self.enter, *bridge, "link set bridge0 up", "link set lo up")
         self._own_address, _ = self.plug(os.getpid(), [], f"lmloom{switch.pid}")
 
