@@ -31,19 +31,19 @@ def looks_like_json(head: list[str]) -> bool:
 
 def may_be_json(head: list[str]) -> bool:
     """Whether these lines could be JSON as well as prose: a quoted text on each line, or JSON below a comment."""
-    head = [line for line in head if not line.startswith(_COMMENTS)]
+    head = _without_comments(head)
     are_quoted = len(head) > 1 and all(line[0] == '"' and _is_whole_value(line) for line in head)
     return looks_like_json(head) or are_quoted
 
 
 def is_near_miss(head: list[str]) -> bool:
     """Whether these lines begin as a Python dict or a JavaScript object does."""
-    return bool(_STARTS_AS_CODE.match("\n".join(line for line in head if not line.startswith(_COMMENTS))))
+    return bool(_STARTS_AS_CODE.match("\n".join(_without_comments(head))))
 
 
 def read_json(head: list[str], text: TextIO, name: str, limit: int) -> Iterator[Chunk]:
     """Reads JSONL or a document. `head`, the first lines that are not blank, shows if a value spans lines."""
-    head = [line for line in head if not line.startswith(_COMMENTS)]
+    head = _without_comments(head)
     first = head[0].strip() if head else ""
     if first.startswith("["):
         is_document = sum(line.startswith("[") and _is_whole_value(line) for line in head) < 2
@@ -87,6 +87,10 @@ def _value_of(line: str) -> Any:
     except (ValueError, RecursionError):
         return BadRecord(_TOO_DEEP)
     return BadRecord(f"not valid JSON: Extra data (column {end + 1})") if line[end:].strip() else value
+
+
+def _without_comments(lines: list[str]) -> list[str]:
+    return [line for line in lines if not line.startswith(_COMMENTS)]
 
 
 def _is_whole_value(line: str) -> bool:
